@@ -1,0 +1,6 @@
+"""The OpenAI-compatible HTTP server."""
+
+from ktrt.server.app import create_app
+from ktrt.server.listener import serve
+
+__all__ = ["create_app", "serve"]

@@ -1,0 +1,60 @@
+"""Reading a JSON request body, within limits."""
+
+import json
+from typing import Any, NoReturn
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from ktformats.errors import InputError
+from ktrt.server.errors import ApiError
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_NESTING = 64
+
+_TOO_DEEP = f"The request body nests deeper than the limit of {MAX_NESTING} levels."
+
+
+async def read_body(request: Request) -> bytearray:
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise ApiError(
+                    413, f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB."
+                )
+    except ClientDisconnect:
+        raise InputError("The request body ended early.") from None
+    return body
+
+
+def parse_object(body: bytearray) -> dict[str, Any]:
+    try:
+        value = json.loads(body, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InputError(f"The request body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError("The request body must be a JSON object.")
+    _check_nesting(value)
+    return value
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _check_nesting(root: dict[str, Any]) -> None:
+    level: list[Any] = [root]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+        if not level:
+            return
+    raise InputError(_TOO_DEEP)
