@@ -1,0 +1,39 @@
+"""Makes packs: `ktconvert.convert(source)`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+__all__ = ["convert"]
+
+
+def convert(
+    source: str | os.PathLike[str],
+    to: str = "amxint8",
+    output: str | os.PathLike[str] | None = None,
+    *,
+    calibration: str | os.PathLike[str] | None = None,
+    parity: bool = True,
+    overrides: Sequence[str] = (),
+    allow_high_perplexity: bool = False,
+    threads: int | None = None,
+    force: bool = False,
+) -> Path:
+    """Convert a model folder or a Hugging Face id, and return the pack's folder.
+
+    The arguments are those of the command; `overrides` is `--set`. Raises ktrt.InputError on bad
+    input, and ktrt.CheckError if the pack fails its parity check.
+    """
+    from ktconvert.conversion import Options, run_conversion  # Late, so `--help` starts at once.
+
+    options = Options(
+        to,
+        None if output is None else Path(output),
+        None if calibration is None else os.fspath(calibration),
+        parity=parity,
+        overrides=overrides,
+        allow_high_perplexity=allow_high_perplexity,
+        threads=threads,
+        force=force,
+    )
+    return run_conversion(os.fspath(source), options)

@@ -1,0 +1,34 @@
+"""Runs packs: `ktrt.load(pack)`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ktformats.errors import CheckError, InputError
+
+if TYPE_CHECKING:
+    from ktrt.api import Model
+
+__all__ = ["CheckError", "InputError", "load"]
+
+
+def load(
+    pack: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    max_model_len: int | None = None,
+    kv_cache_dtype: str = "f16",
+    skip_checks: bool = False,
+) -> Model:
+    """Map a pack, check it, and start its engine.
+
+    Raises InputError for a pack that is missing or damaged, and CheckError for one that fails its
+    probe or its parity report.
+    """
+    from ktrt.loading import Settings, load_model  # Late, so that `--help` starts at once.
+
+    settings = Settings(device, threads, max_model_len, kv_cache_dtype, skip_checks=skip_checks)
+    return load_model(Path(pack), settings)

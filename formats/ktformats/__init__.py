@@ -1,0 +1,1 @@
+"""The pack format, as formats/SPEC.md defines it."""

@@ -1,0 +1,1 @@
+"""From float matrices to codes and scales."""

@@ -1,0 +1,1 @@
+"""Steps a flat batch of tokens from several sequences, over paged state."""

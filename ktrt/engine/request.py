@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ktformats.errors import InputError
+from ktformats.files import is_count
 
 FinishReason = Literal["stop", "length"]
 
@@ -29,6 +30,18 @@ class Sampling:
         ):
             if not valid:
                 raise InputError(f"{name} must be {expected}, not {getattr(self, name)}.", name)
+
+
+def generation_defaults(fields: dict[str, Any], where: object) -> tuple[Sampling, frozenset[int]]:
+    """The model's own sampling, and its end tokens."""
+    chosen = {k: fields[k] for k in ("temperature", "top_k", "top_p", "min_p") if k in fields}
+    stop_tokens = fields.get("eos_token_id", [])
+    try:
+        if not all(map(is_count, stop_tokens)) or not is_count(chosen.get("top_k", 0), -1):
+            raise InputError("top_k and eos_token_id must be whole numbers.")
+        return Sampling(**chosen), frozenset(stop_tokens)
+    except (InputError, TypeError) as error:
+        raise InputError(f"{where} has unusable generation settings: {error}") from None
 
 
 @dataclass(frozen=True)

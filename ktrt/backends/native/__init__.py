@@ -1,0 +1,1 @@
+"""The CPU backend: the C++ kernels on a mapped pack. It never imports torch."""

@@ -1,0 +1,59 @@
+"""Reading small files that a user may have edited, damaged or left out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ktformats.errors import InputError
+
+MAX_TEXT_BYTES = 256 << 20
+_LFS_PREFIX = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_PREFIX):
+        raise InputError(
+            f"{path} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its repository, or download the model again."
+        )
+
+
+def read_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Download or copy the whole folder again.")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.")
+    content = path.read_bytes()
+    refuse_lfs_pointer(path, content)
+    return content
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or the UTF-16 that Windows writes, with or without a BOM; lines end in \\n."""
+    content = read_bytes(path)
+    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
+def parse_object(text: str | bytes, where: object) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON ({error}). Restore or mend it.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{where} must hold a JSON object. Restore or mend it.")
+    return value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return parse_object(read_text(path), path)
+
+
+def is_count(value: object, minimum: int = 0) -> bool:
+    """True and False are ints to Python, and not to us."""
+    return type(value) is int and minimum <= value < 1 << 62

@@ -1,0 +1,104 @@
+"""Opens a pack. Every shape and offset is checked here, before an array is handed out."""
+
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ktformats.container import Placed, read_header
+from ktformats.errors import InputError
+from ktformats.files import read_bytes
+from ktformats.manifest import MANIFEST_FILE, Manifest, checksum
+from ktformats.storage import Storage
+
+_ALIGNMENT = 64
+_NUMPY_TYPES = {"U8": np.uint8, "I8": np.int8, "BF16": np.uint16, "F32": np.float32}
+
+
+def map_file(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def view(mapping: mmap.mmap, placed: Placed) -> np.ndarray:
+    return np.ndarray(placed.array.shape, _NUMPY_TYPES[placed.array.dtype], mapping, placed.offset)
+
+
+class Pack:
+    """Read-only views of a pack's mapped files.
+
+    The converter passes the `manifest` of a pack that it has not yet sealed.
+    """
+
+    def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
+        self.path = path
+        self.manifest = manifest or _read_manifest(path)
+        self.description = self.manifest.description
+        files = sorted({entry.file for entry in self.manifest.tensors.values()})
+        headers = {file: read_header(path / file) for file in files}
+        self.mappings = {file: map_file(path / file) for file in files}
+        self._parts = {
+            name: self._view_parts(name, headers[entry.file])
+            for name, entry in self.manifest.tensors.items()
+        }
+
+    @property
+    def nbytes(self) -> int:
+        """Of the files that hold tensors."""
+        return sum(len(mapping) for mapping in self.mappings.values())
+
+    def storage(self, name: str) -> Storage:
+        return self.manifest.tensors[name].storage
+
+    def parts(self, name: str) -> dict[str, np.ndarray]:
+        return self._parts[name]
+
+    def expect_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse a missing, extra or misshapen tensor."""
+        held = {name: entry.storage.shape for name, entry in self.manifest.tensors.items()}
+        for name in (*shapes, *held):
+            if held.get(name) != shapes.get(name):
+                found, wanted = (list(s[name]) if name in s else "absent" for s in (held, shapes))
+                raise self._damaged(
+                    MANIFEST_FILE, f"tensor {name} is {found}, and by the config it is {wanted}"
+                )
+
+    def verify_tensor(self, name: str) -> None:
+        """Reads all of the tensor, without holding the GIL."""
+        entry = self.manifest.tensors[name]
+        if checksum(self._parts[name].values()) != entry.checksum:
+            raise self._damaged(entry.file, f"tensor {name} does not match its checksum")
+
+    def read_file(self, name: str) -> bytes:
+        """A file that the manifest lists, checked."""
+        if name not in self.manifest.files:
+            raise self._damaged(MANIFEST_FILE, f"it does not list {name}")
+        content = read_bytes(self.path / name)
+        if checksum([content]) != self.manifest.files[name]:
+            raise self._damaged(name, "it does not match its checksum")
+        return content
+
+    def _view_parts(self, name: str, header: Mapping[str, Placed]) -> dict[str, np.ndarray]:
+        entry = self.manifest.tensors[name]
+        views = {}
+        for part, array in entry.storage.parts.items():
+            placed = header.get(f"{name}.{part}")
+            if placed is None or placed.array != array or placed.offset % _ALIGNMENT:
+                raise self._damaged(entry.file, f"{name}.{part} is not as the manifest describes")
+            views[part] = view(self.mappings[entry.file], placed)
+        return views
+
+    def _damaged(self, file: str, cause: str) -> InputError:
+        return InputError(f"{self.path / file} is damaged: {cause}. Copy or convert the pack again.")
+
+
+def _read_manifest(path: Path) -> Manifest:
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give the folder that ktconvert wrote.")
+    if not (path / MANIFEST_FILE).exists():
+        raise InputError(
+            f"{path} has no {MANIFEST_FILE}, so it is not a pack, or its conversion or copy did "
+            "not finish. Run ktconvert to make one."
+        )
+    return Manifest.read(path / MANIFEST_FILE)

@@ -1,0 +1,42 @@
+"""Turns some rows of a float matrix into the parts of its encoding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ktformats import panels, tiles
+from ktformats.storage import PANEL_OUTPUTS, Storage, round_up
+from ktrt import _native
+
+
+@dataclass(frozen=True)
+class ErrorModel:
+    """What an error in each rotated input costs; native/quantize/int4.h has the algebra."""
+
+    feedback: np.ndarray  # [inputs, inputs]
+    importance: np.ndarray  # [inputs]
+
+
+def rotated(rows: np.ndarray, storage: Storage, unit: int = 1) -> np.ndarray:
+    """A copy, padded with zeros to the storage's inputs and to a multiple of `unit` rows."""
+    count, inputs = rows.shape
+    padded = np.empty((round_up(count, unit), storage.padded_shape[-1]), np.float32)
+    padded[:count, :inputs] = rows
+    padded[count:] = padded[:, inputs:] = 0
+    if storage.block:
+        _native.rotate_rows(padded, storage.block)
+    return padded
+
+
+def encode(
+    rows: np.ndarray, storage: Storage, errors: ErrorModel | None = None
+) -> dict[str, np.ndarray]:
+    if storage.layout == "plain":
+        return {"values": rows}
+    weights = rotated(rows, storage, PANEL_OUTPUTS)
+    if storage.encoding == "int8":
+        return tiles.pack_int8(*_native.quantize_rows(weights))
+    if storage.encoding == "int4":
+        feedback, importance = (errors.feedback, errors.importance) if errors else (None, None)
+        return tiles.pack_int4(*_native.round_int4(weights, feedback, importance))
+    return panels.pack(weights, storage.encoding)

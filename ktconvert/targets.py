@@ -1,0 +1,17 @@
+"""What `--to` and `--set` accept. Routers and vectors always stay in float."""
+
+from ktformats.errors import InputError
+
+ENCODINGS = ("int4", "int8", "bf16")  # Narrowest first.
+
+TARGETS = {
+    "amxint8": {"dense": "int8", "expert": "int8"},
+    "amxint4": {"dense": "int8", "expert": "int4"},
+    "bf16": {"dense": "bf16", "expert": "bf16"},
+}
+
+
+def parse_target(name: str) -> str:
+    if name.lower() not in TARGETS:
+        raise InputError(f"The target {name!r} is unknown. Use one of {', '.join(TARGETS)}.")
+    return name.lower()

@@ -1,0 +1,81 @@
+"""Text for calibration and parity, as sequences of tokens."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from ktconvert.sources import Source
+from ktformats.errors import InputError
+from ktformats.files import read_text
+from ktrt.chat.messages import normalize_messages
+
+CALIBRATION = Path(__file__).with_name("calibration.jsonl")
+PARITY = Path(__file__).with_name("parity.jsonl")
+
+SEQUENCE_TOKENS = 512
+_MAX_CHARACTERS_PER_TOKEN = 32
+
+
+def load_sequences(path: Path, source: Source, max_tokens: int) -> list[list[int]]:
+    """Up to `max_tokens` from the start of a text or JSONL file, cut into sequences."""
+    model, tokenizer = source.model, source.text.tokenizer
+    length = min(SEQUENCE_TOKENS, model.context)
+    sequences: list[list[int]] = []
+    room = max_tokens
+    for text, templated in _documents(path, source):
+        ids = tokenizer.encode(text[: room * _MAX_CHARACTERS_PER_TOKEN], not templated)
+        # A tokenizer may know tokens that the model has no row for.
+        ids = [token for token in ids if token < model.vocab_size][:room]
+        pieces = (ids[start : start + length] for start in range(0, len(ids), length))
+        sequences += [piece for piece in pieces if len(piece) > 1]
+        room -= len(ids)
+        if not room:
+            break
+    if not sequences:
+        raise InputError(f"{path} holds no text to use. Give plain text, or JSONL chats.")
+    return sequences
+
+
+def _documents(path: Path, source: Source) -> Iterator[tuple[str, bool]]:
+    """Each text, and whether a chat template has already given it its special tokens."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give plain text, or JSONL chats.")
+    content = read_text(path)
+    # Not splitlines(): JSON strings may hold U+2028 and its kin.
+    lines = [(n, line) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
+    if path.suffix.lower() not in (".jsonl", ".ndjson") and not (lines and _is_record(lines[0][1])):
+        yield content, False
+        return
+    for number, line in lines:
+        try:
+            yield _document(json.loads(line), source, built_in=path in (CALIBRATION, PARITY))
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path}, line {number}: {str(error).rstrip('.')}. "
+                'Each line must be {"text": ...} or {"messages": [...]}.'
+            ) from None
+
+
+def _is_record(line: str) -> bool:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and ("text" in record or "messages" in record)
+
+
+def _document(record: object, source: Source, built_in: bool) -> tuple[str, bool]:
+    match record:
+        case {"text": str(text)}:
+            return text, False
+        case {"messages": list(given)} | [*given]:
+            messages = normalize_messages(given)
+        case _:
+            raise InputError("it holds neither text nor messages")
+    if template := source.text.template:
+        try:
+            return template.render(messages), True
+        except InputError:
+            if not built_in:  # Not every template takes the roles that our own chats use.
+                raise
+    return "\n\n".join(f"{m['role']}: {m.get('content') or ''}" for m in messages), False

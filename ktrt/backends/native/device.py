@@ -1,0 +1,55 @@
+"""The CPU as a device: the chosen kernels, and threads on their seats."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from ktformats.errors import InputError
+from ktrt import _native
+from ktrt.backends.native.topology import Cpu, Topology
+from ktrt.console import notice
+
+ISA_VARIABLE = "KTRT_ISA"
+_RANKS = {"scalar": 0, "neon": 1, "avx2": 1, "avxvnni": 2, "avx512": 3, "amx": 4}
+
+
+def choose_kernels() -> str:
+    """The fastest kernels that this CPU runs, up to the cap in KTRT_ISA."""
+    cap = os.environ.get(ISA_VARIABLE, "").strip().lower() or "amx"
+    if cap not in _RANKS:
+        raise InputError(f"{ISA_VARIABLE}={cap} is unknown. Use one of {', '.join(_RANKS)}.")
+    return [name for name in _native.usable_kernels() if _RANKS[name] <= _RANKS[cap]][-1]
+
+
+def usable_threads(wanted: int | None) -> int:
+    topology = Topology.read()
+    if wanted and wanted > topology.most_threads:
+        notice(f"Using {topology.most_threads} threads, not {wanted}: no more can run at once here.")
+    return min(wanted or topology.default_threads, topology.most_threads)
+
+
+class Device:
+    def __init__(
+        self, threads: int | None = None, topology: Topology | None = None, kernels: str = ""
+    ) -> None:
+        topology = topology or Topology.read()
+        self.kernels = kernels or choose_kernels()
+        self.seats: Sequence[Cpu] = topology.seats(threads or topology.default_threads)
+        self.nodes = sorted({seat.node for seat in self.seats})
+        # On part of a single node, the system knows better which cores are free.
+        self._pinned = len(self.nodes) > 1 or self.threads >= topology.default_threads
+        self._pinned &= len(self.nodes) > 1 or topology.quota >= len(topology.cpus)
+        self.machine = _native.Machine(
+            self.kernels,
+            [(self.nodes.index(s.node), s.number if self._pinned else -1) for s in self.seats],
+        )
+
+    @property
+    def threads(self) -> int:
+        return len(self.seats)
+
+    def take_first_seat(self) -> None:
+        """Pins the calling thread, which works beside the pool whenever it runs a program."""
+        if self._pinned:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, {self.seats[0].number})

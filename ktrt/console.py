@@ -1,0 +1,82 @@
+"""What both commands say on stderr, and how they end."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import click
+
+from ktformats.errors import CheckError, InputError
+
+_LOG_EVERY_SECONDS = 10
+
+
+def notice(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def size_text(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a thread-safe `advance`. A terminal gets a bar, and a log a line now and then."""
+    if not sys.stderr.isatty():
+        yield _ProgressLines(label, total).advance
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, speed_estimate_period=300) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+class _ProgressLines:
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._start = self._said = time.monotonic()
+        self._lock = threading.Lock()
+
+    def advance(self, amount: int) -> None:
+        with self._lock:
+            self._done += amount
+            now = time.monotonic()
+            if self._done and now - self._said >= _LOG_EVERY_SECONDS:
+                self._said, share = now, self._done / self._total
+                left = duration_text((now - self._start) * (1 / share - 1))
+                notice(f"{self._label}: {share:.0%}, ETA {left}")
+
+
+def run_command(command: click.Command, name: str) -> NoReturn:
+    """Exits 0 on success, 1 when a check fails and 2 on bad input, with no traceback."""
+    status, message = 2, ""
+    try:
+        status = command.main(prog_name=name, standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+    except click.Abort:
+        status, message = 130, "interrupted"
+    except CheckError as error:
+        status, message = 1, str(error)
+    except InputError as error:
+        message = str(error)
+    except MemoryError:
+        message = "Out of memory. Free some, or use fewer threads or a shorter context."
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        message = f"{place}{error.strerror or error}."
+    if message:
+        notice(f"{name}: {message}")
+    sys.exit(status)

@@ -1,0 +1,98 @@
+"""The frame of a decoder-only model: embedding, residual layers, head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ktrt.models.blocks import Block, Mixer, Names, Norm
+from ktrt.models.config import Config
+from ktrt.ops import KvState, Ops, Value, Weight
+
+_MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class Residual:
+    norm: Norm
+    block: Block
+    scale: float
+
+    @property
+    def weights(self) -> list[Weight]:
+        return self.norm.weights + self.block.weights
+
+    def change(self, ops: Ops[Value], hidden: Value) -> Value:
+        return self.block(ops, self.norm(ops, hidden))
+
+    def __call__(self, ops: Ops[Value], hidden: Value) -> Value:
+        return ops.add(hidden, self.change(ops, hidden), self.scale)
+
+
+class Layer:
+    def __init__(
+        self, config: Config, names: Names, attention: Mixer, mlp: Block, scale: float = 1.0
+    ) -> None:
+        first = Norm(config, names, "attention_norm", "input_layernorm.weight")
+        second = Norm(config, names, "mlp_norm", "post_attention_layernorm.weight")
+        self.attention = Residual(first, attention, scale)
+        self.mlp = Residual(second, mlp, scale)
+        self.weights = self.attention.weights + self.mlp.weights
+        self.states = attention.states
+
+    def __call__(self, ops: Ops[Value], hidden: Value) -> Value:
+        return self.mlp(ops, self.attention(ops, hidden))
+
+
+class Decoder:
+    def __init__(
+        self,
+        config: Config,
+        make_layer: Callable[[Names], Layer],
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        self.config = config
+        self.vocab_size = config.size("vocab_size")
+        self.hidden_size = config.size("hidden_size")
+        self.context = config.size("max_position_embeddings", 2048, limit=1 << 30)
+        self.layers = [
+            make_layer(Names(f"layers.{index}.", f"model.layers.{index}."))
+            for index in range(config.size("num_hidden_layers", limit=_MAX_LAYERS))
+        ]
+        top, shape = Names("", ""), (self.vocab_size, self.hidden_size)
+        self.norm = Norm(config, top, "norm", "model.norm.weight")
+        embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+        if config.flag("tie_word_embeddings", False):
+            self.embedding = self.head = top.weight("head", shape, "dense", embedding, head)
+        else:
+            self.embedding = top.weight("embedding", shape, "dense", embedding)
+            self.head = top.weight("head", shape, "dense", head)
+        self._embedding_scale, self._logit_scale = embedding_scale, logit_scale
+
+    @property
+    def outer_weights(self) -> list[Weight]:
+        """Those of no layer."""
+        return list(dict.fromkeys([self.embedding, *self.norm.weights, self.head]))
+
+    @property
+    def weights(self) -> list[Weight]:
+        return self.outer_weights + [weight for layer in self.layers for weight in layer.weights]
+
+    @property
+    def states(self) -> list[KvState]:
+        return [state for layer in self.layers for state in layer.states]
+
+    def embed(self, ops: Ops[Value]) -> Value:
+        return ops.embed(self.embedding, self._embedding_scale)
+
+    def logits(self, ops: Ops[Value], hidden: Value) -> Value:
+        return ops.linear(ops.scale(self.norm(ops, hidden), self._logit_scale), self.head)[0]
+
+    def __call__(self, ops: Ops[Value]) -> Value:
+        """Logits [outputs, vocabulary] for the batch that `ops` holds."""
+        *layers, last = self.layers
+        hidden = self.embed(ops)
+        for layer in layers:
+            hidden = layer(ops, hidden)
+        # Nothing looks back at the last layer's MLP, so it runs only where logits are wanted.
+        hidden = ops.keep_outputs(last.attention(ops, hidden))
+        return self.logits(ops, last.mlp(ops, hidden))

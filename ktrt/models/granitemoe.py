@@ -1,0 +1,30 @@
+"""IBM Granite 3 MoE: routed experts in every layer, and four fixed multipliers."""
+
+from ktrt.models.blocks import Attention, Moe, Names
+from ktrt.models.config import Config
+from ktrt.models.decoder import Decoder, Layer
+
+
+def build(config: Config) -> Decoder:
+    def layer(names: Names) -> Layer:
+        attention = Attention(
+            config,
+            names.within("attention", "self_attn"),
+            scale=config.number("attention_multiplier", 1.0),
+        )
+        experts = Moe(
+            config,
+            names.within("experts", "block_sparse_moe"),
+            width=config.size("intermediate_size"),
+            router=("router.layer.weight", "router.weight"),
+            gate_up=("input_linear.weight",),
+            down=("output_linear.weight",),
+        )
+        return Layer(config, names, attention, experts, config.number("residual_multiplier", 1.0))
+
+    return Decoder(
+        config,
+        layer,
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+    )

@@ -1,0 +1,15 @@
+"""Llama 2 and 3, and the dense models of the same shape, such as SmolLM2."""
+
+from ktrt.models.blocks import Attention, Mlp, Names
+from ktrt.models.config import Config
+from ktrt.models.decoder import Decoder, Layer
+
+
+def build(config: Config) -> Decoder:
+    def layer(names: Names) -> Layer:
+        attention = Attention(config, names.within("attention", "self_attn"))
+        # With no experts, the MLPs are the bulk of the model, and are encoded as experts are.
+        mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"), "expert")
+        return Layer(config, names, attention, mlp)
+
+    return Decoder(config, layer)

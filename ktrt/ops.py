@@ -1,0 +1,118 @@
+"""The operations that models are written in, and the descriptions that they take.
+
+A model holds no numbers: it names its weights and states, and each backend finds them. A value
+is a backend's own handle on rows of floats, [tokens, width].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+
+Value = TypeVar("Value")
+
+_BLOCK_ELEMENTS = 1 << 22
+
+# What a weight is for, which decides its encoding.
+Role = Literal["dense", "expert", "router", "vector"]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One way in which checkpoints hold a weight.
+
+    `{expert}` in the name means a tensor for each expert. A fused tensor holds `of` weights one
+    after another along its outputs, and this is number `part`.
+    """
+
+    name: str
+    part: int = 0
+    of: int = 1
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str  # In the pack.
+    shape: tuple[int, ...]  # (length,), (outputs, inputs) or (experts, outputs, inputs)
+    role: Role
+    stored: tuple[Stored, ...]
+
+    @property
+    def experts(self) -> int:
+        return self.shape[0] if len(self.shape) == 3 else 1
+
+    def row_blocks(self) -> list[slice]:
+        """Cuts one matrix into runs of whole panels that are small enough to hold as floats."""
+        outputs, inputs = self.shape[-2:]
+        step = max(1, _BLOCK_ELEMENTS // inputs // 64) * 64
+        return [slice(first, min(first + step, outputs)) for first in range(0, outputs, step)]
+
+
+class Gated(NamedTuple):
+    """down(silu(gate x) * up x): one MLP, or a stack of experts."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+@dataclass(frozen=True)
+class KvState:
+    """A layer's keys and values, kept in pages for each token."""
+
+    name: str
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns dimension i of each head with dimension i + half, by position × frequencies[i]."""
+
+    frequencies: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Routing(Generic[Value]):
+    scores: Value  # [tokens, experts]
+    chosen: Value  # [tokens, top_k]
+    weights: Value  # [tokens, top_k]
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. A batch is several, laid end to end."""
+
+    start: int  # The position of the first.
+    length: int
+    outputs: int  # How many of the last want logits.
+    pages: Sequence[int]
+
+
+class Ops(Protocol[Value]):
+    def embed(self, table: Weight, scale: float) -> Value:
+        """The rows of the batch's tokens."""
+
+    def rms_norm(self, x: Value, weight: Weight, eps: float) -> Value: ...
+
+    def linear(self, x: Value, *weights: Weight) -> list[Value]:
+        """x times each matrix, transposed."""
+
+    def add_bias(self, x: Value, bias: Weight) -> Value: ...
+
+    def add(self, x: Value, y: Value, scale: float) -> Value:
+        """x + scale × y."""
+
+    def scale(self, x: Value, factor: float) -> Value: ...
+
+    def rope(self, x: Value, rope: Rope) -> Value: ...
+
+    def attention(self, q: Value, k: Value, v: Value, state: KvState, scale: float) -> Value:
+        """Causal attention of each token over its own sequence."""
+
+    def route(self, x: Value, router: Weight, top_k: int) -> Routing[Value]:
+        """The experts with the highest scores, weighted by the softmax of those."""
+
+    def experts(self, x: Value, weights: Gated, routing: Routing[Value] | None) -> Value:
+        """The weighted sum of the chosen experts; with no routing, a plain MLP."""
+
+    def keep_outputs(self, x: Value) -> Value:
+        """Only the rows that want logits."""

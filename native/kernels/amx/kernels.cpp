@@ -1,0 +1,152 @@
+// AMX-INT8 for many rows, and AVX-512 VNNI for few and for everything else.
+//
+// A register block is 32 rows by 2 panels: tiles 0-3 sum, 4-5 hold inputs and 6-7 weights, so each
+// loaded tile is used twice. A cache block is 128 rows by 1,024 inputs: its 32 KB of weights stay
+// in L1 while the inputs stream past with the non-temporal hint. tdpbsud takes the stored weights
+// (code + 128) as they are, and the bias comes out as it does for VNNI, to the same integers.
+#include "kernels/avx512/primitives.h"
+
+#include "kernels/vector/table.h"
+
+// Assembly, because GCC's intrinsics hide their memory operands from the optimizer.
+#define KT_TILE_MOVE(instruction, address, stride) \
+  asm volatile(instruction : : "r"(address), "r"(size_t(stride)) : "memory")
+#define KT_TILE_LOAD(tile, from, stride) \
+  KT_TILE_MOVE("tileloadd (%0,%1,1), %%tmm" #tile, from, stride)
+#define KT_TILE_STREAM(tile, from, stride) \
+  KT_TILE_MOVE("tileloaddt1 (%0,%1,1), %%tmm" #tile, from, stride)
+#define KT_TILE_STORE(tile, to, stride) \
+  KT_TILE_MOVE("tilestored %%tmm" #tile ", (%0,%1,1)", to, stride)
+#define KT_TILE_ZERO(tile) asm volatile("tilezero %%tmm" #tile ::)
+#define KT_TILE_DOT(sums, x, w) asm volatile("tdpbsud %%tmm" #w ", %%tmm" #x ", %%tmm" #sums ::)
+
+namespace kt {
+namespace {
+
+constexpr int kAmxFromRows = 7;  // Up to six rows are one VNNI pass, which memory bounds anyway.
+constexpr int kCacheRows = 128;
+constexpr int kCacheTiles = 16;
+
+struct alignas(64) TileConfig {
+  uint8_t palette = 1;
+  uint8_t reserved[15] = {};
+  uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+  uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+};
+static_assert(sizeof(TileConfig) == 64);
+
+// The configuration belongs to the thread and other libraries change it, so each call loads it.
+struct TileScope {
+  TileScope() {
+    static constexpr TileConfig kConfig;
+    asm volatile("ldtilecfg %0" : : "m"(kConfig));
+  }
+  ~TileScope() { asm volatile("tilerelease" ::); }
+};
+
+// Spreads the prefetch of the upcoming panels over a call's steps.
+struct SpreadPrefetch {
+  uintptr_t at, end;
+  size_t step_bytes;
+
+  KT_INLINE void step() {
+    const uintptr_t stop = smaller(at + step_bytes, end);
+    for (; at < stop; at += 64) prefetch<kAmxFromRows>(at);
+  }
+};
+
+using SumRow = int32_t[2 * kPanelOutputs];
+
+template <bool kTall, bool kWide>
+void multiply_block(const uint8_t* x, size_t x_stride, const uint8_t* w, size_t w_stride, int tiles,
+                    bool resume, SumRow* sums, SpreadPrefetch& ahead) {
+  if (resume) {
+    KT_TILE_LOAD(0, &sums[0][0], sizeof(SumRow));
+    if (kWide) KT_TILE_LOAD(1, &sums[0][16], sizeof(SumRow));
+    if (kTall) KT_TILE_LOAD(2, &sums[16][0], sizeof(SumRow));
+    if (kTall && kWide) KT_TILE_LOAD(3, &sums[16][16], sizeof(SumRow));
+  } else {
+    KT_TILE_ZERO(0);
+    KT_TILE_ZERO(1);
+    KT_TILE_ZERO(2);
+    KT_TILE_ZERO(3);
+  }
+  for (int tile = 0; tile < tiles; ++tile, x += kTileInputs, w += kInt8TileBytes) {
+    KT_TILE_STREAM(4, x, x_stride);
+    KT_TILE_LOAD(6, w, 64);
+    KT_TILE_DOT(0, 4, 6);
+    if (kWide) KT_TILE_LOAD(7, w + w_stride, 64);
+    if (kWide) KT_TILE_DOT(1, 4, 7);
+    if (kTall) KT_TILE_STREAM(5, x + 16 * x_stride, x_stride);
+    if (kTall) KT_TILE_DOT(2, 5, 6);
+    if (kTall && kWide) KT_TILE_DOT(3, 5, 7);
+    ahead.step();
+  }
+  KT_TILE_STORE(0, &sums[0][0], sizeof(SumRow));
+  if (kWide) KT_TILE_STORE(1, &sums[0][16], sizeof(SumRow));
+  if (kTall) KT_TILE_STORE(2, &sums[16][0], sizeof(SumRow));
+  if (kTall && kWide) KT_TILE_STORE(3, &sums[16][16], sizeof(SumRow));
+}
+
+template <int kPanels>
+void multiply_panels(const Matmul& job, int first_row, int rows, int panel, SpreadPrefetch& ahead) {
+  alignas(64) SumRow sums[kCacheRows];
+  const int tiles = job.weights.inputs / kTileInputs;
+  for (int tile = 0; tile < tiles; tile += kCacheTiles) {
+    const uint8_t* w = job.weights.data + panel * job.weights.stride + tile * kInt8TileBytes;
+    for (int row = 0; row < rows; row += 32) {
+      const uint8_t* x = job.input.data + (first_row + row) * job.input.stride + tile * kTileInputs;
+      const auto multiply = rows - row > 16 ? multiply_block<true, kPanels == 2>
+                                            : multiply_block<false, kPanels == 2>;
+      multiply(x, job.input.stride, w, job.weights.stride, smaller(kCacheTiles, tiles - tile),
+               tile > 0, sums + row, ahead);
+    }
+  }
+  for (int row = 0; row < rows; ++row) {
+    I32 vectors[kPanels];
+    KT_UNROLL for (int p = 0; p < kPanels; ++p) vectors[p] = load<I32>(&sums[row][p * 16]);
+    finish_integer_row(job, first_row + row, panel * kPanelOutputs, kWeightBias, vectors);
+  }
+}
+
+void multiply_tiles(const Matmul& job, size_t stored_stride) {
+  const int panels = job.weights.count, rows = job.input.rows;
+  const size_t steps = size_t(rows + 31) / 32 * ((panels + 1) / 2) * job.weights.inputs / 64;
+  const size_t bytes = panels * stored_stride;
+  const uintptr_t upcoming = uintptr_t(job.upcoming.data);
+  SpreadPrefetch ahead = {upcoming, upcoming + bytes, (bytes + steps - 1) / steps};
+  const TileScope scope;
+  for (int row = 0; row < rows; row += kCacheRows) {
+    for (int panel = 0; panel < panels; panel += 2) {
+      const auto multiply = panel + 1 < panels ? multiply_panels<2> : multiply_panels<1>;
+      multiply(job, row, smaller(kCacheRows, rows - row), panel, ahead);
+    }
+  }
+}
+
+void amx_int8(const Matmul& job) {
+  if (job.input.rows < kAmxFromRows) return matmul_int8(job);
+  multiply_tiles(job, job.weights.stride);
+}
+
+void amx_int4(const Matmul& job) {
+  if (job.input.rows < kAmxFromRows) return matmul_int4(job);
+  multiply_tiles(expand_int4(job), job.weights.stride);
+}
+
+int64_t amx_peak(int rounds) {
+  const TileScope scope;
+  for (int round = 0; round < rounds; ++round) {
+    KT_TILE_DOT(0, 4, 6);
+    KT_TILE_DOT(1, 4, 7);
+    KT_TILE_DOT(2, 5, 6);
+    KT_TILE_DOT(3, 5, 7);
+  }
+  return int64_t(rounds) * 4 * (16 * 16 * 64 * 2);
+}
+
+}  // namespace
+
+constinit const Kernels kAmxKernels = vector_kernels("amx", amx_int8, amx_int4, amx_peak);
+
+}  // namespace kt

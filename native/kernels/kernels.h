@@ -1,0 +1,107 @@
+// The one table behind which every instruction set's kernels stand.
+//
+// Kernels start no threads and allocate nothing. An output element never depends on how many rows
+// or panels share its call: integer sums are exact, and float sums run in input order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kt {
+
+constexpr int kPanelOutputs = 16;  // Outputs in one panel of weights.
+constexpr int kMaxPanels = 4;      // Panels in one matmul call.
+constexpr int kTileInputs = 64;
+constexpr int kInt8TileBytes = 1024;
+constexpr int kInt4TileBytes = 512;
+constexpr int kSubscaleTileBytes = 32;
+constexpr int kGroupInputs = 32;    // Inputs that share an int4 sub-scale.
+constexpr int kMaxInputs = 131072;  // 128 * 127 * kMaxInputs fits in int32.
+constexpr int kRowSlack = 16;       // Readable rows that must follow a quantized input, for AMX.
+
+// The first two are tiles, and take quantized inputs (formats/SPEC.md). The rest are panels of
+// [inputs][16], and take float inputs; kF16 and kByte are those of the KV cache.
+enum Encoding : int { kInt8, kInt4, kBf16, kF32, kF16, kByte, kEncodingCount };
+
+struct Panels {
+  const uint8_t* data;
+  size_t stride;            // Bytes from one panel to the next.
+  int count;                // 1 to kMaxPanels.
+  int inputs;               // For tiles, a multiple of kTileInputs.
+  const float* scales;      // One for each output, or null for 1.
+  const int8_t* subscales;  // kInt4 only.
+};
+
+// What the caller will multiply next, with the same strides. Only prefetched, never read.
+struct Upcoming {
+  const uint8_t* data;
+  const int8_t* subscales;
+};
+
+struct Input {
+  const uint8_t* data;  // Floats; or int8 codes, then for kInt4 their group offsets.
+  size_t stride;        // Bytes from one row to the next.
+  int rows;
+  const float* scales;  // One for each row, or null for 1.
+  const int32_t* sums;  // Of each row's codes.
+};
+
+struct Output {
+  float* data;
+  size_t stride;            // Floats from one row to the next.
+  const int32_t* add_into;  // Null overwrites row m; otherwise row add_into[m] is added to.
+};
+
+// out[m][n] = (sum over k of input[m][k] * weight[n][k]) * (weight scale[n] * input scale[m])
+struct Matmul {
+  Panels weights;
+  Input input;
+  Output output;
+  Upcoming upcoming;
+  uint8_t* scratch;  // kInt4 only: kMaxPanels * kPanelOutputs * inputs bytes.
+};
+
+struct RowScale {
+  float scale;  // Not finite if any input was not, so that a fault stays visible.
+  int32_t sum;
+};
+
+struct Kernels {
+  const char* name;
+  void (*matmul[kEncodingCount])(const Matmul&);
+
+  // The orthonormal Hadamard transform of each block of 64 or 128 values. `out` may be `x`.
+  void (*rotate)(const float* x, int n, int block, float* out);
+  // Rounds to -127..127 with one scale; 16 divides n.
+  RowScale (*quantize)(const float* x, int n, int8_t* codes);
+  // One word for each kGroupInputs codes, in the form that this table's int4 matmul wants.
+  void (*group_offsets)(const int8_t* codes, int n, int32_t* offsets);
+  // Saturates at the largest finite half; 16 divides n.
+  void (*to_f16)(const float* x, int n, uint16_t* out);
+
+  // These take any n, and `out` may be an input.
+  void (*rms_norm)(const float* x, const float* weight, float eps, int n, float* out);
+  void (*swiglu)(const float* gate, const float* up, int n, float* out);
+  void (*combine)(const float* x, float a, const float* y, float b, int n, float* out);  // ax + by
+  void (*multiply)(const float* x, const float* y, int n, float* out);
+  // Turns the pairs (x[i], x[half + i]).
+  void (*rope)(const float* x, const float* cos, const float* sin, int half, float* out);
+  float (*maximum)(const float* x, int n);  // Passes over NaN.
+  // out = exp((x - shift) * scale), for x <= shift and scale > 0. Returns the sum.
+  float (*exp_sum)(const float* x, float shift, float scale, int n, float* out);
+
+  // For measuring the machine. The first reads `bytes` as interleaved streams; the second
+  // multiplies in registers and returns the number of operations.
+  int32_t (*read_streams)(const uint8_t* data, size_t bytes, int streams, int prefetch_bytes);
+  int64_t (*int8_peak)(int rounds);
+};
+
+// Each may be used only where runtime/cpu.h finds its instructions.
+extern const Kernels kScalarKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvxVnniKernels;
+extern const Kernels kAvx512Kernels;
+extern const Kernels kAmxKernels;
+extern const Kernels kNeonKernels;
+
+}  // namespace kt

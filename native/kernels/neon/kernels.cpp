@@ -1,0 +1,47 @@
+// Arm NEON with SDOT: one tile row is four operands, both of them signed.
+#include <arm_neon.h>
+
+#define KT_VECTOR_BYTES 16
+#include "kernels/vector/types.h"
+
+namespace kt {
+namespace {
+
+constexpr int kAccumulators = 24;
+constexpr int kInt8Rows = 6;
+constexpr int kInt4Rows = 3;
+constexpr int kExpandInt4From = 7;
+constexpr int kWeightBias = 0;
+
+KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+KT_INLINE I32 round_to_int(F32 v) { return vcvtnq_s32_f32(v); }
+KT_INLINE F32 load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+KT_INLINE I32 load_u16(const void* from) { return I32(vmovl_u16(load<uint16x4_t>(from))); }
+KT_INLINE void store_f16(void* to, F32 v) { store(to, vcvt_f16_f32(v)); }
+
+KT_INLINE I32 load_i8(const void* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
+
+KT_INLINE void store_i8(void* to, I32 v) {
+  const int16x4_t words = vmovn_s32(v);
+  store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(words, words))), 0));
+}
+
+using Weights = I32;
+KT_INLINE Weights load_weights(const uint8_t* from) { return I32(load<U32>(from) ^ 0x80808080u); }
+
+KT_INLINE I32 dot(I32 sum, Weights weights, I32 x) {
+  return vdotq_s32(sum, int8x16_t(weights), int8x16_t(x));
+}
+
+using Partials = U32;  // The lanes in which dot_nibbles() adds.
+KT_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 x) { return dot(partial, codes, x); }
+KT_INLINE I32 add_group(I32 total, I32 partial, I32 subscale) { return total + partial * subscale; }
+
+}  // namespace
+}  // namespace kt
+
+#include "kernels/vector/table.h"
+
+constinit const kt::Kernels kt::kNeonKernels = vector_kernels("neon");

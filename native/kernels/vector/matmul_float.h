@@ -1,0 +1,61 @@
+// Float panels times float rows: each output is one chain of fused multiply-adds in input order.
+#pragma once
+
+#include "kernels/vector/blocking.h"
+
+namespace kt {
+namespace {
+
+template <Encoding kEncoding>
+struct FloatKernel {
+  static constexpr int kMaxRows = 6;
+  static constexpr int kRegisters = kAccumulators;
+  static constexpr int kElementBytes = kEncoding == kF32 ? 4 : kEncoding == kByte ? 1 : 2;
+  static constexpr int kLineBytes = kPanelOutputs * kElementBytes;
+
+  static KT_INLINE F32 widen(const uint8_t* from) {
+    if constexpr (kEncoding == kBf16) return F32(U32(load_u16(from)) << 16);
+    if constexpr (kEncoding == kF16) return load_f16(from);
+    if constexpr (kEncoding == kByte) return to_float(load_i8(from));
+    return load<F32>(from);
+  }
+
+  template <int kRows, int kPanels>
+  __attribute__((noinline)) static void block(const Matmul& job, int row, int panel,
+                                              const Lookahead& ahead) {
+    constexpr int kVectors = kPanels * kPanelVectors;
+    const size_t w_stride = job.weights.stride, x_stride = job.input.stride;
+    const uint8_t* w = job.weights.data + panel * w_stride;
+    const uint8_t* x = job.input.data + row * x_stride;
+    const size_t fetch_step = ahead.scaled(kLineBytes);
+    const int inputs = job.weights.inputs;
+
+    F32 sums[kRows][kVectors] = {};
+    for (int k = 0; k < inputs; k += 16) {
+      uintptr_t fetch = ahead.at(size_t(k) * kLineBytes);
+      _Pragma("GCC unroll 1") for (int left = smaller(16, inputs - k); left > 0; --left) {
+        KT_UNROLL for (int p = 0; p < kPanels; ++p) prefetch<kRows>(fetch + p * w_stride);
+        outer_product(
+            sums,
+            [&](int v) {
+              return widen(w + v / kPanelVectors * w_stride +
+                           v % kPanelVectors * kLanes * kElementBytes);
+            },
+            [&](int r) { return splat(load<float>(x + r * x_stride)); },
+            [](F32 sum, F32 weights, F32 input) { return fma(weights, input, sum); });
+        w += kLineBytes, x += sizeof(float), fetch += fetch_step;
+      }
+    }
+    KT_UNROLL for (int r = 0; r < kRows; ++r) {
+      finish_row(job, row + r, panel * kPanelOutputs, sums[r]);
+    }
+  }
+};
+
+template <Encoding kEncoding>
+void matmul_float(const Matmul& job) {
+  run_blocks<FloatKernel<kEncoding>>(job, job.weights);
+}
+
+}  // namespace
+}  // namespace kt

@@ -1,0 +1,154 @@
+// Kernels on one row of floats.
+#pragma once
+
+#include "kernels/vector/types.h"
+
+namespace kt {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+struct WholeVector {
+  int at;
+  KT_INLINE F32 get(const float* x, float = 0) const { return load<F32>(x + at); }
+  KT_INLINE void put(float* out, F32 v) const { store(out + at, v); }
+};
+
+struct LastLanes {
+  int at, count;
+  KT_INLINE F32 get(const float* x, float filler = 0) const {
+    F32 v = splat(filler);
+    for (int i = 0; i < count; ++i) v[i] = x[at + i];
+    return v;
+  }
+  KT_INLINE void put(float* out, F32 v) const {
+    for (int i = 0; i < count; ++i) out[at + i] = v[i];
+  }
+};
+
+KT_INLINE void for_vectors(int n, auto body) {
+  int at = 0;
+  for (; at + kLanes <= n; at += kLanes) body(WholeVector{at});
+  if (at < n) body(LastLanes{at, n - at});
+}
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where the Taylor series to r^7 is within 6e-9. Below
+// e^-80 the result is 0, so that no later product is subnormal. NaN stays NaN.
+KT_INLINE F32 exp(F32 x) {
+  const F32 bounded = x > 88.0f ? splat(88.0f) : x < -80.0f ? splat(-80.0f) : x;
+  const I32 n = round_to_int(bounded * 1.44269504f);
+  F32 r = fma(to_float(n), splat(-0.693359375f), bounded);
+  r = fma(to_float(n), splat(2.12194440e-4f), r);
+  F32 series = splat(1.0f / 5040);
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  KT_UNROLL for (float term : kTerms) series = fma(series, r, splat(term));
+  return x < -80.0f ? F32{} : series * F32((U32(n) + 127) << 23);
+}
+
+template <int kSpan = 1>
+KT_INLINE F32 rotate_lanes(F32 v) {
+  if constexpr (kSpan == kLanes) {
+    return v;
+  } else {
+    F32 sign;
+    KT_UNROLL for (int lane = 0; lane < kLanes; ++lane) sign[lane] = lane & kSpan ? -1.0f : 1.0f;
+    return rotate_lanes<kSpan * 2>(fma(v, sign, swap_lanes<kSpan>(v)));
+  }
+}
+
+template <int kBlock>
+KT_INLINE void rotate_blocks(const float* x, int n, float* out) {
+  constexpr int kVectors = kBlock / kLanes;
+  const float norm = 1 / __builtin_sqrtf(kBlock);
+  for (int at = 0; at < n; at += kBlock) {
+    F32 v[kVectors];
+    KT_UNROLL for (int i = 0; i < kVectors; ++i) v[i] = rotate_lanes(load<F32>(x + at + i * kLanes));
+    KT_UNROLL for (int stage = 0; stage < __builtin_ctz(kVectors); ++stage) {
+      KT_UNROLL for (int i = 0; i < kVectors; ++i) {
+        const int other = i ^ 1 << stage;
+        if (other < i) continue;
+        const F32 a = v[i], b = v[other];
+        v[i] = a + b, v[other] = a - b;
+      }
+    }
+    KT_UNROLL for (int i = 0; i < kVectors; ++i) store(out + at + i * kLanes, v[i] * norm);
+  }
+}
+
+inline void rotate(const float* x, int n, int block, float* out) {
+  block == 128 ? rotate_blocks<128>(x, n, out) : rotate_blocks<64>(x, n, out);
+}
+
+inline RowScale quantize(const float* x, int n, int8_t* codes) {
+  I32 bits = {};  // As integers, sizes keep their order and NaN is the largest.
+  for (int at = 0; at < n; at += kLanes) bits = larger(bits, load<I32>(x + at) & 0x7fffffff);
+  const float largest = F32(fold_lanes(bits, larger))[0];
+  if (!(largest > 1e-30f && largest < kInfinity)) {
+    __builtin_memset(codes, 0, n);
+    return {largest / 127, 0};
+  }
+  const float inverse = 127 / largest;
+  I32 sums = {};
+  for (int at = 0; at < n; at += kLanes) {
+    const I32 rounded = round_to_int(load<F32>(x + at) * inverse);
+    store_i8(codes + at, rounded);
+    sums += rounded;
+  }
+  return {largest / 127, fold_lanes(sums, plus)[0]};
+}
+
+inline void to_f16(const float* x, int n, uint16_t* out) {
+  for (int at = 0; at < n; at += kLanes) {
+    const F32 v = load<F32>(x + at), limit = splat(65504.0f);
+    store_f16(out + at, v > limit ? limit : v < -limit ? -limit : v);
+  }
+}
+
+inline void rms_norm(const float* x, const float* weight, float eps, int n, float* out) {
+  F32 squares = {};
+  for_vectors(n, [&](auto i) { squares = fma(i.get(x), i.get(x), squares); });
+  const float inverse = 1 / __builtin_sqrtf(fold_lanes(squares, plus)[0] / n + eps);
+  for_vectors(n, [&](auto i) { i.put(out, i.get(x) * inverse * i.get(weight)); });
+}
+
+inline void swiglu(const float* gate, const float* up, int n, float* out) {
+  for_vectors(n, [&](auto i) {
+    const F32 g = i.get(gate);
+    i.put(out, g / (1.0f + exp(-g)) * i.get(up));
+  });
+}
+
+inline void combine(const float* x, float a, const float* y, float b, int n, float* out) {
+  for_vectors(n, [&](auto i) { i.put(out, fma(i.get(y), splat(b), i.get(x) * a)); });
+}
+
+inline void multiply(const float* x, const float* y, int n, float* out) {
+  for_vectors(n, [&](auto i) { i.put(out, i.get(x) * i.get(y)); });
+}
+
+inline void rope(const float* x, const float* cos, const float* sin, int half, float* out) {
+  for_vectors(half, [&](auto i) {
+    const F32 a = i.get(x), b = i.get(x + half), c = i.get(cos), s = i.get(sin);
+    i.put(out, fma(a, c, -b * s));
+    i.put(out + half, fma(b, c, a * s));
+  });
+}
+
+inline float maximum(const float* x, int n) {
+  F32 largest = splat(-kInfinity);
+  for_vectors(n, [&](auto i) { largest = larger(largest, i.get(x, -kInfinity)); });
+  return fold_lanes(largest, larger)[0];
+}
+
+inline float exp_sum(const float* x, float shift, float scale, int n, float* out) {
+  F32 sums = {};
+  for_vectors(n, [&](auto i) {
+    const F32 v = exp((i.get(x, -kInfinity) - shift) * scale);
+    i.put(out, v);
+    sums += v;
+  });
+  return fold_lanes(sums, plus)[0];
+}
+
+}  // namespace
+}  // namespace kt

@@ -1,0 +1,238 @@
+// Causal attention over the paged cache, in memory that does not grow with the context.
+//
+// The context is cut into segments at absolute positions. Each gives a partial softmax from
+// nothing, and a row's partials merge in order. So the result is the same to the bit however the
+// rows are tiled or chunked, and whether one worker or many compute the segments.
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "ops/ops.h"
+
+namespace kt {
+namespace {
+
+constexpr int kSegmentPages = 4;
+constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
+constexpr int kScoreStride = kSegmentTokens + 16;
+constexpr int kTileRows = 24;  // Their scores fit in L1.
+
+// Some tokens of one span, with the query heads that share one KV head.
+struct Tile {
+  const Span* span;
+  int head, row, position, tokens;
+  int first_segment, end_segment;
+  int parked;  // Where in the partials a tile of one segment leaves its result, or -1.
+};
+
+class Attention {
+ public:
+  Attention(Machine& machine, TensorPtr q, std::shared_ptr<KvCache> cache, float scale,
+            TensorPtr out)
+      : machine_(machine),
+        kernels_(machine.kernels),
+        q_(q),
+        out_(out),
+        cache_(cache),
+        scale_(scale),
+        dim_(cache->padded_dim),
+        group_(q->width / cache->head_dim / cache->heads),
+        tile_tokens_(std::max(1, kTileRows / group_)),
+        partial_stride_(dim_ + 16),
+        partials_(machine.shared(kPartialsRegion)),
+        same_row_(tile_tokens_ * group_) {
+    std::iota(same_row_.begin(), same_row_.end(), 0);
+    machine.reserve_scratch(
+        Machine::kOwn, same_row_.size() * (dim_ + kScoreStride + 2 * partial_stride_) * sizeof(float));
+  }
+
+  void run(const Batch& batch) {
+    plan(batch);
+    machine_.pool.run(int(tiles_.size()), [&](int i, int worker) { attend(tiles_[i], worker); });
+    machine_.pool.run(int(split_.size()), [&](int i, int) { merge_parked(split_[i]); });
+  }
+
+ private:
+  // A partial is dim_ weighted values, then the largest score, then the sum of the weights.
+  float& largest(float* partial) const { return partial[dim_]; }
+  float& weight_sum(float* partial) const { return partial[dim_ + 1]; }
+  int rows(const Tile& tile) const { return tile.tokens * group_; }
+  int visible(const Tile& tile, int row) const { return tile.position + row / group_ + 1; }
+  size_t column(const Tile& tile, int row) const {
+    return size_t(tile.head * group_ + row % group_) * cache_->head_dim;
+  }
+
+  void plan(const Batch& batch) {
+    tiles_.clear(), split_.clear();
+    // By head first: each worker's run then has early and late tokens, and keeps its keys in cache.
+    for (int head = 0; head < cache_->heads; ++head) {
+      int row = 0;
+      for (const Span& span : batch.spans) {
+        for (int at = 0; at < span.count; at += tile_tokens_) {
+          const int tokens = std::min(tile_tokens_, span.count - at);
+          const int segments = divide_up(span.start + at + tokens, kSegmentTokens);
+          tiles_.push_back({&span, head, row + at, span.start + at, tokens, 0, segments, -1});
+        }
+        row += span.count;
+      }
+    }
+    const int workers = machine_.pool.workers();
+    if (workers == 1 || int(tiles_.size()) >= 4 * workers) return;
+
+    // Too few tiles to go round, as in decoding: deal out their segments.
+    split_.swap(tiles_);
+    int parked = 0;
+    for (Tile& tile : split_) {
+      if (tile.end_segment == 1) {
+        tiles_.push_back(tile);
+        continue;
+      }
+      tile.parked = parked;
+      for (int segment = 0; segment < tile.end_segment; ++segment, parked += rows(tile)) {
+        Tile& part = tiles_.emplace_back(tile);
+        part.first_segment = segment, part.end_segment = segment + 1, part.parked = parked;
+      }
+    }
+    std::erase_if(split_, [](const Tile& tile) { return tile.parked < 0; });
+    partials_.reserve(std::bit_ceil(size_t(parked)) * partial_stride_ * sizeof(float));
+  }
+
+  void attend(const Tile& tile, int worker) const {
+    float* queries = machine_.scratch<float>(Machine::kOwn, worker);
+    float* scores = queries + rows(tile) * dim_;
+    float* totals = scores + rows(tile) * kScoreStride;
+    float* partials = totals + rows(tile) * partial_stride_;
+    for (int row = 0; row < rows(tile); ++row) {
+      cache_->align(kernels_, q_->row(tile.row + row / group_) + column(tile, row), scale_,
+                    queries + row * dim_);
+    }
+    if (tile.parked >= 0) {
+      return segment(tile, tile.first_segment, queries, scores, parked_at(tile.parked));
+    }
+    segment(tile, 0, queries, scores, totals);
+    for (int index = 1; index < tile.end_segment; ++index) {
+      segment(tile, index, queries, scores, partials);
+      merge(tile, index, partials, totals);
+    }
+    write(tile, totals);
+  }
+
+  void segment(const Tile& tile, int index, const float* queries, float* scores,
+               float* partials) const {
+    const int first = index * kSegmentTokens, context = tile.position + tile.tokens;
+    const int length = std::min(kSegmentTokens, context - first);
+    const int pages = divide_up(length, kPageTokens);
+    const int32_t* page = &tile.span->pages[index * kSegmentPages];
+    const auto matmul = kernels_.matmul[cache_->encoding];
+    const auto tokens = [&](int p) { return std::min(kPageTokens, length - p * kPageTokens); };
+    const auto keys = [&](int p) { return cache_->keys(page[p], tile.head, tokens(p)); };
+    const auto values = [&](int p, int panel) {
+      return cache_->values(page[p], tile.head, tokens(p), panel);
+    };
+    const auto rows_at = [&](const float* data, size_t stride) {
+      return Input{reinterpret_cast<const uint8_t*>(data), stride * sizeof(float), rows(tile),
+                   nullptr, nullptr};
+    };
+
+    for (int p = 0; p < pages; ++p) {
+      const Panels upcoming = p + 1 < pages ? keys(p + 1) : values(0, 0);
+      matmul({keys(p),
+              rows_at(queries, dim_),
+              {scores + p * kPageTokens, kScoreStride, nullptr},
+              {upcoming.data, nullptr},
+              nullptr});
+    }
+    for (int row = 0; row < rows(tile); ++row) {
+      float *score = scores + row * kScoreStride, *partial = partials + row * partial_stride_;
+      const int seen = std::clamp(visible(tile, row) - first, 0, length);
+      largest(partial) = kernels_.maximum(score, seen);
+      weight_sum(partial) = kernels_.exp_sum(score, largest(partial), 1, seen, score);
+      for (int p = 0; cache_->encoding == kByte && p * kPageTokens < seen; ++p) {
+        float* part = score + p * kPageTokens;
+        kernels_.multiply(part, cache_->value_scales(page[p], tile.head), tokens(p), part);
+      }
+      std::fill(score + seen, score + length, 0.0f);
+    }
+    const int panels = dim_ / kPanelOutputs;
+    for (int p = 0; p < pages; ++p) {
+      for (int panel = 0; panel < panels; panel += kMaxPanels) {
+        const Panels upcoming = panel + kMaxPanels < panels ? values(p, panel + kMaxPanels)
+                                : p + 1 < pages             ? values(p + 1, 0)
+                                : first + length < context  ? cache_->keys(page[pages], tile.head, 1)
+                                                            : values(p, panel);
+        matmul({values(p, panel),
+                rows_at(scores + p * kPageTokens, kScoreStride),
+                {partials + panel * kPanelOutputs, partial_stride_, p ? same_row_.data() : nullptr},
+                {upcoming.data, nullptr},
+                nullptr});
+      }
+    }
+  }
+
+  void merge(const Tile& tile, int index, float* partials, float* totals) const {
+    for (int row = 0; row < rows(tile); ++row) {
+      if (visible(tile, row) <= index * kSegmentTokens) continue;
+      float *partial = partials + row * partial_stride_, *total = totals + row * partial_stride_;
+      const float gap = largest(partial) - largest(total), shrink = std::exp(-std::abs(gap));
+      const float old_share = gap > 0 ? shrink : 1, new_share = gap > 0 ? 1 : shrink;
+      kernels_.combine(total, old_share, partial, new_share, dim_, total);
+      weight_sum(total) = weight_sum(total) * old_share + weight_sum(partial) * new_share;
+      largest(total) = std::max(largest(total), largest(partial));
+    }
+  }
+
+  void write(const Tile& tile, float* totals) const {
+    for (int row = 0; row < rows(tile); ++row) {
+      float* total = totals + row * partial_stride_;
+      kernels_.combine(total, 1 / weight_sum(total), total, 0, cache_->head_dim,
+                       out_->row(tile.row + row / group_) + column(tile, row));
+    }
+  }
+
+  float* parked_at(int row) const { return partials_.as<float>() + row * partial_stride_; }
+
+  void merge_parked(const Tile& tile) const {
+    float* totals = parked_at(tile.parked);
+    for (int index = 1; index < tile.end_segment; ++index) {
+      merge(tile, index, parked_at(tile.parked + index * rows(tile)), totals);
+    }
+    write(tile, totals);
+  }
+
+  Machine& machine_;
+  const Kernels& kernels_;
+  const TensorPtr q_, out_;
+  const std::shared_ptr<KvCache> cache_;
+  const float scale_;
+  const int dim_, group_, tile_tokens_;
+  const size_t partial_stride_;
+  Memory& partials_;
+  std::vector<int32_t> same_row_;
+  std::vector<Tile> tiles_, split_;
+};
+
+}  // namespace
+
+void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
+               std::shared_ptr<KvCache> cache, float scale, TensorPtr out) {
+  const int kv_width = cache->heads * cache->head_dim;
+  require(q->width % kv_width == 0, "query heads are not a multiple of KV heads");
+  for (const auto& tensor : {q, out}) program.expect(tensor, q->width, Extent::kTokens);
+  for (const auto& tensor : {k, v}) program.expect(tensor, kv_width, Extent::kTokens);
+  Machine& machine = program.machine();
+  const auto op = std::make_shared<Attention>(machine, q, cache, scale, out);
+
+  program.add_check([=](const Batch& batch) {
+    require(batch.last_page < cache->pages, "a page is beyond the KV cache");
+  });
+  program.add_rows("store", Extent::kTokens, [=, &machine](const Batch& batch, int row, int worker) {
+    for (int head = 0; head < cache->heads; ++head) {
+      const int at = head * cache->head_dim;
+      cache->store(machine.kernels, batch.pages[row], batch.positions[row] % kPageTokens, head,
+                   k->row(row) + at, v->row(row) + at, machine.scratch<float>(Machine::kOwn, worker));
+    }
+  });
+  program.add("attention", [op](const Batch& batch) { op->run(batch); });
+}
+
+}  // namespace kt

@@ -1,0 +1,170 @@
+// Routed experts. Each (token, expert) pair takes a slot, sorted by expert and then by token.
+//
+// gate and up are split by expert and output. down is split by output alone, and each task adds
+// all experts into its columns in ascending order: the sum's order is fixed, it needs no buffer
+// for each pair, and skewed routing leaves the tasks equal.
+#include <array>
+#include <numeric>
+
+#include "ops/ops.h"
+
+namespace kt {
+namespace {
+
+constexpr int kMinRows = 48, kMaxRows = 256;
+constexpr int kTaskOutputs = kMaxPanels * kPanelOutputs;
+
+class Experts {
+ public:
+  Experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
+          const Matrix& up, const Matrix& down, TensorPtr out)
+      : machine_(program.machine()),
+        x_(x),
+        chosen_(chosen),
+        weights_(weights),
+        out_(out),
+        gate_(gate),
+        up_(up),
+        down_(down),
+        top_k_(chosen ? chosen->width : 1),
+        inputs_(machine_, std::array{gate, up}, program.capacity() * top_k_),
+        hidden_rows_(machine_, {&down, 1}, program.capacity() * top_k_),
+        hidden_(machine_.shared(kHiddenRegion)),
+        hidden_stride_(round_up(gate.outputs, 32) + 16) {
+    hidden_.reserve(size_t(program.capacity()) * top_k_ * hidden_stride_ * sizeof(float));
+    machine_.reserve_scratch(Machine::kOwn, 2 * kMaxRows * kTaskOutputs * sizeof(float));
+  }
+
+  void gather(const Batch& batch) {
+    tokens_ = row_count(batch, x_->extent);
+    assign_slots();
+    for_rows(machine_.pool, tokens_, [&](int token, int worker) {
+      inputs_.put(x_->row(token), {&slots_[token * top_k_], size_t(top_k_)}, nullptr, worker);
+    });
+  }
+
+  void gate_and_up() {
+    tasks_.plan(machine_.pool, kMinRows, kMaxRows, [&](auto add) {
+      for (int e : active_) add(e, gate_.panels, starts_[e], starts_[e + 1] - starts_[e]);
+    });
+    tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
+      float* gated = machine_.scratch<float>(Machine::kOwn, worker);
+      float* lifted = gated + task.rows * kTaskOutputs;
+      multiply(machine_, gate_, task.matrix, task, inputs_.get(0, task.row, task.rows),
+               {gated, kTaskOutputs, nullptr}, up_.slice(task.matrix, task.panel, task.panels),
+               worker);
+      multiply(machine_, up_, task.matrix, task, inputs_.get(1, task.row, task.rows),
+               {lifted, kTaskOutputs, nullptr}, gate_.slice(next.matrix, next.panel, next.panels),
+               worker);
+      for (int row = 0; row < task.rows; ++row) {
+        machine_.kernels.swiglu(gated + row * kTaskOutputs, lifted + row * kTaskOutputs,
+                                task.panels * kPanelOutputs,
+                                hidden(task.row + row) + task.panel * kPanelOutputs);
+      }
+    });
+  }
+
+  void prepare_hidden() {
+    for_rows(machine_.pool, tokens_ * top_k_, [&](int slot, int worker) {
+      hidden_rows_.put(hidden(slot), {&slot, 1}, weight_of_.data(), worker);
+    });
+  }
+
+  void down() {
+    if (tokens_ == 0) return;
+    // Each block of tokens reads the weights again, so it must leave an expert enough rows.
+    const int min_tokens = kMinRows * std::max(1, int(active_.size()) / top_k_);
+    tasks_.plan(machine_.pool, min_tokens, std::max(min_tokens, tokens_),
+                [&](auto add) { add(0, down_.panels, 0, tokens_); });
+    tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
+      float* columns = out_->row(0) + task.panel * kPanelOutputs;
+      for (int token = task.row; token < task.row + task.rows; ++token) {
+        std::fill_n(columns + token * out_->stride, task.panels * kPanelOutputs, 0.0f);
+      }
+      for (size_t i = 0; i < active_.size(); ++i) {
+        const int e = active_[i];
+        const int first = first_slot(e, task.row), end = first_slot(e, task.row + task.rows);
+        if (first == end) continue;
+        const Panels upcoming = i + 1 < active_.size()
+                                    ? down_.slice(active_[i + 1], task.panel, task.panels)
+                                    : down_.slice(active_[0], next.panel, next.panels);
+        multiply(machine_, down_, e, task, hidden_rows_.get(0, first, end - first),
+                 {columns, out_->stride, &token_of_[first]}, upcoming, worker);
+      }
+    });
+  }
+
+ private:
+  float* hidden(int slot) const { return hidden_.as<float>() + slot * hidden_stride_; }
+
+  // The expert's first slot whose token is `token` or later.
+  int first_slot(int expert, int token) const {
+    if (token == 0 || token == tokens_) return starts_[token ? expert + 1 : expert];
+    const int32_t* tokens = token_of_.data();
+    return int(std::lower_bound(tokens + starts_[expert], tokens + starts_[expert + 1], token) -
+               tokens);
+  }
+
+  // A counting sort; slots_ holds each pair's expert until it holds its slot.
+  void assign_slots() {
+    const size_t pairs = size_t(tokens_) * top_k_;
+    slots_.resize(pairs), token_of_.resize(pairs), weight_of_.resize(pairs);
+    starts_.assign(gate_.experts + 2, 0);
+    for (int token = 0, pair = 0; token < tokens_; ++token) {
+      for (int i = 0; i < top_k_; ++i, ++pair) {
+        const float expert = chosen_ ? chosen_->row(token)[i] : 0;
+        require(expert >= 0 && expert < gate_.experts, "a chosen expert does not exist");
+        slots_[pair] = int(expert);
+        ++starts_[slots_[pair] + 2];
+      }
+    }
+    active_.clear();
+    for (int e = 0; e < gate_.experts; ++e) {
+      if (starts_[e + 2]) active_.push_back(e);
+    }
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    for (int token = 0, pair = 0; token < tokens_; ++token) {
+      for (int i = 0; i < top_k_; ++i, ++pair) {
+        const int slot = slots_[pair] = starts_[slots_[pair] + 1]++;
+        token_of_[slot] = token;
+        weight_of_[slot] = weights_ ? weights_->row(token)[i] : 1;
+      }
+    }
+  }
+
+  Machine& machine_;
+  const TensorPtr x_, chosen_, weights_, out_;
+  const Matrix gate_, up_, down_;
+  const int top_k_;
+  const PreparedRows inputs_, hidden_rows_;
+  Memory& hidden_;
+  const size_t hidden_stride_;
+
+  int tokens_ = 0;
+  std::vector<int32_t> slots_, token_of_, starts_, active_;
+  std::vector<float> weight_of_;
+  TaskList tasks_;
+};
+
+}  // namespace
+
+void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
+             const Matrix& up, const Matrix& down, TensorPtr out) {
+  require(gate.experts == up.experts && gate.experts == down.experts && gate.outputs == up.outputs &&
+              gate.outputs == down.inputs,
+          "gate, up and down do not fit together");
+  program.expect(x, gate.inputs, x->extent);
+  program.expect(out, down.outputs, x->extent);
+  if (chosen || weights) {
+    require(chosen && weights, "routing needs both experts and weights");
+    for (const auto& tensor : {chosen, weights}) program.expect(tensor, chosen->width, x->extent);
+  }
+  const auto op = std::make_shared<Experts>(program, x, chosen, weights, gate, up, down, out);
+  const std::string name = chosen ? "experts" : "mlp";
+  program.add(name + " gather", [op](const Batch& batch) { op->gather(batch); });
+  program.add(name + " gate, up", [op](const Batch&) { op->gate_and_up(); });
+  program.add(name + " prepare", [op](const Batch&) { op->prepare_hidden(); });
+  program.add(name + " down", [op](const Batch&) { op->down(); });
+}
+
+}  // namespace kt

@@ -1,0 +1,104 @@
+#include "ops/program.h"
+
+#include <chrono>
+#include <stdexcept>
+
+namespace kt {
+
+void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+Batch::Batch(std::vector<int32_t> all_tokens, std::vector<Span> all_spans)
+    : tokens(std::move(all_tokens)), spans(std::move(all_spans)) {
+  for (const Span& span : spans) {
+    require(span.start >= 0 && span.count > 0 && span.outputs >= 0 && span.outputs <= span.count &&
+                positions.size() + span.count <= tokens.size(),
+            "a span lies outside the batch");
+    require(size_t(span.start) + span.count <= span.pages.size() * kPageTokens,
+            "a span has too few pages");
+    for (int32_t page : span.pages) {
+      require(page >= 0, "a page is negative");
+      last_page = std::max(last_page, page);
+    }
+    for (int i = 0; i < span.count; ++i) {
+      if (i >= span.count - span.outputs) output_rows.push_back(int32_t(positions.size()));
+      positions.push_back(span.start + i);
+      pages.push_back(span.pages[(span.start + i) / kPageTokens]);
+    }
+  }
+  require(positions.size() == tokens.size(), "the spans do not cover the batch");
+  for (int32_t token : tokens) {
+    require(token >= 0, "a token is negative");
+    last_token = std::max(last_token, token);
+  }
+}
+
+// The extra cache line keeps rows of a power-of-two width out of each other's cache sets.
+Tensor::Tensor(int capacity, int width, Extent extent)
+    : capacity(capacity), width(width), stride(round_up(width, 32) + 16), extent(extent) {
+  require(capacity > 0 && width > 0, "a tensor is empty");
+  memory.reserve(capacity * stride * sizeof(float));
+}
+
+Machine::Machine(const Kernels& kernels, std::vector<Seat> seats)
+    : kernels(kernels), pool(std::move(seats)), scratch_(2 * pool.workers()) {}
+
+void Machine::reserve_scratch(Use use, size_t bytes) {
+  for (int worker = 0; worker < pool.workers(); ++worker) scratch_[worker * 2 + use].reserve(bytes);
+}
+
+Program::Program(std::shared_ptr<Machine> machine, int capacity)
+    : machine_(std::move(machine)), capacity_(capacity) {
+  require(machine_ && capacity > 0, "a program needs a machine and room for a token");
+}
+
+void Program::add_rows(const std::string& name, Extent extent, RowStep step) {
+  if (stages_.empty() || stages_.back().step || stages_.back().extent != extent) {
+    stages_.push_back({name, nullptr, extent, {}});
+  } else {
+    stages_.back().name += " + " + name;
+  }
+  stages_.back().row_steps.push_back(std::move(step));
+}
+
+void Program::add(const std::string& name, Step step) {
+  stages_.push_back({name, std::move(step), Extent::kTokens, {}});
+}
+
+void Program::expect(const TensorPtr& tensor, int width, Extent extent) const {
+  require(tensor && tensor->width == width && tensor->extent == extent &&
+              tensor->capacity >= capacity_,
+          "a tensor has the wrong shape");
+}
+
+void Program::run(const Batch& batch) {
+  using Clock = std::chrono::steady_clock;
+  const std::lock_guard lock(machine_->busy);
+  require(int(batch.tokens.size()) <= capacity_, "the batch is larger than the program");
+  for (const Step& check : checks_) check(batch);
+  for (Stage& stage : stages_) {
+    const auto start = timing_ ? Clock::now() : Clock::time_point();
+    if (stage.step) {
+      stage.step(batch);
+    } else {
+      for_rows(machine_->pool, row_count(batch, stage.extent), [&](int row, int worker) {
+        for (const RowStep& step : stage.row_steps) step(batch, row, worker);
+      });
+    }
+    if (timing_) stage.seconds += std::chrono::duration<double>(Clock::now() - start).count();
+  }
+}
+
+std::map<std::string, double> Program::take_profile(bool keep_timing) {
+  const std::lock_guard lock(machine_->busy);
+  std::map<std::string, double> seconds;
+  for (Stage& stage : stages_) {
+    seconds[stage.name] += stage.seconds;
+    stage.seconds = 0;
+  }
+  timing_ = keep_timing;
+  return seconds;
+}
+
+}  // namespace kt

@@ -1,0 +1,135 @@
+// A forward pass, recorded once as a list of stages and replayed for every batch.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+
+namespace kt {
+
+constexpr int kPageTokens = 64;
+
+// Consecutive tokens of one sequence.
+struct Span {
+  int start;  // Position of the first.
+  int count;
+  int outputs;                 // How many of the last want logits.
+  std::vector<int32_t> pages;  // For positions from 0.
+};
+
+// The spans of one step, laid end to end as rows.
+struct Batch {
+  Batch(std::vector<int32_t> tokens, std::vector<Span> spans);
+
+  std::vector<int32_t> tokens;
+  std::vector<Span> spans;
+  std::vector<int32_t> positions, pages;  // Of each row.
+  std::vector<int32_t> output_rows;
+  int32_t last_page = 0, last_token = 0;
+};
+
+// Whether a tensor has a row for each token of the batch, or for each that wants logits.
+enum class Extent { kTokens, kOutputs };
+
+// Rows of floats, which kernels may overwrite up to a whole panel.
+struct Tensor {
+  Tensor(int capacity, int width, Extent extent);
+
+  float* row(int index) const { return memory.as<float>() + index * stride; }
+
+  const int capacity, width;
+  const size_t stride;
+  const Extent extent;
+  Memory memory;
+};
+
+using TensorPtr = std::shared_ptr<Tensor>;
+
+// Kernels, threads, and the working memory that operations use in turn.
+class Machine {
+ public:
+  Machine(const Kernels& kernels, std::vector<Seat> seats);
+
+  // Two regions for each worker: an operation's own, and the one that it lends to kernels.
+  enum Use { kOwn, kKernel };
+  void reserve_scratch(Use use, size_t bytes);
+  template <class T = uint8_t>
+  T* scratch(Use use, int worker) const {
+    return scratch_[worker * 2 + use].as<T>();
+  }
+
+  // Regions for all workers. Each holds what one operation hands from stage to stage.
+  Memory& shared(int index) { return shared_[index]; }
+
+  const Kernels& kernels;
+  Pool pool;
+  std::mutex busy;  // Held while recording or running.
+
+ private:
+  std::vector<Memory> scratch_;
+  std::map<int, Memory> shared_;
+};
+
+class Program {
+ public:
+  using RowStep = std::function<void(const Batch&, int row, int worker)>;
+  using Step = std::function<void(const Batch&)>;
+
+  // `capacity` is the most tokens that a batch may hold.
+  Program(std::shared_ptr<Machine> machine, int capacity);
+
+  // A step that touches one row alone. Neighbouring ones run together, row by row, so that a row
+  // stays in L1 between them and they share one barrier.
+  void add_rows(const std::string& name, Extent extent, RowStep step);
+  void add(const std::string& name, Step step);
+  // Runs before any stage, and throws if the batch would take an operation out of bounds.
+  void add_check(Step check) { checks_.push_back(std::move(check)); }
+
+  void run(const Batch& batch);
+  // Seconds by stage name since the last call, which also switches the timing on or off.
+  std::map<std::string, double> take_profile(bool keep_timing);
+
+  Machine& machine() const { return *machine_; }
+  int capacity() const { return capacity_; }
+  // Throws unless the tensor has this shape and room for a full batch.
+  void expect(const TensorPtr& tensor, int width, Extent extent) const;
+
+ private:
+  struct Stage {
+    std::string name;
+    Step step;
+    Extent extent;
+    std::vector<RowStep> row_steps;
+    double seconds = 0;
+  };
+
+  std::shared_ptr<Machine> machine_;
+  int capacity_;
+  std::vector<Stage> stages_;
+  std::vector<Step> checks_;
+  bool timing_ = false;
+};
+
+inline int row_count(const Batch& batch, Extent extent) {
+  return int(extent == Extent::kTokens ? batch.tokens.size() : batch.output_rows.size());
+}
+
+// Calls body(row, worker) for each row; a few rows are not worth waking the pool for.
+template <class Body>
+void for_rows(Pool& pool, int rows, const Body& body) {
+  const int block = std::clamp(rows / (4 * pool.workers()), 2, 16);
+  pool.run(divide_up(rows, block), [&](int task, int worker) {
+    for (int row = task * block; row < std::min(rows, (task + 1) * block); ++row) body(row, worker);
+  });
+}
+
+void require(bool condition, const char* what);
+
+}  // namespace kt

@@ -1,0 +1,157 @@
+"""Mean KL divergence from the source model: packs beside llama-perplexity, on the same tokens.
+
+    python scripts/bench_kl.py MODEL --pack PACK --gguf Q8_0.gguf --llama-perplexity PATH
+
+transformers runs the source in float32. Its log-probabilities are saved in the file format of
+`llama-perplexity --kl-divergence-base`, and both sides are scored against that one file by the
+same rule: the second half of each 512-token chunk, leaving out probabilities below e^-16.
+"""
+
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import xxhash
+
+import ktrt
+
+CHUNK = 512
+FIRST_SCORED = CHUNK // 2
+SCORED = CHUNK - 1 - FIRST_SCORED
+FLOOR = 16.0
+ROOT = Path(__file__).resolve().parent.parent
+LIBRARY_MODULES = (
+    "argparse ast calendar configparser csv difflib fractions ftplib gzip heapq inspect "
+    "ipaddress pathlib pickle queue random shutil smtplib statistics tarfile threading zipfile"
+)
+EXISTING = click.Path(exists=True, path_type=Path)
+
+
+def corpus(name: str, prose: Path) -> str:
+    if name == "prose":
+        return prose.read_text()
+    if name == "languages":
+        return (ROOT / "scripts/data/languages.txt").read_text()
+    library = Path(sysconfig.get_path("stdlib"))
+    files = [library / f"{module}.py" for module in LIBRARY_MODULES.split()]
+    # From past the licence and imports, which are much alike in every module.
+    return "".join(file.read_text()[4000:8500] for file in files if file.exists())
+
+
+def row_type(vocab_size: int) -> np.dtype:
+    steps = ("steps", "<u2", (vocab_size + vocab_size % 2,))
+    return np.dtype([("step", "<f4"), ("lowest", "<f4"), steps])
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def write_reference(source: str, text: str, chunks: int, path: Path) -> None:
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+    if len(ids) < chunks * CHUNK:
+        raise click.UsageError(f"The text has {len(ids)} tokens, too few for {chunks} chunks.")
+    tokens = np.array(ids[: chunks * CHUNK], "<i4").reshape(chunks, CHUNK)
+    if start := tokenizer("")["input_ids"]:  # llama-perplexity begins each chunk with it too.
+        tokens[:, 0] = start[0]
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    vocab_size = model.config.vocab_size
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file, torch.inference_mode():
+        file.write(b"_logits_" + np.array([CHUNK, vocab_size, chunks], "<i4").tobytes())
+        file.write(tokens.tobytes())
+        for chunk in torch.from_numpy(tokens).long():
+            logits = model(chunk[None], logits_to_keep=SCORED + 1).logits[0, :-1]
+            logs = log_softmax(logits.numpy())
+            rows = np.zeros(SCORED, row_type(vocab_size))
+            rows["lowest"] = np.maximum(logs.min(axis=1), logs.max(axis=1) - FLOOR)
+            rows["step"] = (logs.max(axis=1) - rows["lowest"]) / 65535
+            steps = (logs - rows["lowest"][:, None]) / rows["step"][:, None]
+            rows["steps"][:, :vocab_size] = np.rint(steps.clip(0, 65535))
+            file.write(rows.tobytes())
+    partial.rename(path)
+
+
+def score_pack(pack: Path, reference: Path, threads: int, kv_dtype: str) -> tuple[float, float]:
+    _, vocab_size, chunks = np.fromfile(reference, "<i4", 3, offset=8).tolist()
+    tokens = np.fromfile(reference, "<i4", chunks * CHUNK, offset=20).reshape(chunks, CHUNK)
+    stored = np.memmap(reference, row_type(vocab_size), "r", 20 + tokens.nbytes, (chunks, SCORED))
+    divergences = []
+    with ktrt.load(pack, threads=threads, kv_cache_dtype=kv_dtype) as model:
+        for chunk, rows in zip(tokens, stored, strict=True):
+            ours = log_softmax(model.logits(chunk.tolist())[FIRST_SCORED:-1])
+            base = rows["steps"][:, :vocab_size] * rows["step"][:, None] + rows["lowest"][:, None]
+            terms = np.where(base > -FLOOR, np.exp(base) * (base - ours), 0)
+            divergences.append(terms.sum(axis=1, dtype=np.float64))
+    each = np.concatenate(divergences)
+    return float(each.mean()), float(each.std(ddof=1) / np.sqrt(each.size))
+
+
+def score_gguf(binary: Path, gguf: Path, reference: Path, threads: int) -> tuple[float, float]:
+    """The peer's output is kept beside the reference, until the binary or the GGUF changes."""
+    stamps = [(path.resolve(), path.stat().st_mtime_ns) for path in (binary, gguf)]
+    log = reference.with_suffix(f".{xxhash.xxh3_64_hexdigest(repr(stamps).encode())}.log")
+    if not log.exists():
+        command = [binary, "-m", gguf, "-c", CHUNK, "-t", threads, "--kl-divergence"]
+        command += ["--kl-divergence-base", reference]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if done.returncode or "KLD:" not in done.stdout + done.stderr:
+            raise click.ClickException(f"{binary} failed:\n{done.stderr[-2000:]}")
+        log.write_text(done.stdout + done.stderr)
+    mean, error = re.findall(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", log.read_text())[0]
+    return float(mean), float(error)
+
+
+@click.command(help=__doc__)
+@click.argument("source")
+@click.option("--pack", "packs", type=EXISTING, multiple=True)
+@click.option("--gguf", "ggufs", type=EXISTING, multiple=True)
+@click.option("--llama-perplexity", "binary", type=EXISTING)
+@click.option("--text", "texts", type=click.Choice(["prose", "code", "languages"]), multiple=True)
+@click.option("--prose", type=EXISTING, default=ROOT.parent / "shared/data/wikitext2-test.txt")
+@click.option("--chunks", default=33, help=f"{SCORED} tokens of each are scored.")
+@click.option("--kv-cache-dtype", default="f16")
+@click.option("--threads", default=2)
+@click.option("--cache", type=click.Path(path_type=Path), default=ROOT / "build/kl")
+def main(
+    source: str,
+    packs: tuple[Path, ...],
+    ggufs: tuple[Path, ...],
+    binary: Path | None,
+    texts: tuple[str, ...],
+    prose: Path,
+    chunks: int,
+    kv_cache_dtype: str,
+    threads: int,
+    cache: Path,
+) -> None:
+    if ggufs and not binary:
+        raise click.UsageError("--gguf needs --llama-perplexity.")
+    cache.mkdir(parents=True, exist_ok=True)
+    for name in texts or ("prose", "code", "languages"):
+        text = corpus(name, prose)
+        key = xxhash.xxh3_64_hexdigest(f"{source} {chunks} {text}".encode())
+        reference = cache / f"{name}-{key}.logits"
+        if not reference.exists():
+            write_reference(source, text, chunks, reference)
+        peers = {g: score_gguf(binary, g, reference, threads) for g in ggufs} if binary else {}
+        ours = {pack: score_pack(pack, reference, threads, kv_cache_dtype) for pack in packs}
+        print(f"\n{name}, {chunks * SCORED:,} scored tokens")
+        for path, (mean, error) in (peers | ours).items():
+            size = sum(file.stat().st_size for file in (path.iterdir() if path in ours else [path]))
+            ratios = [f"{mean / peers[g][0]:.2f} × {g.stem}" for g in peers if path in ours]
+            row = f"  {path.name:32} {size / 1e6:6.0f} MB  KL {mean:.5f} ± {error:.5f}"
+            print(row, *ratios, sep="   ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
