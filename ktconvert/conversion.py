@@ -8,19 +8,19 @@ from pathlib import Path
 
 from ktconvert import texts
 from ktconvert.packer import Packer, pieces
+from ktconvert.parity.summary import summary
 from ktconvert.plan import OUTER_FILE, layer_file, plan_files, weights_by_file
 from ktconvert.sources import Source, open_source
 from ktconvert.sources.locate import source_name
-from ktconvert.targets import parse_target
+from ktconvert.targets import CALIBRATION_TOKENS, parse_target
 from ktconvert.workers import Workers, torch_workers
 from ktformats.errors import InputError
 from ktformats.manifest import PROBE_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Description
+from ktformats.reader import refuse_if_failed
 from ktformats.writer import PackWriter, check_destination
 from ktrt import probe
 from ktrt.backends.native.device import Device, usable_threads
 from ktrt.console import duration_text, notice, progress, size_text
-
-CALIBRATION_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,16 @@ def run_conversion(given: str, options: Options) -> Path:
         writer.add_file(PROBE_FILE, probe.record(device, pack, source.model, tokens))
         report = None
         if options.parity:
-            from ktconvert import parity  # Brings in torch.
+            from ktconvert.parity.report import measure, report_files  # Brings in torch.
 
-            report = parity.measure(source, pack, device, None, options.allow_high_perplexity)
-            for name, content in parity.report_files(report).items():
+            report = measure(source, pack, device, None, options.allow_high_perplexity)
+            for name, content in report_files(report).items():
                 writer.add_file(name, content, listed=False)
         writer.commit()
     notice(f"Wrote {output} in {duration_text(time.monotonic() - started)}.")
     if report:
-        notice(parity.summary(report))
-        parity.raise_if_failed(report, output)
+        notice(summary(report))
+        refuse_if_failed(report, output)
     return output
 
 
@@ -83,11 +83,14 @@ def _calibration_text(source: Source, options: Options, has_int4: bool) -> list[
         return []
     if not has_int4:
         if options.calibration:
-            notice("Only int4 tensors are calibrated, and this pack has none: --calibration is unused.")
+            notice(
+                "Only int4 tensors are calibrated, and this pack has none: --calibration is unused."
+            )
         return []
     path = Path(options.calibration or texts.CALIBRATION)
     sequences = texts.load_sequences(path, source, options.calibration_tokens)
-    notice(f"Calibrating on {sum(map(len, sequences)):,} tokens of {options.calibration or 'built-in text'}.")
+    origin = options.calibration or "built-in text"
+    notice(f"Calibrating on {sum(map(len, sequences)):,} tokens of {origin}.")
     return sequences
 
 
@@ -121,5 +124,7 @@ def _pack_weights(
             plain = [w for w in weights if not (calibrator and calibrator.covers(w))]
             workers.run(packer.pack, pieces(plain))
             if calibrator:
-                calibrator.pass_head() if file == OUTER_FILE else calibrator.pass_layer(layers[file])
+                calibrator.pass_head() if file == OUTER_FILE else calibrator.pass_layer(
+                    layers[file]
+                )
             writer.finish_file(file)

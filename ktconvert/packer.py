@@ -38,6 +38,8 @@ class Packer:
 
     def pack(self, piece: Piece, errors: ErrorModel | None = None) -> None:
         weight, expert, rows = piece.weight, piece.expert, piece.rows
-        parts = encode(self.source.read(weight, expert, rows), self.writer.storage(weight.name), errors)
+        parts = encode(
+            self.source.read(weight, expert, rows), self.writer.storage(weight.name), errors
+        )
         self.writer.write(weight.name, parts, expert, rows.start)
         self.advance(piece.size)

@@ -22,14 +22,20 @@ def weights_by_file(model: Decoder) -> dict[str, list[Weight]]:
     return layers | {OUTER_FILE: model.outer_weights}
 
 
-def plan_files(source: Source, target: str, overrides: Sequence[str]) -> dict[str, dict[str, Storage]]:
+def plan_files(
+    source: Source, target: str, overrides: Sequence[str]
+) -> dict[str, dict[str, Storage]]:
     """`overrides` are PATTERN=ENCODING; of those that match a tensor, the last holds."""
-    encodings = {w.name: TARGETS[target][w.role] for w in source.model.weights if w.role in TARGETS[target]}
+    encodings = {
+        w.name: TARGETS[target][w.role] for w in source.model.weights if w.role in TARGETS[target]
+    }
     for override in overrides:
         pattern, encoding = _parse(override)
         names = [name for name in encodings if fnmatchcase(name, pattern)]
         if not names:
-            examples = ", ".join(name for name in encodings if name.startswith(("layers.0.", "head")))
+            examples = ", ".join(
+                name for name in encodings if name.startswith(("layers.0.", "head"))
+            )
             raise InputError(
                 f"--set {override!r} matches no tensor that can be set. A pattern such as "
                 f"'layers.*.down' matches whole names, like {examples}."

@@ -4,6 +4,8 @@ from ktformats.errors import InputError
 
 ENCODINGS = ("int4", "int8", "bf16")  # Narrowest first.
 
+CALIBRATION_TOKENS = 16384
+
 TARGETS = {
     "amxint8": {"dense": "int8", "expert": "int8"},
     "amxint4": {"dense": "int8", "expert": "int4"},

@@ -59,11 +59,11 @@ class _ProgressLines:
                 notice(f"{self._label}: {share:.0%}, ETA {left}")
 
 
-def run_command(command: click.Command, name: str) -> NoReturn:
+def run_command(command: click.Command, name: str, arguments: list[str]) -> NoReturn:
     """Exits 0 on success, 1 when a check fails and 2 on bad input, with no traceback."""
     status, message = 2, ""
     try:
-        status = command.main(prog_name=name, standalone_mode=False) or 0
+        status = command.main(arguments, prog_name=name, standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
     except click.Abort:
@@ -75,7 +75,9 @@ def run_command(command: click.Command, name: str) -> NoReturn:
     except MemoryError:
         message = "Out of memory. Free some, or use fewer threads or a shorter context."
     except OSError as error:
-        place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        place = (
+            f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        )
         message = f"{place}{error.strerror or error}."
     if message:
         notice(f"{name}: {message}")

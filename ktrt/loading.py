@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktformats.errors import CheckError, InputError
-from ktformats.files import is_count, read_object, read_text
-from ktformats.manifest import REPORT_FILE, TEMPLATE_FILE, TOKENIZER_FILE
-from ktformats.reader import Pack
+from ktformats.files import is_count, read_text
+from ktformats.manifest import TEMPLATE_FILE, TOKENIZER_FILE
+from ktformats.reader import Pack, refuse_if_failed
 from ktrt import probe
 from ktrt.api import Model
 from ktrt.backends.native import residency
@@ -46,17 +46,8 @@ class Settings:
                 raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")
 
 
-def refuse_if_marked_failed(pack: Pack) -> None:
-    path = pack.path / REPORT_FILE
-    report = read_object(path) if path.exists() else {}
-    if report.get("verdict") == "fail":
-        match report.get("findings"):
-            case [{"message": str(first)}, *_]:
-                raise CheckError(f"{pack.path} failed its parity check. {first}")
-        raise CheckError(f"{pack.path} failed its parity check; see {path}.")
-
-
-def start_engine(pack: Pack, settings: Settings) -> Engine:
+def start_runner(pack: Pack, settings: Settings) -> tuple[NativeRunner, int]:
+    """The checked pack's runner, and the longest sequence that it may be given."""
     model = model_of(pack)
     if (settings.max_model_len or 0) > model.context:
         raise InputError(f"--max-model-len is beyond this model's context of {model.context}.")
@@ -64,7 +55,7 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
     _bring_into_memory(pack, device, settings)
     if not settings.skip_checks:
         try:
-            refuse_if_marked_failed(pack)
+            refuse_if_failed(pack.report() or {}, pack.path)
             probe.replay(device, pack, model)
         except CheckError as error:
             raise CheckError(f"{error} To run it all the same, pass --skip-checks.") from None
@@ -72,7 +63,7 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
     pages = _kv_pages(pack, model, context, settings)
     batch_tokens = settings.chunked_prefill_size
     runner = NativeRunner(device, pack, model, batch_tokens, pages, settings.kv_cache_dtype)
-    return Engine(runner, context)
+    return runner, context
 
 
 def load_model(
@@ -88,7 +79,8 @@ def load_model(
         template = ChatTemplate(pack.read_file(TEMPLATE_FILE).decode(), description.special_tokens)
     sampling, stop_tokens = generation_defaults(description.generation, pack.path)
     name = name or str(description.origin.get("name", path.name))
-    return Model(start_engine(pack, settings), tokenizer, template, name, sampling, stop_tokens)
+    engine = Engine(*start_runner(pack, settings))
+    return Model(engine, tokenizer, template, name, sampling, stop_tokens)
 
 
 def _bring_into_memory(pack: Pack, device: Device, settings: Settings) -> None:

@@ -64,7 +64,9 @@ def _distance(found: np.ndarray, expected: np.ndarray) -> float:
         return float(np.max(np.linalg.norm(found - expected, axis=1) / np.maximum(sizes, floor)))
 
 
-def _error(stage: _Stage, found: Result, fed: np.ndarray, expected: Result, hidden: np.ndarray) -> float:
+def _error(
+    stage: _Stage, found: Result, fed: np.ndarray, expected: Result, hidden: np.ndarray
+) -> float:
     if stage.residual:
         errors = [_distance(found.output - fed, expected.output - hidden)]
     else:

@@ -3,13 +3,14 @@
 import mmap
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ktformats.container import Placed, read_header
-from ktformats.errors import InputError
-from ktformats.files import read_bytes
-from ktformats.manifest import MANIFEST_FILE, Manifest, checksum
+from ktformats.errors import CheckError, InputError
+from ktformats.files import read_bytes, read_object
+from ktformats.manifest import MANIFEST_FILE, REPORT_FILE, Manifest, checksum
 from ktformats.storage import Storage
 
 _ALIGNMENT = 64
@@ -79,6 +80,11 @@ class Pack:
             raise self._damaged(name, "it does not match its checksum")
         return content
 
+    def report(self) -> dict[str, Any] | None:
+        """parity.json, if the pack has one."""
+        path = self.path / REPORT_FILE
+        return read_object(path) if path.exists() else None
+
     def _view_parts(self, name: str, header: Mapping[str, Placed]) -> dict[str, np.ndarray]:
         entry = self.manifest.tensors[name]
         views = {}
@@ -90,7 +96,17 @@ class Pack:
         return views
 
     def _damaged(self, file: str, cause: str) -> InputError:
-        return InputError(f"{self.path / file} is damaged: {cause}. Copy or convert the pack again.")
+        return InputError(
+            f"{self.path / file} is damaged: {cause}. Copy or convert the pack again."
+        )
+
+
+def refuse_if_failed(report: Mapping[str, Any], pack: Path) -> None:
+    match report:
+        case {"verdict": "fail", "findings": [{"message": message, "fix": fix}, *_]}:
+            raise CheckError(f"{pack} fails its parity check. {message} {fix}")
+        case {"verdict": "fail"}:
+            raise CheckError(f"{pack} fails its parity check: see its {REPORT_FILE}.")
 
 
 def _read_manifest(path: Path) -> Manifest:

@@ -1,0 +1,1 @@
+"""Measures a pack against its source: each tensor, each layer, and the logits."""

@@ -57,7 +57,9 @@ def _download(repository: str) -> Path:
         except Exception as error:  # The library passes on those of its HTTP client too.
             detail = str(error).strip().partition("\n")[0].rstrip(".")
             cause = f"{detail}. Check the name, the network and `hf auth login`"
-        raise InputError(f"{repository} is not a folder here, and could not be downloaded: {cause}.")
+        raise InputError(
+            f"{repository} is not a folder here, and could not be downloaded: {cause}."
+        )
 
     folder = fetch([*METADATA_FILES, INDEX_FILE])
     read_model(folder)  # Refuses an unknown architecture before the large files.

@@ -77,7 +77,7 @@ class SafetensorsSource:
         stacked = len(weight.shape) == 3 and "{expert}" not in stored.name
         with safe_open(place.tensor.path, "pt") as file:
             tensor = file.get_slice(stored.name.format(expert=expert))
-            return (tensor[expert, part] if stacked else tensor[part]).float().numpy().copy()
+            return (tensor[expert, part] if stacked else tensor[part]).float().numpy()
 
     def _spelling(self, weight: Weight) -> Stored:
         for stored in weight.stored:

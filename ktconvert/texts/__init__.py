@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ktconvert.sources import Source
 from ktformats.errors import InputError
 from ktformats.files import read_text
-from ktrt.chat.messages import normalize_messages
+from ktrt.chat.messages import content_text
 
 CALIBRATION = Path(__file__).with_name("calibration.jsonl")
 PARITY = Path(__file__).with_name("parity.jsonl")
@@ -68,8 +69,8 @@ def _document(record: object, source: Source, built_in: bool) -> tuple[str, bool
     match record:
         case {"text": str(text)}:
             return text, False
-        case {"messages": list(given)} | [*given]:
-            messages = normalize_messages(given)
+        case {"messages": [_, *_] as given} | ([_, *_] as given):
+            messages = [_message(message) for message in given]
         case _:
             raise InputError("it holds neither text nor messages")
     if template := source.text.template:
@@ -78,4 +79,11 @@ def _document(record: object, source: Source, built_in: bool) -> tuple[str, bool
         except InputError:
             if not built_in:  # Not every template takes the roles that our own chats use.
                 raise
-    return "\n\n".join(f"{m['role']}: {m.get('content') or ''}" for m in messages), False
+    return "\n\n".join(f"{m['role']}: {m['content']}" for m in messages), False
+
+
+def _message(given: object) -> dict[str, Any]:
+    """Logged chats hold tool calls and their results, which pass to the template as they are."""
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise InputError("each message needs a role")
+    return given | {"content": content_text(given.get("content") or "", "content")}

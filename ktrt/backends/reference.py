@@ -83,7 +83,9 @@ class ReferenceOps:
     def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
         def attend(qkv: tuple[Tensor, ...]) -> Tensor:
             # [1, heads, tokens, head_dim]
-            queries, keys, values = (x.unflatten(1, (-1, state.head_dim)).transpose(0, 1)[None] for x in qkv)
+            queries, keys, values = (
+                x.unflatten(1, (-1, state.head_dim)).transpose(0, 1)[None] for x in qkv
+            )
             mixed = functional.scaled_dot_product_attention(
                 queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
             )

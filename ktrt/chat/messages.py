@@ -42,12 +42,12 @@ def _message(message: object, field: str) -> dict[str, str]:
     }
     return {
         "role": _TEMPLATE_ROLES[role],
-        "content": _content(content, f"{field}.content"),
+        "content": content_text(content, f"{field}.content"),
         **optional,
     }
 
 
-def _content(content: object, field: str) -> str:
+def content_text(content: object, field: str) -> str:
     if isinstance(content, list | tuple):
         return "\n".join(_part(part, f"{field}[{index}]") for index, part in enumerate(content))
     return _text(content, field)

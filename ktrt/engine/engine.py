@@ -132,7 +132,9 @@ class Engine:
         batch = self._scheduler.next_batch()
         if not batch:
             return
-        tokens = [t for job, span in batch for t in job.tokens[span.start : span.start + span.length]]
+        tokens = [
+            t for job, span in batch for t in job.tokens[span.start : span.start + span.length]
+        ]
         logits = self.runner.run(tokens, [span for _, span in batch])
         row = 0
         for job, span in batch:

@@ -18,7 +18,9 @@ class Names:
     def within(self, pack: str, checkpoint: str) -> "Names":
         return Names(f"{self.pack}{pack}.", f"{self.checkpoint}{checkpoint}.")
 
-    def weight(self, name: str, shape: tuple[int, ...], role: Role, *stored: str | Stored) -> Weight:
+    def weight(
+        self, name: str, shape: tuple[int, ...], role: Role, *stored: str | Stored
+    ) -> Weight:
         ways = (Stored(way) if isinstance(way, str) else way for way in stored)
         prefixed = tuple(Stored(self.checkpoint + way.name, way.part, way.of) for way in ways)
         return Weight(self.pack + name, shape, role, prefixed)

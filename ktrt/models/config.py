@@ -65,7 +65,9 @@ class Config:
 
     def _get(self, key: str, default: Any) -> Any:
         spellings = (key, *_OTHER_SPELLINGS.get(key, ()))
-        return next((self._values[k] for k in spellings if self._values.get(k) is not None), default)
+        return next(
+            (self._values[k] for k in spellings if self._values.get(k) is not None), default
+        )
 
     def _use(self, key: str, value: Any) -> Any:
         self.used[key] = value

@@ -1,6 +1,6 @@
 """The OpenAI-compatible HTTP server."""
 
 from ktrt.server.app import create_app
-from ktrt.server.listener import serve
+from ktrt.server.listener import listen, serve
 
-__all__ = ["create_app", "serve"]
+__all__ = ["create_app", "listen", "serve"]

@@ -18,8 +18,8 @@ def serve(model: Model, host: str, port: int) -> None:
     with listen(host, port) as listener:
         server = create_server(model)
         address, port = listener.getsockname()[:2]
-        print(announcement(model.name, address, port), file=sys.stderr, flush=True)
         with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises it again once it has drained.
+            print(announcement(model.name, address, port), file=sys.stderr, flush=True)
             server.run([listener])
 
 

@@ -24,7 +24,9 @@ def choose_kernels() -> str:
 def usable_threads(wanted: int | None) -> int:
     topology = Topology.read()
     if wanted and wanted > topology.most_threads:
-        notice(f"Using {topology.most_threads} threads, not {wanted}: no more can run at once here.")
+        notice(
+            f"Using {topology.most_threads} threads, not {wanted}: no more can run at once here."
+        )
     return min(wanted or topology.default_threads, topology.most_threads)
 
 

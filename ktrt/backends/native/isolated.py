@@ -55,8 +55,6 @@ def run_isolated(
     return Result(output.array(), ops.routing.scores.array(), chosen)
 
 
-def on(
-    block: Callable[[NativeOps, Rows], Rows], hidden: np.ndarray
-) -> Callable[[NativeOps], Rows]:
+def on(block: Callable[[NativeOps, Rows], Rows], hidden: np.ndarray) -> Callable[[NativeOps], Rows]:
     """The part that applies a block to given rows."""
     return lambda ops: block(ops, ops.given(hidden))

@@ -141,7 +141,9 @@ class NativeOps:
 
     def experts(self, x: Rows, weights: Gated, routing: Routing[Rows] | None) -> Rows:
         out = self._like(x)
-        chosen, shares = (routing.chosen.tensor, routing.weights.tensor) if routing else (None, None)
+        chosen, shares = (
+            (routing.chosen.tensor, routing.weights.tensor) if routing else (None, None)
+        )
         gate, up, down = map(self._matrix, weights)
         self.program.experts(x.tensor, chosen, shares, gate, up, down, out.tensor)
         return out

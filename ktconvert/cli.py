@@ -1,0 +1,109 @@
+"""The `ktconvert` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ktconvert.targets import CALIBRATION_TOKENS, TARGETS
+from ktrt.console import run_command
+
+_PATH = click.Path(path_type=Path)
+_threads = click.option("--threads", type=click.IntRange(1), help="[default: one for each core]")
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_allow_high_perplexity = click.option(
+    "--allow-high-perplexity",
+    is_flag=True,
+    help="Do not fail a source that predicts text absurdly badly, such as a random test model.",
+)
+
+
+@click.command(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    epilog="Also: ktconvert inspect SOURCE|PACK, and ktconvert verify PACK.",
+)
+@click.argument("source")
+@click.option("--to", "target", required=True, metavar="|".join(TARGETS), help="The kind of pack.")
+@click.option("-o", "--output", type=_PATH, help="The pack's folder.  [default: ./NAME-TARGET]")
+@click.option(
+    "--calibration",
+    metavar="FILE|none",
+    help="Text or JSONL chats to round int4 tensors by.  [default: built-in text]",
+)
+@click.option(
+    "--calibration-tokens",
+    type=click.IntRange(2, 1 << 20),
+    default=CALIBRATION_TOKENS,
+    show_default=True,
+    help="How much of that text is used.",
+)
+@click.option(
+    "--parity",
+    type=click.Choice(["full", "off"]),
+    default="full",
+    show_default=True,
+    help="Compare each layer of the pack with the source.",
+)
+@click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="PATTERN=ENCODING",
+    help="Store matching tensors as int4, int8 or bf16, e.g. 'layers.0.experts.*=int8'.",
+)
+@_allow_high_perplexity
+@_threads
+@click.option("--force", is_flag=True, help="Replace an existing pack.")
+@click.version_option(package_name="ktrt")
+def convert(source: str, parity: str, **options: Any) -> None:
+    """Convert SOURCE, a model folder or a Hugging Face id, into a pack for `ktrt serve`."""
+    from ktconvert.conversion import Options, run_conversion
+
+    click.echo(run_conversion(source, Options(parity=parity == "full", **options)))
+
+
+@click.command()
+@click.argument("source", metavar="SOURCE|PACK")
+@_as_json
+def inspect(source: str, as_json: bool) -> None:
+    """Say what a model or a pack holds."""
+    from ktconvert import inspection
+
+    facts = inspection.inspect(source)
+    click.echo(json.dumps(facts, indent=1) if as_json else inspection.describe(facts))
+
+
+@click.command()
+@click.argument("pack", type=_PATH)
+@click.option("--source", "given_source", help="Measure parity with this model again.")
+@click.option("--text", type=_PATH, help="Measure it on this text, or these JSONL chats.")
+@click.option("--report", "folder", type=_PATH, help="Save parity.json and parity.html here.")
+@_allow_high_perplexity
+@_threads
+@_as_json
+def verify(pack: Path, as_json: bool, **options: Any) -> None:
+    """Check PACK's checksums, and replay its probe on this machine."""
+    from ktconvert import verification
+    from ktconvert.parity.summary import summary
+    from ktformats.reader import refuse_if_failed
+
+    result = verification.verify(pack, **options)
+    if as_json:
+        click.echo(json.dumps(result, indent=1))
+    else:
+        checks = result["verified"]
+        click.echo(f"{checks['checksums']} checksums match.")
+        click.echo(f"The probe passes on the {checks['kernels']} kernels.")
+        if options["given_source"]:
+            click.echo(summary(result))
+    refuse_if_failed(result, pack)
+
+
+def main() -> None:
+    first, *rest = sys.argv[1:] or [""]
+    if command := {"inspect": inspect, "verify": verify}.get(first):
+        run_command(command, f"ktconvert {first}", rest)
+    run_command(convert, "ktconvert", sys.argv[1:])

@@ -1,0 +1,85 @@
+"""`ktconvert inspect`: what a source or a pack holds."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ktconvert.plan import plan_files
+from ktconvert.sources import open_source
+from ktconvert.targets import TARGETS
+from ktformats.manifest import VERSION, is_pack
+from ktformats.reader import Pack
+from ktrt.console import size_text
+from ktrt.models import model_of
+from ktrt.models.decoder import Decoder
+
+
+def inspect(given: str) -> dict[str, Any]:
+    if is_pack(Path(given)):
+        pack = Pack(Path(given))
+        model, description = model_of(pack), pack.description
+        encodings = {name: entry.storage.encoding for name, entry in pack.manifest.tensors.items()}
+        return {
+            "kind": "pack",
+            "name": description.origin.get("name"),
+            "family": description.family,
+            "target": description.target,
+            "format_version": VERSION,
+            "bytes": pack.nbytes,
+            "verdict": (pack.report() or {}).get("verdict"),
+            **_facts(model, encodings),
+        }
+    source = open_source(given)
+    return {
+        "kind": "source",
+        "name": source.location.name,
+        "family": source.family,
+        "bytes": source.nbytes,
+        "pack_bytes": {
+            target: sum(
+                s.nbytes for file in plan_files(source, target, ()).values() for s in file.values()
+            )
+            for target in TARGETS
+        },
+        **_facts(source.model, {w.name: source.dtype(w).lower() for w in source.model.weights}),
+    }
+
+
+def _facts(model: Decoder, encodings: dict[str, str]) -> dict[str, Any]:
+    return {
+        "parameters": sum(math.prod(weight.shape) for weight in model.weights),
+        "layers": len(model.layers),
+        "experts": max(weight.experts for weight in model.weights),
+        "context": model.context,
+        "config": model.config.used,
+        "tensors": [
+            {"name": w.name, "shape": list(w.shape), "encoding": encodings[w.name]}
+            for w in model.weights
+        ],
+    }
+
+
+def describe(facts: dict[str, Any]) -> str:
+    weights: Counter[str] = Counter()
+    for tensor in facts["tensors"]:
+        weights[tensor["encoding"]] += math.prod(tensor["shape"])
+    config = facts["config"]
+    rows = {
+        facts["kind"].capitalize(): facts["name"],
+        "Family": facts["family"],
+        "Size": size_text(facts["bytes"]),
+        "Parameters": ", ".join(f"{count:,} in {name}" for name, count in weights.most_common()),
+        "Layers": f"{facts['layers']}, {config['hidden_size']} wide",
+        "Context": f"{facts['context']:,} tokens",
+    }
+    if facts["experts"] > 1:
+        rows["Experts"] = (
+            f"{facts['experts']}, of which a token uses {config['num_experts_per_tok']}"
+        )
+    if facts["kind"] == "pack":
+        rows["Target"] = f"{facts['target']}, format version {facts['format_version']}"
+        rows["Parity"] = facts["verdict"] or "not measured"
+    else:
+        rows["As a pack"] = ", ".join(f"{t} {size_text(n)}" for t, n in facts["pack_bytes"].items())
+    return "\n".join(f"{label:12}{value}" for label, value in rows.items())

@@ -1,0 +1,99 @@
+"""Each packed tensor, decoded by the format's own definition, against the source."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ktconvert.packer import Piece, pieces
+from ktconvert.quantize.encode import rotated
+from ktconvert.sources import Source
+from ktconvert.workers import Workers
+from ktformats import panels, tiles
+from ktformats.reader import Pack
+from ktformats.storage import PANEL_OUTPUTS, round_up
+from ktrt.ops import Weight
+
+_WORST_ROWS = 3
+
+
+@dataclass(frozen=True)
+class _Compared:
+    squared_error: float
+    squared_size: float
+    worst_rows: list[tuple[float, int, int]]  # error, expert, row
+    largest_steps: float  # int8 only: the largest error of one weight, in its row's steps.
+    misread: bool
+
+
+def measure_tensors(
+    source: Source, pack: Pack, weights: Sequence[Weight], layer: int | None, workers: Workers
+) -> list[dict[str, Any]]:
+    work = pieces(weights)
+    compared = list(workers.map(lambda piece: _compare(source, pack, piece), work))
+    entries = []
+    for weight in weights:
+        own = [
+            result for piece, result in zip(work, compared, strict=True) if piece.weight is weight
+        ]
+        worst = heapq.nlargest(_WORST_ROWS, (row for result in own for row in result.worst_rows))
+        error, size = sum(r.squared_error for r in own), sum(r.squared_size for r in own)
+        stacked = len(weight.shape) == 3
+        entries.append(
+            {
+                "name": weight.name,
+                "layer": layer,
+                "encoding": pack.storage(weight.name).encoding,
+                "shape": list(weight.shape),
+                "error": (error / max(size, 1e-60)) ** 0.5,
+                "worst_rows": [
+                    {"expert": expert if stacked else None, "row": row, "error": row_error}
+                    for row_error, expert, row in worst
+                ],
+                "largest_steps": float(np.max([result.largest_steps for result in own])),
+                "misread": any(result.misread for result in own),
+            }
+        )
+    return entries
+
+
+def _compare(source: Source, pack: Pack, piece: Piece) -> _Compared:
+    weight, expert, rows = piece.weight, piece.expert, piece.rows
+    storage, parts = pack.storage(weight.name), pack.parts(weight.name)
+    expected = source.read(weight, expert, rows)
+    # A fault in our reader would be in the pack and the reference alike, so ask another reader.
+    misread = not np.array_equal(expected, source.read_again(weight, expert, rows))
+
+    steps = None
+    if storage.layout == "plain":
+        found, expected = parts["values"][None].copy(), expected[None]
+    else:
+        span = slice(
+            rows.start // PANEL_OUTPUTS, round_up(rows.stop, PANEL_OUTPUTS) // PANEL_OUTPUTS
+        )
+        own = {name: part[expert, span] for name, part in parts.items()}
+        expected = rotated(expected, storage)
+        if storage.layout == "panel":
+            found = panels.unpack(own)[: len(expected)].copy()
+        else:
+            codes, steps = (array[: len(expected)] for array in tiles.unpack(own))
+            found = codes.astype(np.float32)
+            found *= steps[:, None]
+
+    with np.errstate(all="ignore"):
+        found -= expected
+        errors, sizes = (np.einsum("ij,ij->i", x, x).astype(np.float64) for x in (found, expected))
+        # A row of almost nothing is judged by the size of the others.
+        relative = np.sqrt(errors / np.maximum(sizes, 1e-4 * sizes.mean() + 1e-60))
+        relative = np.nan_to_num(relative, nan=np.inf, posinf=np.inf)
+        largest_steps = 0.0
+        if steps is not None and storage.encoding == "int8":
+            peaks = np.maximum(found.max(axis=1), -found.min(axis=1))
+            largest_steps = float(np.max(peaks / np.maximum(np.abs(steps), 1e-29)))
+    worst = [
+        (float(relative[i]), expert, rows.start + int(i))
+        for i in np.argsort(relative)[-_WORST_ROWS:]
+    ]
+    return _Compared(float(errors.sum()), float(sizes.sum()), worst, largest_steps, misread)

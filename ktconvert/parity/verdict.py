@@ -1,0 +1,163 @@
+"""The thresholds, and the findings that follow from them. docs/parity.md explains both."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ktconvert.targets import ENCODINGS
+from ktformats.reader import Pack
+from ktrt.models.decoder import Decoder
+from ktrt.ops import Weight
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Past one of these a pack fails, and past WARN_SHARE of it, it warns."""
+
+    tensor: float
+    row: float
+    block: float  # A layer's attention, or its experts together.
+    expert: float
+    kl: float
+
+
+LIMITS = {
+    "int4": Limits(tensor=0.35, row=0.6, block=0.4, expert=0.6, kl=0.4),
+    "int8": Limits(tensor=0.025, row=0.05, block=0.15, expert=0.2, kl=0.1),
+    "bf16": Limits(tensor=0.008, row=0.008, block=0.04, expert=0.04, kl=0.01),
+    "f32": Limits(tensor=1e-7, row=1e-7, block=0.04, expert=0.04, kl=0.01),
+}
+WARN_SHARE = 0.6
+INT8_STEPS = 0.501  # Rounding to nearest errs by half a step.
+ABSURD_PERPLEXITY = 100.0
+
+
+def _severity(value: float, limit: float) -> str | None:
+    return None if value <= WARN_SHARE * limit else "warn" if value <= limit else "fail"
+
+
+def _finding(severity: str, layer: int | None, tensor: str | None, message: str, fix: str) -> Entry:
+    return {"severity": severity, "layer": layer, "tensor": tensor, "message": message, "fix": fix}
+
+
+class Judge:
+    """Adds the limits to a report's entries, and then its findings and verdict."""
+
+    def __init__(self, report: Entry, model: Decoder, pack: Pack) -> None:
+        self._report, self._model, self._pack = report, model, pack
+        self._tensors = {entry["name"]: entry for entry in report["tensors"]}
+
+    def conclude(self, perplexity_fails: bool) -> Entry:
+        local = [finding for entry in self._tensors.values() for finding in self._tensor(entry)]
+        local += [finding for entry in self._report["layers"] for finding in self._layer(entry)]
+        local.sort(key=lambda f: len(self._model.layers) if f["layer"] is None else f["layer"])
+        findings = [*self._source(perplexity_fails), *local, *self._logits()]
+        findings.sort(key=lambda finding: finding["severity"] != "fail")
+        verdict = findings[0]["severity"] if findings else "pass"
+        return {"verdict": verdict, "findings": findings, **self._report}
+
+    def _source(self, perplexity_fails: bool) -> Iterator[Entry]:
+        for entry in self._tensors.values():
+            if entry["misread"]:
+                message = f"ktconvert and the safetensors library read {entry['name']} differently."
+                fix = "No --set helps: this is a fault in ktconvert. Please report it."
+                yield _finding("fail", entry["layer"], entry["name"], message, fix)
+        perplexity = self._report["logits"]["perplexity_source"]
+        if not perplexity <= ABSURD_PERPLEXITY:
+            message = (
+                f"The source's own perplexity is {perplexity:,.0f}, past {ABSURD_PERPLEXITY:.0f}: "
+                "it is damaged, misread, or does not match its config or tokenizer."
+            )
+            fix = "No --set helps. For an untrained test model, pass --allow-high-perplexity."
+            yield _finding("fail" if perplexity_fails else "warn", None, None, message, fix)
+
+    def _tensor(self, entry: Entry) -> Iterator[Entry]:
+        name, limits, worst = entry["name"], LIMITS[entry["encoding"]], entry["worst_rows"][0]
+        entry["limit"] = limits.tensor
+        row = f"row {worst['row']}" + (
+            f" of expert {worst['expert']}" * (worst["expert"] is not None)
+        )
+        checks = [
+            (
+                _severity(entry["error"], limits.tensor),
+                f"errs by {entry['error']:.3g}, where the limit is {limits.tensor}",
+            ),
+            (
+                _severity(worst["error"], limits.row),
+                f"errs by {worst['error']:.3g} in {row}, where the limit is {limits.row}",
+            ),
+            (
+                None if entry["largest_steps"] <= INT8_STEPS else "fail",
+                f"has a weight {entry['largest_steps']:.3g} steps off, where the limit is half",
+            ),
+        ]
+        for wanted in ("fail", "warn"):
+            if cause := next((text for severity, text in checks if severity == wanted), None):
+                message = f"{self._place(entry['layer'])}tensor {name} {cause}."
+                yield _finding(wanted, entry["layer"], name, message, self._fix(name, name))
+                return
+
+    def _layer(self, entry: Entry) -> Iterator[Entry]:
+        index = entry["index"]
+        layer = self._model.layers[index]
+        attention, mlp = layer.attention.block.weights, layer.mlp.block.weights
+        entry["attention_limit"] = self._limits(attention).block
+        entry["experts_limit"] = self._limits(mlp).block
+        entry["expert_limit"] = self._limits(mlp).expert
+        checks = [
+            ("attention", entry["attention_error"], entry["attention_limit"], attention),
+            (
+                "experts" if entry["expert_errors"] else "MLP",
+                entry["experts_error"],
+                entry["experts_limit"],
+                mlp,
+            ),
+            *(
+                (f"expert {w['expert']}", w["error"], entry["expert_limit"], mlp)
+                for w in entry["worst_experts"][:1]
+            ),
+        ]
+        for what, error, limit, weights in checks:
+            if severity := _severity(error, limit):
+                suspect = self._suspect(weights)
+                message = (
+                    f"Layer {index}: the error of its {what} is {error:.3g}, where the limit is "
+                    f"{limit}. Its least exact tensor is {suspect}."
+                )
+                fix = self._fix(suspect.rpartition(".")[0] + ".*", suspect)
+                yield _finding(severity, index, suspect, message, fix)
+
+    def _logits(self) -> Iterator[Entry]:
+        divergence, limit = self._report["logits"]["kl_mean"], self._limits(self._model.weights).kl
+        if severity := _severity(divergence, limit):
+            drifts = [0.0, *(entry["drift"] for entry in self._report["layers"])]
+            index = max(range(len(drifts) - 1), key=lambda i: drifts[i + 1] - drifts[i])
+            suspect = self._suspect(self._model.layers[index].weights)
+            message = (
+                f"The mean KL divergence is {divergence:.3g}, where the limit is {limit}. The "
+                f"drift grows most in layer {index}, whose least exact tensor is {suspect}."
+            )
+            yield _finding(
+                severity, index, suspect, message, self._fix(f"layers.{index}.*", suspect)
+            )
+
+    def _limits(self, weights: Iterable[Weight]) -> Limits:
+        """Those of the narrowest encoding."""
+        used = {self._pack.storage(weight.name).encoding for weight in weights}
+        return next(limits for encoding, limits in LIMITS.items() if encoding in used)
+
+    def _suspect(self, weights: Iterable[Weight]) -> str:
+        errors = {weight.name: self._tensors[weight.name]["error"] for weight in weights}
+        return max(errors, key=lambda name: errors[name] if errors[name] >= 0 else float("inf"))
+
+    def _fix(self, pattern: str, tensor: str) -> str:
+        encoding = self._pack.storage(tensor).encoding
+        if encoding not in ENCODINGS[:-1]:
+            return "No wider encoding helps. Check the source, and convert again."
+        return f"Convert again with --set '{pattern}={ENCODINGS[ENCODINGS.index(encoding) + 1]}'."
+
+    @staticmethod
+    def _place(layer: int | None) -> str:
+        return "The " if layer is None else f"Layer {layer}: "

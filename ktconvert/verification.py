@@ -1,0 +1,75 @@
+"""`ktconvert verify`: a pack's checksums and probe, and with its source the whole report again."""
+
+from pathlib import Path
+from typing import Any
+
+from ktconvert.sources import open_source
+from ktformats.errors import CheckError, InputError
+from ktformats.manifest import REPORT_FILE
+from ktformats.reader import Pack
+from ktrt import probe
+from ktrt.backends.native.device import Device, usable_threads
+from ktrt.backends.native.residency import read_ahead
+from ktrt.console import notice, progress
+from ktrt.models import model_of
+
+
+def check_alone(pack: Pack, device: Device) -> dict[str, Any]:
+    model = model_of(pack)
+    try:
+        for name in pack.manifest.files:
+            pack.read_file(name)
+        with progress("Checksums", pack.nbytes) as advance:
+            read_ahead(pack, device.threads, True, advance)
+    except InputError as error:  # Here a mismatch is the answer to the question, not bad input.
+        raise CheckError(str(error)) from None
+    return {
+        "checksums": len(pack.manifest.tensors) + len(pack.manifest.files),
+        "kernels": device.kernels,
+        "probe_share_of_tolerance": probe.replay(device, pack, model),
+    }
+
+
+def verify(
+    path: Path,
+    given_source: str | None,
+    text: Path | None,
+    folder: Path | None,
+    allow_high_perplexity: bool,
+    threads: int | None,
+) -> dict[str, Any]:
+    """The new report goes to `folder`, or into a pack that has none. No report is replaced."""
+    pack, device = Pack(path), Device(usable_threads(threads))
+    if given_source is None:
+        if text or folder:
+            raise InputError("--text and --report need --source, the model to compare with.")
+        result = check_alone(pack, device)
+        stored = pack.report()
+        return {"verdict": "pass", "findings": [], **(stored or {}), "verified": result}
+
+    from ktconvert.parity.report import measure, report_files  # Brings in torch.
+
+    source = open_source(given_source)
+    ours = pack.description.config | {"model_type": pack.description.family}
+    theirs = source.model.config.used | {"model_type": source.family}
+    if differing := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+        raise InputError(
+            f"{given_source} is not the model that {path} was made from: "
+            f"{', '.join(differing)} differ."
+        )
+    if folder and (folder / REPORT_FILE).exists():
+        raise InputError(f"{folder / REPORT_FILE} exists. Remove it, or choose another --report.")
+    result = check_alone(pack, device)
+    report = measure(source, pack, device, text, allow_high_perplexity)
+    if folder is None and text is None and pack.report() is None:
+        folder = path
+    if folder:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, content in report_files(report).items():
+                (folder / f"{name}.partial").write_bytes(content)
+                (folder / f"{name}.partial").replace(folder / name)
+            notice(f"Wrote the report to {folder}.")
+        except OSError as error:  # A read-only pack must not cost the user the result.
+            notice(f"The report could not be saved in {folder}: {error.strerror}.")
+    return report | {"verified": result}

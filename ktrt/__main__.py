@@ -1,0 +1,3 @@
+from ktrt.cli import main
+
+main()

@@ -1,0 +1,182 @@
+"""`ktrt bench`: the engine's rates, beside what the machine could do at best."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from ktformats.errors import CheckError
+from ktformats.reader import Pack
+from ktrt.backends.native import residency
+from ktrt.backends.native.device import Device
+from ktrt.backends.native.recorder import PAGE_TOKENS, page_bytes
+from ktrt.engine.engine import Engine
+from ktrt.engine.request import Event, Failure, Request, Sampling
+from ktrt.loading import Settings, start_runner
+from ktrt.models import model_of
+from ktrt.models.decoder import Decoder
+from ktrt.ops import Weight
+
+_MAX_READ_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    new_tokens: int
+    depth: int
+    batch: int
+    repeats: int
+
+
+def read_rate(device: Device, pack: Pack) -> float:
+    """Bytes a second: the best that any number of streams in each thread reaches."""
+    regions: list[np.ndarray] = []  # The mapped files, as far as it takes to leave every cache.
+    for mapping in pack.mappings.values():
+        room = _MAX_READ_BYTES - sum(region.nbytes for region in regions)
+        regions.append(np.frombuffer(mapping, np.uint8)[:room])
+    ways = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 1024, 4096)]
+    return max(device.machine.read_rate(regions, *way) for way in ways for _ in range(2))
+
+
+def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> dict[str, Any]:
+    model = model_of(pack)
+    runner, context = start_runner(pack, settings)
+    engine, device = Engine(runner, context), runner.device
+    draw = random.Random(0)
+    rates: dict[str, list[float]] = {"prefill": [], "decode": []}
+    stages: dict[str, dict[str, float]] = {}
+
+    def measure(phase: str, prompt_tokens: int, new_tokens: int) -> None:
+        prompts = [
+            draw.choices(range(model.vocab_size), k=prompt_tokens) for _ in range(work.batch)
+        ]
+        timed = _time_prefill if phase == "prefill" else _time_decode
+        tokens, seconds = timed(engine, prompts, new_tokens, lambda: runner.take_profile(profile))
+        rates[phase].append(tokens / seconds)
+        spent = runner.take_profile(False)
+        spent["outside the kernels"] = seconds - sum(spent.values())
+        stages[phase] = {name: each / tokens for name, each in spent.items()}
+
+    try:
+        measure("prefill", min(work.prompt_tokens, runner.batch_tokens), 1)  # Touches the buffers.
+        rates["prefill"].clear()
+        for _ in range(work.repeats):
+            measure("prefill", work.prompt_tokens, 1)
+            measure("decode", max(1, work.depth), work.new_tokens)
+    finally:
+        engine.close()
+
+    prefill, decode = median(rates["prefill"]), median(rates["decode"])
+    limits = read_rate(device, pack), max(device.machine.int8_peak() for _ in range(3))
+    token_bytes = _bytes_per_token(pack, model)
+    cached = work.depth + work.new_tokens / 2
+    token_bytes += cached * page_bytes(model.states, settings.kv_cache_dtype) / PAGE_TOKENS
+    result = {
+        **vars(work),
+        "target": pack.description.target,
+        "kernels": device.kernels,
+        "threads": device.threads,
+        "prefill_tokens_per_second": prefill,
+        "decode_tokens_per_second": decode,
+        "read_bytes_per_second": limits[0],
+        "int8_operations_per_second": limits[1],
+        "decode_bytes_per_token": token_bytes,
+        # A batch shares some of its weights, by how it is routed, so there it has no one value.
+        "decode_share_of_read_rate": decode * token_bytes / limits[0] if work.batch == 1 else None,
+        "prefill_share_of_int8_peak": prefill * _operations_per_token(model) / limits[1],
+        "pages": str(residency.place(pack, device, move=False)),
+    }
+    return result | ({"seconds_per_token": stages} if profile else {})
+
+
+def describe(result: dict[str, Any]) -> str:
+    share = result["decode_share_of_read_rate"]
+    lines = [
+        f"{result['target']}, {result['kernels']} kernels, {result['threads']} threads, "
+        f"batch {result['batch']}, median of {result['repeats']}",
+        f"Machine  reads {result['read_bytes_per_second'] / 1e9:.1f} GB/s, "
+        f"peaks at {result['int8_operations_per_second'] / 1e9:,.0f} int8 Gop/s",
+        f"Weights  {result['pages']}",
+        f"Prefill  {result['prefill_tokens_per_second']:8.1f} tokens/s "
+        f"for {result['prompt_tokens']}, {result['prefill_share_of_int8_peak']:.0%} of the int8 peak",
+        f"Decode   {result['decode_tokens_per_second']:8.1f} tokens/s after {result['depth']}"
+        + ("" if share is None else f", {share:.0%} of the read rate"),
+    ]
+    for phase, stages in result.get("seconds_per_token", {}).items():
+        lines.append(f"\n{phase.capitalize()}, microseconds a token")
+        total = sum(stages.values())
+        for name, seconds in sorted(stages.items(), key=lambda stage: -stage[1]):
+            lines.append(f"  {seconds * 1e6:9.1f} {seconds / total:6.1%}  {name}")
+    return "\n".join(lines)
+
+
+def _submit(
+    engine: Engine, prompts: list[list[int]], max_tokens: int, on_token: Callable[[int], None]
+) -> None:
+    """Returns when all have ended. `on_token(index of the prompt)` runs on the engine's thread."""
+    ends: SimpleQueue[Event] = SimpleQueue()
+
+    def on_event(index: int, event: Event) -> None:
+        on_token(index)
+        if isinstance(event, Failure) or event.finish:
+            ends.put(event)
+
+    for index, prompt in enumerate(prompts):
+        engine.submit(Request(prompt, partial(on_event, index), max_tokens, Sampling(seed=index)))
+    for _ in prompts:
+        if isinstance(event := ends.get(), Failure):
+            raise CheckError(event.message)
+
+
+def _time_prefill(
+    engine: Engine, prompts: list[list[int]], _: int, begin: Callable[[], object]
+) -> tuple[int, float]:
+    begin()
+    start = time.perf_counter()
+    _submit(engine, prompts, 1, lambda _: None)
+    return sum(map(len, prompts)), time.perf_counter() - start
+
+
+def _time_decode(
+    engine: Engine, prompts: list[list[int]], new_tokens: int, begin: Callable[[], object]
+) -> tuple[int, float]:
+    """The clock starts once every prompt has given its first token."""
+    prefilling, times = set(range(len(prompts))), []
+
+    def on_token(index: int) -> None:
+        if prefilling == {index}:
+            begin()
+        prefilling.discard(index)
+        if not prefilling:
+            times.append(time.perf_counter())
+
+    _submit(engine, prompts, new_tokens + 1, on_token)
+    return len(times) - 1, times[-1] - times[0]
+
+
+def _share_used(model: Decoder, weight: Weight) -> float:
+    return (
+        model.config.used["num_experts_per_tok"] / weight.experts if len(weight.shape) == 3 else 1
+    )
+
+
+def _bytes_per_token(pack: Pack, model: Decoder) -> float:
+    read = [model.head, *(weight for layer in model.layers for weight in layer.weights)]
+    return sum(pack.storage(weight.name).nbytes * _share_used(model, weight) for weight in read)
+
+
+def _operations_per_token(model: Decoder) -> float:
+    """In prefill, which leaves out the head and the last layer's MLP."""
+    *layers, last = model.layers
+    weights = [*(weight for layer in layers for weight in layer.weights), *last.attention.weights]
+    return 2 * sum(
+        math.prod(w.shape) * _share_used(model, w) for w in weights if w.role != "vector"
+    )

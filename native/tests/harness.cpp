@@ -1,0 +1,68 @@
+#include "tests/harness.h"
+
+#include <bit>
+#include <cstring>
+
+namespace kt {
+namespace {
+
+template <class T>
+std::span<const uint8_t> raw(const std::vector<T>& values) {
+  return {reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(T)};
+}
+
+}  // namespace
+
+TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme)
+    : encoding(encoding), panels(panels), inputs(inputs), values(size_t(panels) * 16 * inputs) {
+  constexpr size_t kBits[] = {8, 4, 16, 32, 16, 8};
+  bytes.resize(values.size() * kBits[encoding] / 8);
+  if (encoding != kBf16 && encoding != kF32) scales = random_floats(panels * 16, 0x1p-9f);
+  if (encoding == kInt4) subscales.resize(values.size() / 32);
+  for (size_t i = 0; i < subscales.size(); ++i) {
+    subscales[i] = int8_t(!extreme ? random_int(-15, 16) : i / 2 % 2 ? 16 : -15);
+  }
+  for (int n = 0; n < panels * 16; ++n) {
+    for (int k = 0; k < inputs; ++k) {
+      double& value = values[size_t(n) * inputs + k];
+      const size_t tile = size_t(n / 16) * (inputs / 64) + k / 64;
+      const size_t in_panel = (size_t(n / 16) * inputs + k) * 16 + n % 16;
+      const auto put = [&](auto stored) {
+        std::memcpy(&bytes[in_panel * sizeof stored], &stored, sizeof stored);
+      };
+      const int code = !extreme ? random_int(-127, 127) : n % 2 ? 127 : -127;
+      value = code;
+      if (encoding == kInt8) {
+        bytes[tile * 1024 + k % 64 / 4 * 64 + n % 16 * 4 + k % 4] = uint8_t(code + 128);
+      } else if (encoding == kInt4) {
+        const int small = !extreme ? random_int(-8, 7) : n / 2 % 2 ? 7 : -8;
+        bytes[tile * 512 + k % 64 / 8 * 64 + n % 16 * 4 + k % 4] |= (small + 8) << k / 4 % 2 * 4;
+        value = small * subscales[tile * 32 + n % 16 * 2 + k % 64 / 32];
+      } else if (encoding == kBf16) {
+        value = code * 0x1p-9;
+        put(uint16_t(std::bit_cast<uint32_t>(float(value)) >> 16));
+      } else if (encoding == kF32) {
+        value = code / 500.0f;
+        put(float(value));
+      } else if (encoding == kF16) {
+        const int exponent = random_int(0, 20), fraction = random_int(0, 1023);
+        value = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25) * (code < 0 ? -1 : 1);
+        put(uint16_t((code < 0) << 15 | exponent << 10 | fraction));
+      } else {
+        put(int8_t(code));
+      }
+    }
+  }
+}
+
+Panels TestWeights::all() const {
+  return {bytes.data(), bytes.size() / panels, panels, inputs,
+          scales.empty() ? nullptr : scales.data(), subscales.data()};
+}
+
+Matrix TestWeights::matrix(int experts, int outputs, int logical_inputs) const {
+  const int rotation = encoding > kInt4 ? 0 : inputs % 128 ? 64 : 128;
+  return {encoding, experts, outputs, logical_inputs, rotation, bytes, raw(scales), raw(subscales)};
+}
+
+}  // namespace kt

@@ -1,0 +1,65 @@
+// native_tests list | kernels | threads
+#include <algorithm>
+#include <string>
+
+#include "quantize/int4.h"
+#include "runtime/cpu.h"
+#include "tests/harness.h"
+
+namespace kt {
+
+extern const Kernels kEmulatedAvxVnniKernels, kEmulatedAvx512Kernels, kEmulatedAmxKernels;
+
+namespace {
+
+// With feedback of nothing, each code is the nearest to its weight.
+void test_round_int4(const Kernels& kernels) {
+  constexpr int kRows = 70, kInputs = 128;
+  const auto weights = random_floats(kRows * kInputs);
+  const std::vector<float> feedback(kInputs * kInputs), importance(kInputs, 2);
+  std::vector<int8_t> codes(weights.size()), subscales(weights.size() / 32);
+  std::vector<float> scales(kRows);
+  round_int4(kernels, weights.data(), kRows, kInputs, {feedback.data(), importance.data()},
+             {codes.data(), subscales.data(), scales.data()});
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const double steps = weights[i] / (scales[i / kInputs] * subscales[i / 32]);
+    CHECK(std::abs(std::clamp(steps, -8.0, 7.0) - codes[i]) <= 0.5001);
+  }
+}
+
+void test_table(const Kernels& kernels, const char* how) {
+  test_matmul(kernels);
+  test_rows(kernels);
+  test_ops(kernels, false);
+  test_round_int4(kernels);
+  std::printf("%s %s\n", kernels.name, how);
+}
+
+void test_kernels() {
+  for (const Kernels* kernels : usable_kernels()) test_table(*kernels, "native");
+#ifdef KT_EMULATION
+  if (usable_kernels().size() == 1) return;  // The emulation itself needs AVX2.
+  // The very object that is shipped, with only its tile instructions emulated.
+  if (usable_kernels().back() == &kAvx512Kernels) test_table(kAmxKernels, "tiles-emulated");
+  for (const Kernels* kernels : {&kEmulatedAvxVnniKernels, &kEmulatedAvx512Kernels, &kEmulatedAmxKernels}) {
+    test_table(*kernels, "emulated");
+  }
+#endif
+}
+
+}  // namespace
+}  // namespace kt
+
+int main(int count, char** arguments) {
+  const std::string what = count == 2 ? arguments[1] : "";
+  if (what == "list") {
+    for (const kt::Kernels* kernels : kt::usable_kernels()) std::puts(kernels->name);
+  } else if (what == "kernels") {
+    kt::test_kernels();
+  } else {
+    CHECK(what == "threads");
+    kt::test_pool();
+    kt::test_ops(kt::kScalarKernels, true);
+    std::puts("threads");
+  }
+}

@@ -1,0 +1,99 @@
+// Every matmul against sums in double, and against the scalar kernel.
+#include <cstring>
+#include <numeric>
+
+#include "tests/harness.h"
+
+namespace kt {
+namespace {
+
+struct TestInput {
+  TestInput(const Kernels& kernels, bool quantized, int rows, int inputs, bool extreme)
+      : stride(quantized ? inputs + inputs / 8 : inputs * 4),
+        bytes((rows + (quantized ? kRowSlack : 0)) * stride),
+        values(random_floats(size_t(rows) * inputs)),
+        scales(random_floats(rows)),
+        sums(rows) {
+    if (!quantized) std::memcpy(bytes.data(), values.data(), bytes.size());
+    for (int m = 0; quantized && m < rows; ++m) {
+      int8_t* codes = reinterpret_cast<int8_t*>(&bytes[m * stride]);
+      for (int k = 0; k < inputs; ++k) {
+        codes[k] = int8_t(!extreme ? random_int(-127, 127) : m % 2 ? 127 : -127);
+        values[size_t(m) * inputs + k] = codes[k];
+        sums[m] += codes[k];
+      }
+      kernels.group_offsets(codes, inputs, reinterpret_cast<int32_t*>(codes + inputs));
+    }
+  }
+
+  Input rows(int first, int count) const {
+    return {&bytes[first * stride], stride, count, &scales[first], &sums[first]};
+  }
+
+  size_t stride;
+  std::vector<uint8_t> bytes;
+  std::vector<float> values, scales;
+  std::vector<int32_t> sums;
+};
+
+void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int inputs,
+           bool extreme = false) {
+  const bool quantized = encoding <= kInt4;
+  const TestWeights weights(encoding, panels, inputs, extreme);
+  const TestInput input(kernels, quantized, rows, inputs, extreme);
+  const size_t width = panels * 16;
+  std::vector<uint8_t> scratch(encoding == kInt4 ? width * inputs : 0);
+  const auto run = [&](const Kernels& table, int first, int count, std::vector<float> out,
+                       const int32_t* add_into) {
+    table.matmul[encoding]({weights.all(), input.rows(first, count), {out.data(), width, add_into},
+                            {weights.bytes.data(), weights.subscales.data()}, scratch.data()});
+    return out;
+  };
+
+  const auto out = run(kernels, 0, rows, std::vector<float>(rows * width, NAN), nullptr);
+  for (int m = 0; m < rows; ++m) {
+    for (size_t n = 0; n < width; ++n) {
+      double sum = 0, size = 0;
+      for (int k = 0; k < inputs; ++k) {
+        const double term = input.values[size_t(m) * inputs + k] * weights.values[n * inputs + k];
+        sum += term, size += std::abs(term);
+      }
+      const float scale = (weights.scales.empty() ? 1 : weights.scales[n]) * input.scales[m];
+      // Integer sums are exact. A float sum errs by at most one rounding for each operation.
+      const double allowed = quantized ? 0 : (2 * inputs + 2) * kEpsilon * size * std::abs(scale);
+      CHECK(std::abs(out[m * width + n] - float(sum) * scale) <= allowed);
+    }
+  }
+  if (quantized) CHECK(out == run(kScalarKernels, 0, rows, out, nullptr));
+
+  const auto alone = run(kernels, rows - 1, 1, std::vector<float>(width), nullptr);
+  CHECK(std::equal(alone.begin(), alone.end(), out.end() - width));
+
+  std::vector<int32_t> reversed(rows);
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  const auto before = random_floats(out.size());
+  const auto added = run(kernels, 0, rows, before, reversed.data());
+  for (size_t i = 0; i < out.size(); ++i) {
+    const size_t at = reversed[i / width] * width + i % width;
+    CHECK(added[at] == before[at] + out[i]);
+  }
+}
+
+}  // namespace
+
+void test_matmul(const Kernels& kernels) {
+  for (int index = 0; index < kEncodingCount; ++index) {
+    const auto encoding = Encoding(index);
+    const bool quantized = encoding <= kInt4;
+    for (int panels = 1; panels <= kMaxPanels; ++panels) {
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 32, 33}) {
+        check(kernels, encoding, rows, panels, quantized ? 64 * random_int(1, 3) : random_int(1, 70));
+      }
+    }
+    if (!quantized) continue;
+    check(kernels, encoding, 145, 3, 17 * 64);  // Across AMX's cache blocks.
+    for (int rows : {2, 8}) check(kernels, encoding, rows, 1, kMaxInputs, true);
+  }
+}
+
+}  // namespace kt

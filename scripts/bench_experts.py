@@ -1,0 +1,115 @@
+"""One expert layer at the widths of real models, on random weights, against the machine's limits.
+
+Experts are fewer than in the model where memory demands, but always far beyond the cache. Each
+step routes afresh, uniformly, so a token count means more rows for each expert than in the model.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import click
+import numpy as np
+
+from ktformats.manifest import Description
+from ktformats.reader import Pack
+from ktformats.storage import Storage
+from ktformats.writer import PackWriter
+from ktrt.backends.native import residency
+from ktrt.backends.native.device import Device
+from ktrt.backends.native.recorder import NativeOps, pages_for
+from ktrt.bench import read_rate
+from ktrt.ops import Gated, Routing, Span, Weight
+
+TOP_K = 8
+SHAPES = {  # hidden, expert width, experts
+    "Qwen3-30B-A3B": (2048, 768, 128),
+    "Qwen3-235B": (4096, 1536, 128),
+    "DeepSeek-V3": (7168, 2048, 256),
+}
+TOKENS = (1, 2, 8, 32, 128, 512, 2048)
+SECONDS_EACH = 1.0
+rng = np.random.default_rng(0)
+
+
+def write_layer(folder: Path, gated: Gated, encoding: str) -> Pack:
+    tensors = {weight.name: Storage.usual(weight.shape, encoding) for weight in gated}
+    description = Description("synthetic", encoding, {}, {}, {}, {})
+    with PackWriter(folder, description, {"layer.safetensors": tensors}) as writer:
+        for name, storage in tensors.items():
+            shapes = {part: array.shape[1:] for part, array in storage.parts.items()}
+            parts = {
+                "codes": rng.integers(1, 256, shapes["codes"], np.uint8),
+                "scales": np.full(shapes["scales"], 2e-4, np.float32),
+                "subscales": rng.integers(-15, 17, shapes.get("subscales", 0), np.int8),
+            }
+            for expert in range(storage.experts):
+                writer.write(name, parts, expert)
+        writer.finish_file("layer.safetensors")
+        writer.commit()
+    return Pack(folder)
+
+
+def measure(device: Device, pack: Pack, gated: Gated, tokens: int) -> tuple[float, float]:
+    """Seconds for a step, and the bytes of weights that it reads in a second."""
+    experts, _, hidden = gated.gate.shape
+    ops = NativeOps(device, pack, tokens, 1)
+    chosen, shares = (ops.given(np.full((tokens, TOP_K), 1 / TOP_K)) for _ in range(2))
+    ops.experts(
+        ops.given(rng.standard_normal((tokens, hidden))), gated, Routing(shares, chosen, shares)
+    )
+    batch = [0] * tokens, [Span(0, tokens, 0, [0] * pages_for(tokens))]
+    order, seconds, rates = rng.permutation(experts), list[float](), []
+    while len(seconds) < 4 or sum(seconds) < SECONDS_EACH:
+        routes = np.argsort(rng.random((tokens, experts)))[:, :TOP_K]
+        if tokens * TOP_K * 4 <= experts:  # In turn, so that none is still in the cache.
+            order = np.roll(order, -tokens * TOP_K)
+            routes = order[: tokens * TOP_K].reshape(tokens, TOP_K)
+        chosen.array()[:] = routes
+        start = time.perf_counter()
+        ops.run(*batch)
+        seconds.append(time.perf_counter() - start)
+        rates.append(len(np.unique(routes)) / experts * pack.nbytes / seconds[-1])
+    return median(seconds[1:]), median(rates[1:])
+
+
+@click.command(help=__doc__)
+@click.option("--model", "models", type=click.Choice(list(SHAPES)), multiple=True)
+@click.option("--encoding", "encodings", type=click.Choice(["int8", "int4"]), multiple=True)
+@click.option("--tokens", "counts", type=int, multiple=True)
+@click.option("--gigabytes", default=2.9, help="The most that a layer may take in int8.")
+@click.option("--threads", default=2)
+def main(
+    models: list[str], encodings: list[str], counts: list[int], gigabytes: float, threads: int
+) -> None:
+    device = Device(threads)
+    device.take_first_seat()
+    for model in models or SHAPES:
+        hidden, width, experts = SHAPES[model]
+        experts = min(experts, int(gigabytes * 1e9) // (3 * hidden * width))
+        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        gated = Gated(
+            *(Weight(name, (experts, *shape), "expert", ()) for name, shape in shapes.items())
+        )
+        for encoding in encodings or ("int8", "int4"):
+            with tempfile.TemporaryDirectory() as folder:
+                pack = write_layer(Path(folder) / "pack", gated, encoding)
+                residency.read_ahead(pack, threads, False, lambda _: None)
+                reads = read_rate(device, pack)
+                peak = max(device.machine.int8_peak() for _ in range(3))
+                print(
+                    f"\n{model}, {encoding}, {experts} experts, {device.kernels}: the machine reads {reads / 1e9:.1f} GB/s, and peaks at {peak / 1e9:,.0f} Gop/s"
+                )
+                for tokens in counts or TOKENS:
+                    seconds, rate = measure(device, pack, gated, tokens)
+                    operations = 6 * hidden * width * TOP_K * tokens / seconds
+                    print(
+                        f"  {tokens:5} tokens {seconds * 1e3:9.2f} ms {rate / reads:5.0%} of the "
+                        f"read rate {operations / peak:5.0%} of the peak",
+                        flush=True,
+                    )
+
+
+if __name__ == "__main__":
+    main()

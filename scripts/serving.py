@@ -1,0 +1,57 @@
+"""What the benchmarks share: a `ktrt serve` on a loopback port, and a process's memory."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def serve(pack: Path, *flags: object) -> Iterator[tuple[int, str]]:
+    """Yields the server's process id and address."""
+    command = [sys.executable, "-m", "ktrt", "serve", str(pack), "--port=0", *map(str, flags)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            for line in process.stderr or ():
+                said += line
+                if address := re.search(r"at (http://\S+)", line):
+                    yield process.pid, address[1]
+                    return
+            raise SystemExit(said)
+        finally:
+            process.terminate()
+
+
+def complete(address: str, prompt: list[int], new_tokens: int) -> tuple[float, float]:
+    """Streams a sampled reply. Returns the seconds to its first piece and to its end."""
+    body = {
+        "prompt": prompt,
+        "max_tokens": new_tokens,
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "seed": 0,
+        "ignore_eos": True,
+        "stream": True,
+    }
+    request = urllib.request.Request(
+        f"{address}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    start = time.perf_counter()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        reply.readline()
+        first = time.perf_counter() - start
+        if not reply.read().rstrip().endswith(b"[DONE]"):
+            raise SystemExit("The server did not finish a reply.")
+    return first, time.perf_counter() - start
+
+
+def anonymous_bytes(pid: int) -> int:
+    """Resident memory that no file backs."""
+    found = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 if found else 0

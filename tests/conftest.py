@@ -1,0 +1,82 @@
+import functools
+import shutil
+import sys
+from collections import namedtuple
+
+import hypothesis
+import pytest
+
+import ktconvert
+import ktconvert.cli
+import ktrt.cli
+import tiny_models
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+Outcome = namedtuple("Outcome", "status out err")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(kind) is the transformers model and its folder. Do not change either."""
+
+    @functools.cache
+    def make(kind):
+        model = tiny_models.build(kind)
+        return model, tiny_models.save(model, tmp_path_factory.mktemp("source") / kind)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_pack(tiny, tmp_path_factory):
+    """tiny_pack(kind, target) is a shared pack. Do not change it."""
+
+    @functools.cache
+    def make(kind="granitemoe", target="amxint8"):
+        output = tmp_path_factory.mktemp("pack") / target
+        return ktconvert.convert(tiny(kind)[1], target, output, calibration="none", parity=False)
+
+    return make
+
+
+@pytest.fixture
+def source(tiny, tmp_path):
+    """A tiny granitemoe folder of this test's own."""
+    return shutil.copytree(tiny("granitemoe")[1], tmp_path / "model")
+
+
+@pytest.fixture
+def pack(tiny_pack, tmp_path):
+    """A tiny amxint8 pack of this test's own."""
+    return shutil.copytree(tiny_pack(), tmp_path / "pack")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `ktconvert` or `ktrt` in the test's folder. An exception that escapes fails the test."""
+
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as end:
+            {"ktconvert": ktconvert.cli, "ktrt": ktrt.cli}[name].main()
+        return Outcome(end.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(command):
+    """Asserts exit 2 with a last line that holds each of `words`."""
+
+    def run(arguments, *words):
+        outcome = command(*arguments)
+        assert outcome.status == 2, outcome.err
+        assert outcome.out == ""
+        for word in words:
+            assert str(word) in outcome.err.splitlines()[-1]
+
+    return run

@@ -1,0 +1,98 @@
+"""Each family's one definition, on both backends, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import ktconvert
+import ktrt
+import tiny_models
+from ktconvert.sources import open_source
+from ktrt.backends.reference import ReferenceOps
+from tiny_models import KINDS, edit_json, random_tokens, row_errors
+
+TOKENS = random_tokens(300)
+
+# One rounded product errs by step / sqrt(12), with the step set by a peak of about 3 sigma.
+INT8_PRODUCT = np.sqrt(2) * 3 / 127 / np.sqrt(12)  # Weights and inputs both.
+INT4_PRODUCT = 2.3 / 8 / np.sqrt(12)  # The peak of 32 is about 2.3 sigma.
+# Errors add in squares. A layer has seven products, and sharp attention doubles those of q and k.
+MEDIAN_BOUNDS = {
+    "bf16": 2**-11 * np.sqrt(2 * 5),  # Only the 16-bit keys and values are rounded.
+    "amxint8": INT8_PRODUCT * np.sqrt(2 * 13 + 2) * 1.5,
+    "amxint4": INT4_PRODUCT * np.sqrt(2 * 3) * 1.5,
+}
+
+
+def float_logits(folder, *sequences):
+    source = open_source(str(folder))
+    return source.model(ReferenceOps(source, sequences)).numpy()
+
+
+def weight_files(pack):
+    return {path.name: path.read_bytes() for path in pack.glob("*.safetensors")}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_float_backend_matches_transformers(tiny, kind):
+    model, folder = tiny(kind)
+    other = random_tokens(9, seed=1)
+    expected = np.vstack([tiny_models.logits(model, other), tiny_models.logits(model, TOKENS)])
+    assert row_errors(float_logits(folder, other, TOKENS), expected).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", [tiny_models.SMOL, tiny_models.GRANITE])
+def test_the_float_backend_matches_transformers_on_real_models(name):
+    source = open_source(name)
+    tokens = source.text.tokenizer.encode(
+        "def mean(xs):\n    return sum(xs) / len(xs)  # 平均值 " * 3
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = tiny_models.logits(model, tokens)
+    assert row_errors(float_logits(name, tokens), expected).max() < 1e-4
+
+
+@pytest.mark.parametrize("target", MEDIAN_BOUNDS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_native_kernels_match_within_their_rounding(tiny, tiny_pack, kind, target):
+    with ktrt.load(tiny_pack(kind, target)) as model:
+        found = model.logits(TOKENS)
+    assert (found.dtype, found.shape) == (np.float32, (300, 261))
+    # The median, since a token whose routing flips is not bounded by rounding.
+    errors = row_errors(found, tiny_models.logits(tiny(kind)[0], TOKENS))
+    assert np.median(errors) < MEDIAN_BOUNDS[target]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": torch.float32}, {"max_shard_size": "40KB"}, {"save_original_format": False}],
+    ids=["f32", "sharded", "new names"],
+)
+def test_each_way_of_saving_gives_the_same_weights(tiny, tmp_path, options):
+    model, usual = tiny("granitemoe")
+    other = tiny_models.save(model, tmp_path / "other", **options)
+    assert np.array_equal(float_logits(other, TOKENS), float_logits(usual, TOKENS))
+
+
+def test_f16_weights_are_read_exactly(tiny, tmp_path):
+    model, _ = tiny("llama")
+    source = open_source(str(tiny_models.save(model, tmp_path / "half", torch.float16)))
+    expected = model.lm_head.weight.half().float().detach().numpy()
+    assert np.array_equal(source.read(source.model.head), expected)
+
+
+def test_old_config_spellings_give_the_same_pack(tiny, tiny_pack, tmp_path):
+    def make_old(config):
+        rope = config.pop("rope_parameters")
+        config["rope_theta"] = int(rope.pop("rope_theta"))
+        config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+        del config["head_dim"]
+
+    folder = tiny_models.save(tiny("llama3")[0], tmp_path / "llama3")
+    edit_json(folder / "config.json", make_old)
+    old = ktconvert.convert(folder, output=tmp_path / "pack", parity=False)
+    assert (old / "manifest.json").read_text() == (
+        tiny_pack("llama3") / "manifest.json"
+    ).read_text()
+    assert weight_files(old) == weight_files(tiny_pack("llama3"))

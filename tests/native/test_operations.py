@@ -1,0 +1,132 @@
+"""The threaded operations on packed bytes, against float64 on what the specification stores."""
+
+import numpy as np
+import pytest
+
+import spec_reader
+from ktformats.reader import Pack
+from ktrt import _native
+from ktrt.backends.native.device import Device, choose_kernels
+from ktrt.backends.native.isolated import run_isolated
+from ktrt.backends.native.recorder import NativeOps
+from ktrt.models import model_of
+from ktrt.ops import KvState, Routing, Span
+from tiny_models import row_errors
+
+TARGETS = ["amxint8", "amxint4", "bf16"]
+
+
+@pytest.fixture(params=_native.usable_kernels())
+def device(request):
+    return Device(3, kernels=request.param)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_same_but_for_rounding(found, expected):
+    """Rarely an input lies so near a half step that float32 rounds it the other way."""
+    errors = row_errors(found, expected)
+    assert np.median(errors) < 2e-6
+    assert errors.max() < 2 / 127
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_experts(device, tiny_pack, target, tokens):
+    path = tiny_pack("granitemoe", target)
+    pack = Pack(path)
+    gated = model_of(pack).layers[1].mlp.block.gated
+    x, shares = normal(tokens, 72), normal(tokens, 2)
+    chosen = np.argsort(normal(tokens, 5))[:, :2]  # Expert 5 stays idle.
+
+    def part(ops):
+        return ops.experts(ops.given(x), gated, Routing(None, ops.given(chosen), ops.given(shares)))
+
+    expected = np.zeros(x.shape)
+    for expert in range(5):
+        gate, up = (spec_reader.product(path, w.name, x, expert) for w in gated[:2])
+        result = spec_reader.product(path, gated.down.name, gate / (1 + np.exp(-gate)) * up, expert)
+        expected += result * (shares * (chosen == expert)).sum(axis=1, keepdims=True)
+    assert_same_but_for_rounding(run_isolated(device, pack, [[0] * tokens], part).output, expected)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_linear_and_lookup(device, tiny_pack, target):
+    path = tiny_pack("llama", target)
+    pack = Pack(path)
+    up = model_of(pack).layers[0].mlp.block.gated.up
+    x, tokens = normal(9, 192), [[0, 15, 16, 99, 3, 3, 64, 65, 1]]
+    found = run_isolated(device, pack, tokens, lambda ops: ops.linear(ops.given(x), up)[0])
+    assert_same_but_for_rounding(found.output, spec_reader.product(path, up.name, x))
+    rows = run_isolated(device, pack, tokens, lambda ops: ops.embed(up, 3)).output
+    assert row_errors(rows, 3 * spec_reader.weights(path, up.name)[tokens[0]]).max() < 1e-6
+
+
+# Keys and values each err by half a step: 2^-11 in f16, and about 1% of their size in int8. Scores
+# of size 3 magnify the keys' share.
+@pytest.mark.parametrize(("kv_dtype", "bound"), [("f16", 4 * 2**-11), ("int8", 4 * 0.01)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 64), (30, 1, 20), (1, 1, 144)])
+def test_attention(device, tiny_pack, kv_dtype, bound, heads, kv_heads, head_dim):
+    tokens, scale = 530, 3 / head_dim**0.5
+    q = normal(tokens, heads, head_dim)
+    k, v = normal(2, tokens, kv_heads, head_dim)
+    ops = NativeOps(device, Pack(tiny_pack()), tokens, 9, kv_dtype)
+    given = (ops.given(x.reshape(tokens, -1)) for x in (q, k, v))
+    out = ops.attention(*given, KvState("kv", kv_heads, head_dim), scale)
+    ops.run([0] * tokens, [Span(0, tokens, 0, [8, 2, 5, 0, 7, 1, 3, 6, 4])])
+
+    k, v = (np.repeat(x, heads // kv_heads, axis=1).astype(np.float64) for x in (k, v))
+    scores = np.einsum("thd,shd->hts", q, k, optimize=True) * scale
+    shares = np.exp(scores) * np.tri(tokens)
+    expected = np.einsum("hts,shd->thd", shares / shares.sum(2, keepdims=True), v, optimize=True)
+    assert np.sqrt(np.mean(row_errors(out.array(), expected.reshape(tokens, -1)) ** 2)) < bound
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 6), (32, 8), (384, 10)])
+def test_top_k_is_a_stable_sort_and_survives_nan(device, tiny_pack, experts, top_k):
+    scores = np.round(normal(40, experts), 1)  # With ties.
+    scores[0, ::3] = np.nan
+    scores[1] = np.nan
+
+    def part(ops):
+        return ops.choose(ops.given(scores), top_k)
+
+    chosen = run_isolated(device, Pack(tiny_pack()), [[0] * 40], part).output
+    assert np.array_equal(chosen[2:], np.argsort(-scores[2:], kind="stable")[:, :top_k])
+    assert set(chosen[:2].ravel()) <= set(range(experts))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "span", "cause"),
+    [
+        ([261], Span(0, 1, 1, [0]), "vocabulary"),
+        ([-1], Span(0, 1, 1, [0]), "negative"),
+        ([1], Span(0, 1, 1, [2]), "beyond the KV cache"),
+        ([1], Span(64, 1, 1, [0]), "too few pages"),
+        ([1], Span(0, 2, 1, [0]), "outside the batch"),
+        ([1] * 5, Span(0, 5, 1, [0]), "larger than the program"),
+    ],
+)
+def test_a_batch_that_would_leave_its_buffers_is_refused(tiny_pack, tokens, span, cause):
+    pack = Pack(tiny_pack())
+    ops = NativeOps(Device(1), pack, 4, 2)
+    model_of(pack)(ops)
+    with pytest.raises(ValueError, match=cause):
+        ops.run(tokens, [span])
+
+
+def test_the_environment_caps_the_kernels(monkeypatch):
+    monkeypatch.setattr(_native, "usable_kernels", lambda: ["scalar", "avx2", "avx512"])
+    for cap, chosen in {
+        "": "avx512",
+        "AMX": "avx512",
+        "avxvnni": "avx2",
+        "scalar": "scalar",
+    }.items():
+        monkeypatch.setenv("KTRT_ISA", cap)
+        assert choose_kernels() == chosen
+    monkeypatch.setenv("KTRT_ISA", "sse")
+    with pytest.raises(ValueError, match="KTRT_ISA=sse is unknown"):
+        choose_kernels()
