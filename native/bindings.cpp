@@ -161,7 +161,8 @@ void bind_data(py::module_& module) {
       .def("array", [](const py::object& self) {
         const Tensor& tensor = self.cast<const Tensor&>();
         return py::array_t<float>({tensor.capacity, tensor.width},
-                                  {tensor.stride * sizeof(float), sizeof(float)}, tensor.row(0), self);
+                                  {tensor.stride * sizeof(float), sizeof(float)}, tensor.row(0),
+                                  self);
       });
   py::class_<KvCache, std::shared_ptr<KvCache>>(module, "KvCache")
       .def(py::init<int, int, int, Encoding>())

@@ -43,7 +43,8 @@ class Attention {
         same_row_(tile_tokens_ * group_) {
     std::iota(same_row_.begin(), same_row_.end(), 0);
     machine.reserve_scratch(
-        Machine::kOwn, same_row_.size() * (dim_ + kScoreStride + 2 * partial_stride_) * sizeof(float));
+        Machine::kOwn,
+        same_row_.size() * (dim_ + kScoreStride + 2 * partial_stride_) * sizeof(float));
   }
 
   void run(const Batch& batch) {
@@ -158,8 +159,8 @@ class Attention {
       for (int panel = 0; panel < panels; panel += kMaxPanels) {
         const Panels upcoming = panel + kMaxPanels < panels ? values(p, panel + kMaxPanels)
                                 : p + 1 < pages             ? values(p + 1, 0)
-                                : first + length < context  ? cache_->keys(page[pages], tile.head, 1)
-                                                            : values(p, panel);
+                                : first + length < context ? cache_->keys(page[pages], tile.head, 1)
+                                                           : values(p, panel);
         matmul({values(p, panel),
                 rows_at(scores + p * kPageTokens, kScoreStride),
                 {partials + panel * kPanelOutputs, partial_stride_, p ? same_row_.data() : nullptr},
@@ -225,13 +226,15 @@ void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
   program.add_check([=](const Batch& batch) {
     require(batch.last_page < cache->pages, "a page is beyond the KV cache");
   });
-  program.add_rows("store", Extent::kTokens, [=, &machine](const Batch& batch, int row, int worker) {
-    for (int head = 0; head < cache->heads; ++head) {
-      const int at = head * cache->head_dim;
-      cache->store(machine.kernels, batch.pages[row], batch.positions[row] % kPageTokens, head,
-                   k->row(row) + at, v->row(row) + at, machine.scratch<float>(Machine::kOwn, worker));
-    }
-  });
+  program.add_rows(
+      "store", Extent::kTokens, [=, &machine](const Batch& batch, int row, int worker) {
+        for (int head = 0; head < cache->heads; ++head) {
+          const int at = head * cache->head_dim;
+          cache->store(machine.kernels, batch.pages[row], batch.positions[row] % kPageTokens, head,
+                       k->row(row) + at, v->row(row) + at,
+                       machine.scratch<float>(Machine::kOwn, worker));
+        }
+      });
   program.add("attention", [op](const Batch& batch) { op->run(batch); });
 }
 

@@ -11,9 +11,6 @@
 namespace kt {
 namespace {
 
-constexpr int kMinRows = 48, kMaxRows = 256;
-constexpr int kTaskOutputs = kMaxPanels * kPanelOutputs;
-
 class Experts {
  public:
   Experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
@@ -32,7 +29,7 @@ class Experts {
         hidden_(machine_.shared(kHiddenRegion)),
         hidden_stride_(round_up(gate.outputs, 32) + 16) {
     hidden_.reserve(size_t(program.capacity()) * top_k_ * hidden_stride_ * sizeof(float));
-    machine_.reserve_scratch(Machine::kOwn, 2 * kMaxRows * kTaskOutputs * sizeof(float));
+    machine_.reserve_scratch(Machine::kOwn, 2 * kMaxTaskOutputs * sizeof(float));
   }
 
   void gather(const Batch& batch) {
@@ -44,22 +41,22 @@ class Experts {
   }
 
   void gate_and_up() {
-    tasks_.plan(machine_.pool, kMinRows, kMaxRows, [&](auto add) {
-      for (int e : active_) add(e, gate_.panels, starts_[e], starts_[e + 1] - starts_[e]);
-    });
+    for (int e : active_) tasks_.add({e, 0, gate_.panels, starts_[e], starts_[e + 1] - starts_[e]});
+    tasks_.deal(machine_.pool);
     tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
+      const size_t width = task.panels * kPanelOutputs;
       float* gated = machine_.scratch<float>(Machine::kOwn, worker);
-      float* lifted = gated + task.rows * kTaskOutputs;
+      float* lifted = gated + task.rows * width;
       multiply(machine_, gate_, task.matrix, task, inputs_.get(0, task.row, task.rows),
-               {gated, kTaskOutputs, nullptr}, up_.slice(task.matrix, task.panel, task.panels),
+               {gated, width, nullptr}, up_.slice(task.matrix, task.panel, task.panels),
                worker);
       multiply(machine_, up_, task.matrix, task, inputs_.get(1, task.row, task.rows),
-               {lifted, kTaskOutputs, nullptr}, gate_.slice(next.matrix, next.panel, next.panels),
+               {lifted, width, nullptr}, gate_.slice(next.matrix, next.panel, next.panels),
                worker);
       for (int row = 0; row < task.rows; ++row) {
-        machine_.kernels.swiglu(gated + row * kTaskOutputs, lifted + row * kTaskOutputs,
-                                task.panels * kPanelOutputs,
-                                hidden(task.row + row) + task.panel * kPanelOutputs);
+        machine_.kernels.swiglu(gated + row * width, lifted + row * width,
+                                int(width),
+ hidden(task.row + row) + task.panel * kPanelOutputs);
       }
     });
   }
@@ -72,10 +69,8 @@ class Experts {
 
   void down() {
     if (tokens_ == 0) return;
-    // Each block of tokens reads the weights again, so it must leave an expert enough rows.
-    const int min_tokens = kMinRows * std::max(1, int(active_.size()) / top_k_);
-    tasks_.plan(machine_.pool, min_tokens, std::max(min_tokens, tokens_),
-                [&](auto add) { add(0, down_.panels, 0, tokens_); });
+    tasks_.add({0, 0, down_.panels, 0, tokens_});
+    tasks_.deal(machine_.pool, std::max(1, int(active_.size()) / top_k_));
     tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
       float* columns = out_->row(0) + task.panel * kPanelOutputs;
       for (int token = task.row; token < task.row + task.rows; ++token) {
@@ -150,8 +145,8 @@ class Experts {
 
 void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
              const Matrix& up, const Matrix& down, TensorPtr out) {
-  require(gate.experts == up.experts && gate.experts == down.experts && gate.outputs == up.outputs &&
-              gate.outputs == down.inputs,
+  require(gate.experts == up.experts && gate.experts == down.experts &&
+              gate.outputs == up.outputs && gate.outputs == down.inputs,
           "gate, up and down do not fit together");
   program.expect(x, gate.inputs, x->extent);
   program.expect(out, down.outputs, x->extent);

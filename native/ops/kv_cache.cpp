@@ -35,7 +35,8 @@ KvCache::KvCache(int pages, int heads, int head_dim, Encoding encoding)
 
 size_t KvCache::page_bytes(int heads, int head_dim, Encoding encoding) {
   const size_t scale_bytes = encoding == kByte ? sizeof(float) : 0;
-  return size_t(heads) * 2 * kPageTokens * (padded(head_dim) * element_bytes(encoding) + scale_bytes);
+  return size_t(heads) * 2 * kPageTokens *
+         (padded(head_dim) * element_bytes(encoding) + scale_bytes);
 }
 
 void KvCache::align(const Kernels& kernels, const float* x, float scale, float* out) const {
@@ -56,7 +57,8 @@ void KvCache::store(const Kernels& kernels, int page, int slot, int head, const 
       scatter(narrow, to);
     } else {
       int8_t* narrow = reinterpret_cast<int8_t*>(work + padded_dim);
-      scales(page, head)[half * kPageTokens + slot] = kernels.quantize(work, padded_dim, narrow).scale;
+      scales(page, head)[half * kPageTokens + slot] =
+          kernels.quantize(work, padded_dim, narrow).scale;
       scatter(narrow, to);
     }
   };

@@ -16,8 +16,8 @@ double rate(Machine& machine, int tasks, auto task) {
 
 }  // namespace
 
-double read_rate(Machine& machine, const std::vector<std::span<const uint8_t>>& regions, int streams,
-                 int prefetch_bytes) {
+double read_rate(Machine& machine, const std::vector<std::span<const uint8_t>>& regions,
+                 int streams, int prefetch_bytes) {
   require(streams > 0 && streams <= 64, "streams must be from 1 to 64");
   constexpr size_t kPieceBytes = 4 << 20;
   std::vector<std::span<const uint8_t>> pieces;

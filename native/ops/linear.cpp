@@ -3,9 +3,6 @@
 
 namespace kt {
 
-// Rows of one task: few enough to stay in L2 beside the weights, enough to hide fetching those.
-constexpr int kMinRows = 48, kMaxRows = 256;
-
 void linear(Program& program, const std::string& name, TensorPtr x, std::vector<Matrix> matrices,
             std::vector<TensorPtr> outs) {
   require(!matrices.empty() && matrices.size() == outs.size(), "each matrix needs an output");
@@ -20,11 +17,10 @@ void linear(Program& program, const std::string& name, TensorPtr x, std::vector<
     prepared.put(x->row(row), {&row, 1}, nullptr, worker);
   });
   program.add(name, [=, &machine, tasks = TaskList()](const Batch& batch) mutable {
-    tasks.plan(machine.pool, kMinRows, kMaxRows, [&](auto add) {
-      for (int i = 0; i < int(matrices.size()); ++i) {
-        add(i, matrices[i].panels, 0, row_count(batch, x->extent));
-      }
-    });
+    for (int i = 0; i < int(matrices.size()); ++i) {
+      tasks.add({i, 0, matrices[i].panels, 0, row_count(batch, x->extent)});
+    }
+    tasks.deal(machine.pool);
     tasks.run(machine.pool, [&](const Task& task, const Task& next, int worker) {
       const Tensor& out = *outs[task.matrix];
       multiply(machine, matrices[task.matrix], 0, task,

@@ -70,8 +70,8 @@ PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, i
       return other.quantized == matrix.tiled() && other.rotation == matrix.rotation;
     });
     if (form == forms_.end()) {
-      form = forms_.insert(form, {matrix.tiled(), false, matrix.rotation, matrix.padded_inputs, 0,
-                                  nullptr});
+      form = forms_.insert(
+          form, {matrix.tiled(), false, matrix.rotation, matrix.padded_inputs, 0, nullptr});
     }
     form->with_offsets |= matrix.encoding == kInt4;
     form_of_.push_back(int(form - forms_.begin()));
@@ -133,11 +133,22 @@ Input PreparedRows::get(int matrix, int first_slot, int rows) const {
 
 void multiply(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
               const Input& input, const Output& output, const Panels& upcoming, int worker) {
-  machine.kernels.matmul[matrix.encoding]({matrix.slice(expert, task.panel, task.panels),
-                                           input,
-                                           output,
-                                           {upcoming.data, upcoming.subscales},
-                                           machine.scratch(Machine::kKernel, worker)});
+  Output part = output;
+  for (int done = 0; done < task.panels; done += kMaxPanels, part.data += kMaxPanels * kPanelOutputs) {
+    const auto group = [&](int at) {
+      return matrix.slice(expert, task.panel + at, std::min(kMaxPanels, task.panels - at));
+    };
+    const Panels next = done + kMaxPanels < task.panels ? group(done + kMaxPanels) : upcoming;
+    // The kernel fetches the next weights, but would wait for their scales and address walks.
+    const int count = std::min(next.count, kMaxPanels);
+    for (int panel = 0; next.scales && panel < count; ++panel) {
+      __builtin_prefetch(next.scales + panel * kPanelOutputs);
+    }
+    const size_t walked = std::min<size_t>(count * next.stride, 64 << 10);
+    for (size_t at = 0; at < walked; at += 4096) __builtin_prefetch(next.data + at);
+    machine.kernels.matmul[matrix.encoding]({group(done), input, part, {next.data, next.subscales},
+                                             machine.scratch(Machine::kKernel, worker)});
+  }
 }
 
 std::pair<std::vector<const void*>, std::vector<int>> page_owners(const Matrix& matrix,
@@ -149,7 +160,8 @@ std::pair<std::vector<const void*>, std::vector<int>> page_owners(const Matrix& 
     if (!data) return;
     const uintptr_t begin = uintptr_t(data);
     const size_t bytes = panel_bytes * matrix.panels * matrix.experts;
-    for (uintptr_t page = begin / page_bytes * page_bytes; page < begin + bytes; page += page_bytes) {
+    for (uintptr_t page = begin / page_bytes * page_bytes; page < begin + bytes;
+         page += page_bytes) {
       const uintptr_t middle = std::clamp(page + page_bytes / 2, begin, begin + bytes - 1);
       const int panel = int((middle - begin) / panel_bytes % matrix.panels);
       int node = 0;

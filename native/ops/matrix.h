@@ -4,6 +4,7 @@
 #include <span>
 
 #include "ops/program.h"
+#include "ops/tasks.h"
 
 namespace kt {
 
@@ -61,56 +62,7 @@ class PreparedRows {
 // The regions of Machine::shared(). Prepared rows take one for each form, from kPreparedRegion on.
 enum Region { kHiddenRegion, kPartialsRegion, kPreparedRegion };
 
-// One call's worth of work: some panels of one matrix or expert, for some rows.
-struct Task {
-  int32_t matrix, panel, panels, row, rows;
-};
-
-// Tasks in the order of the pool's nodes, each node with the panels that live in its memory.
-class TaskList {
- public:
-  // `each(add)` calls add(matrix, panels, first_row, rows) for each product. No task gets more
-  // than `max_rows` rows, nor fewer than `min_rows` unless its product has fewer.
-  template <class Each>
-  void plan(const Pool& pool, int min_rows, int max_rows, Each each) {
-    int calls = 0;
-    each([&](int, int panels, int, int rows) {
-      calls += divide_up(panels, kMaxPanels) * divide_up(rows, min_rows);
-    });
-    // Wide, tall tasks run fastest, but each worker needs a few. Height goes first.
-    const int wanted = pool.workers() == 1 ? 1 : kTasksPerWorker * pool.workers();
-    const int width = calls >= wanted ? kMaxPanels : 2 * calls >= wanted ? 2 : 1;
-    const int height = int(std::clamp<int64_t>(int64_t(min_rows) * (calls / wanted), min_rows, max_rows));
-    tasks_.clear();
-    starts_.assign(1, 0);
-    for (int node = 0; node < pool.nodes(); ++node) {
-      each([&](int matrix, int panels, int first_row, int rows) {
-        const int end = pool.share_start(node + 1, panels), blocks = divide_up(rows, height);
-        for (int block = 0; block < blocks; ++block) {
-          const int row = rows * block / blocks, count = rows * (block + 1) / blocks - row;
-          for (int panel = pool.share_start(node, panels); panel < end; panel += width) {
-            tasks_.push_back({matrix, panel, std::min(width, end - panel), first_row + row, count});
-          }
-        }
-      });
-      starts_.push_back(int(tasks_.size()));
-    }
-  }
-
-  // Calls body(task, the task after it, worker).
-  template <class Body>
-  void run(Pool& pool, const Body& body) const {
-    pool.run(starts_, [&](int index, int worker) {
-      body(tasks_[index], tasks_[std::min<size_t>(index + 1, tasks_.size() - 1)], worker);
-    });
-  }
-
- private:
-  static constexpr int kTasksPerWorker = 4;
-  std::vector<Task> tasks_;
-  std::vector<int> starts_;
-};
-
+// Multiplies a task's panels, while fetching those that the worker will want next.
 void multiply(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
               const Input& input, const Output& output, const Panels& upcoming, int worker);
 

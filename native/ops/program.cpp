@@ -67,9 +67,9 @@ void Program::add(const std::string& name, Step step) {
 }
 
 void Program::expect(const TensorPtr& tensor, int width, Extent extent) const {
-  require(tensor && tensor->width == width && tensor->extent == extent &&
-              tensor->capacity >= capacity_,
-          "a tensor has the wrong shape");
+  require(
+      tensor && tensor->width == width && tensor->extent == extent && tensor->capacity >= capacity_,
+      "a tensor has the wrong shape");
 }
 
 void Program::run(const Batch& batch) {

@@ -31,7 +31,8 @@ void top_k(Program& program, TensorPtr scores, TensorPtr chosen) {
 
 void softmax_chosen(Program& program, TensorPtr scores, TensorPtr chosen, TensorPtr weights) {
   program.expect(scores, scores->width, scores->extent);
-  for (const auto& tensor : {chosen, weights}) program.expect(tensor, chosen->width, scores->extent);
+  for (const auto& tensor : {chosen, weights})
+    program.expect(tensor, chosen->width, scores->extent);
   const Kernels& kernels = program.machine().kernels;
   program.add_rows("softmax", scores->extent, [=, &kernels](const Batch&, int row, int) {
     const int k = chosen->width;

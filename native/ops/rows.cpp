@@ -12,13 +12,15 @@ void embed(Program& program, const Matrix& table, float scale, TensorPtr out) {
   program.add_check([=](const Batch& batch) {
     require(batch.last_token < table.outputs, "a token is beyond the vocabulary");
   });
-  program.add_rows("embed", Extent::kTokens, [=, &machine](const Batch& batch, int row, int worker) {
-    float* stored = machine.scratch<float>(Machine::kOwn, worker);
-    table.read_row(batch.tokens[row], stored);
-    // The transform is its own inverse.
-    if (table.rotation) machine.kernels.rotate(stored, table.padded_inputs, table.rotation, stored);
-    machine.kernels.combine(stored, scale, stored, 0, table.inputs, out->row(row));
-  });
+  program.add_rows("embed", Extent::kTokens,
+                   [=, &machine](const Batch& batch, int row, int worker) {
+                     float* stored = machine.scratch<float>(Machine::kOwn, worker);
+                     table.read_row(batch.tokens[row], stored);
+                     // The transform is its own inverse.
+                     if (table.rotation)
+                       machine.kernels.rotate(stored, table.padded_inputs, table.rotation, stored);
+                     machine.kernels.combine(stored, scale, stored, 0, table.inputs, out->row(row));
+                   });
 }
 
 void rms_norm(Program& program, TensorPtr x, std::span<const float> weight, float eps,

@@ -68,9 +68,11 @@ int sample(const Kernels& kernels, std::span<const float> logits, const Sampling
   const auto enough = [&](float low) {
     if (by_count) return int(candidates.size()) >= sampling.top_k;
     if (low <= sampling.min_p) return true;
-    return (by_mass || unfiltered) && mass(candidates) > (by_mass ? sampling.top_p : uniform) * total;
+    return (by_mass || unfiltered) &&
+           mass(candidates) > (by_mass ? sampling.top_p : uniform) * total;
   };
-  for (float high = INFINITY, low = 0x1p-4f; high > 0; high = low, low = low < 0x1p-40f ? 0 : low / 16) {
+  for (float high = INFINITY, low = 0x1p-4f; high > 0;
+       high = low, low = low < 0x1p-40f ? 0 : low / 16) {
     const size_t sorted = candidates.size();
     collect(kernels, weights, std::max(low, 0x1p-126f), high, candidates);
     if (by_count || by_mass) {
@@ -83,7 +85,8 @@ int sample(const Kernels& kernels, std::span<const float> logits, const Sampling
 
   if (by_count && int(candidates.size()) > sampling.top_k) candidates.resize(sampling.top_k);
   if (by_mass) {
-    candidates.resize(count_past(candidates, sampling.top_p * (by_count ? mass(candidates) : total)));
+    candidates.resize(
+        count_past(candidates, sampling.top_p * (by_count ? mass(candidates) : total)));
   }
   std::erase_if(candidates, [&](Candidate candidate) { return candidate.weight < sampling.min_p; });
   return candidates[count_past(candidates, uniform * mass(candidates)) - 1].token;

@@ -34,7 +34,7 @@ struct alignas(64) Group {
 struct Candidate {
   float offset, sign;
 };
-constexpr Candidate kCandidates[] = {{-2, 1}, {-1, 1}, {0, 1},  {1, 1}, {2, 1},
+constexpr Candidate kCandidates[] = {{-2, 1},  {-1, 1}, {0, 1},  {1, 1}, {2, 1},
                                      {-1, -1}, {0, -1}, {1, -1}, {2, -1}};
 
 inline float nearest(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
@@ -121,7 +121,8 @@ void round_int4(const Kernels& kernels, const float* weights, int rows, int inpu
     for (int start = 0; start < inputs; start += kGroupInputs) {
       for (int i = 0; i < kStrip; ++i) {
         const float* row = weights + at(std::min(i, count - 1), start);
-        for (int k = 0; k < kGroupInputs; ++k) g.targets[k][i] = g.weights[k][i] = row[k] * units[i];
+        for (int k = 0; k < kGroupInputs; ++k)
+          g.targets[k][i] = g.weights[k][i] = row[k] * units[i];
       }
       for (int k = 0; k < kGroupInputs; ++k) {
         g.importance[k] = model.importance ? model.importance[start + k] : 1;
@@ -131,12 +132,14 @@ void round_int4(const Kernels& kernels, const float* weights, int rows, int inpu
       }
       if (g.with_feedback && start > 0) {
         const auto* panels = reinterpret_cast<const uint8_t*>(errors.data());
-        const auto* shares = reinterpret_cast<const uint8_t*>(model.feedback + size_t(start) * inputs);
-        kernels.matmul[kF32]({{panels, panel_floats * sizeof(float), kMaxPanels, start, nullptr, nullptr},
-                              {shares, inputs * sizeof(float), kGroupInputs, nullptr, nullptr},
-                              {g.targets[0], kStrip, same_row.data()},
-                              {panels, nullptr},
-                              nullptr});
+        const auto* shares =
+            reinterpret_cast<const uint8_t*>(model.feedback + size_t(start) * inputs);
+        kernels.matmul[kF32](
+            {{panels, panel_floats * sizeof(float), kMaxPanels, start, nullptr, nullptr},
+             {shares, inputs * sizeof(float), kGroupInputs, nullptr, nullptr},
+             {g.targets[0], kStrip, same_row.data()},
+             {panels, nullptr},
+             nullptr});
       }
       search_group(g);
       for (int k = 0; k < kGroupInputs; ++k) {

@@ -22,7 +22,8 @@ std::vector<const Kernels*> detect() {
   const Leaf basic(1, 0), extended(7, 0), newer(7, 1);
   // __builtin_cpu_supports also asks whether the system saves the registers.
   __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(basic.ecx & bit_F16C)) {
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+      !(basic.ecx & bit_F16C)) {
     return tables;
   }
   tables.push_back(&kAvx2Kernels);

@@ -57,7 +57,7 @@ Pool::Pool(std::vector<Seat> seats) : seats_(std::move(seats)), runs_(seats_.siz
     if (node < 0 || node != nodes()) throw std::invalid_argument("seats must be sorted by node");
   }
   first_worker_.push_back(workers());
-  even_starts_.resize(first_worker_.size());
+  even_starts_.resize(workers() + 1);
   try {
     for (int worker = 1; worker < workers(); ++worker) {
       threads_.emplace_back(&Pool::serve, this, worker);
@@ -74,10 +74,14 @@ void Pool::stop() {
   {
     const std::lock_guard lock(sleep_mutex_);
     stopping_ = true;
-    ++job_;
   }
   wake_.notify_all();
   for (std::thread& thread : threads_) thread.join();
+}
+
+bool Pool::Run::empty() const {
+  const uint64_t seen = bounds;
+  return uint32_t(seen) >= uint32_t(seen >> 32);
 }
 
 int Pool::Run::take(bool from_end) {
@@ -94,7 +98,7 @@ int Pool::Run::take(bool from_end) {
 void Pool::drain(int owner, int worker) {
   int done = 0;
   for (int task; (task = runs_[owner].take(owner != worker)) >= 0; ++done) {
-    call_(body_, task, worker);
+    runs_[owner].call(runs_[owner].body, task, worker);
   }
   if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
@@ -114,18 +118,15 @@ void Pool::dispatch(std::span<const int> starts, const void* body, Call call) {
     for (int task = 0; task < count; ++task) call(body, task, 0);
     return;
   }
-  body_ = body, call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  for (int node = 0; node < nodes(); ++node) {
-    const uint64_t first = starts[node], tasks = starts[node + 1] - starts[node];
-    const int seats = workers_on(node);
-    for (int i = 0; i < seats; ++i) {
-      const uint64_t begin = first + tasks * i / seats, end = first + tasks * (i + 1) / seats;
-      runs_[first_worker_[node] + i].bounds.store(begin | end << 32, std::memory_order_release);
-    }
+  for (int worker = workers() - 1; worker >= 0; --worker) {
+    Run& run = runs_[worker];
+    run.body = body, run.call = call;
+    run.bounds.store(starts[worker] | uint64_t(starts[worker + 1]) << 32, std::memory_order_release);
   }
-  ++job_;
-  if (sleepers_ > 0) {
+  // A worker that is just falling asleep may be missed. Others then take its run, and the next job
+  // wakes it; that is cheaper than a fence in every job.
+  if (sleepers_.load(std::memory_order_relaxed) > 0) {
     const std::lock_guard lock(sleep_mutex_);
     wake_.notify_all();
   }
@@ -135,22 +136,19 @@ void Pool::dispatch(std::span<const int> starts, const void* body, Call call) {
   }
 }
 
-void Pool::wait_for_job(uint64_t seen) {
-  const auto arrived = [&] { return job_ != seen; };
-  if (spin_until(arrived)) return;
-  std::unique_lock lock(sleep_mutex_);
-  ++sleepers_;
-  wake_.wait(lock, arrived);
-  --sleepers_;
-}
-
 void Pool::serve(int worker) {
   pthread_setname_np(pthread_self(), "ktrt-worker");
   const auto [node, cpu] = seats_[worker];
   pin_to(cpu);
-  for (uint64_t seen = job_; !stopping_; seen = job_) {
+  const auto wanted = [&] { return !runs_[worker].empty() || stopping_; };
+  while (!stopping_) {
     work(worker, first_worker_[node], first_worker_[node + 1]);
-    wait_for_job(seen);
+    if (spin_until(wanted)) continue;
+    // Any wake-up leads back to spinning, even if others have emptied this worker's run by then.
+    std::unique_lock lock(sleep_mutex_);
+    ++sleepers_;
+    if (!wanted()) wake_.wait(lock);
+    --sleepers_;
   }
 }
 

@@ -1,8 +1,7 @@
 // The one thread pool.
 //
-// A job is a list of tasks, cut into one run for each NUMA node and again into one for each of its
-// workers. A worker goes through its own run in order, which keeps its memory streams unbroken,
-// and then takes from the ends of its neighbours'. A job ends when its tasks are done, not when
+// A job is a list of tasks, cut into one run for each worker. A worker goes through its own run in order, which keeps its memory streams unbroken,
+// and then takes from the ends of those on its NUMA node. A job ends when its tasks are done, not when
 // every worker has turned up, so a worker that is asleep or has lost its CPU holds nobody up.
 #pragma once
 
@@ -13,6 +12,8 @@
 #include <span>
 #include <thread>
 #include <vector>
+
+#include "runtime/memory.h"
 
 namespace kt {
 
@@ -29,13 +30,14 @@ class Pool {
 
   int workers() const { return int(seats_.size()); }
   int nodes() const { return int(first_worker_.size()) - 1; }
-  int workers_on(int node) const { return first_worker_[node + 1] - first_worker_[node]; }
   // Of `count` things dealt out in proportion to workers, the first that falls to `node`.
   int share_start(int node, int count) const {
     return int(int64_t(count) * first_worker_[node] / workers());
   }
 
-  // Calls body(task, worker) for each task; those in [starts[n], starts[n + 1]) belong to node n.
+  int first_worker(int node) const { return first_worker_[node]; }
+
+  // Calls body(task, worker) for each task; those in [starts[w], starts[w + 1]) are worker w's run.
   template <class Body>
   void run(std::span<const int> starts, const Body& body) {
     dispatch(starts, &body, [](const void* body, int task, int worker) {
@@ -46,23 +48,28 @@ class Pool {
   // For tasks that belong to no node.
   template <class Body>
   void run(int count, const Body& body) {
-    for (int node = 0; node <= nodes(); ++node) even_starts_[node] = share_start(node, count);
+    for (int w = 0; w <= workers(); ++w) even_starts_[w] = divide_up(count * w, workers());
     run(even_starts_, body);
   }
 
  private:
   using Call = void (*)(const void* body, int task, int worker);
 
+  // All that a worker needs to start is in the one cache line that it watches.
   struct alignas(128) Run {
     std::atomic<uint64_t> bounds{0};  // The first task in the low half, the end in the high one.
-    int take(bool from_end);          // -1 when empty.
+    // Read only while holding a task, during which the job cannot change.
+    const void* body = nullptr;
+    Call call = nullptr;
+
+    bool empty() const;
+    int take(bool from_end);  // -1 when empty.
   };
 
   void dispatch(std::span<const int> starts, const void* body, Call call);
   void drain(int owner, int worker);
   void work(int worker, int first_owner, int end_owner);
   void serve(int worker);
-  void wait_for_job(uint64_t seen);
   void stop();
 
   std::vector<Seat> seats_;
@@ -70,14 +77,9 @@ class Pool {
   std::vector<Run> runs_;
   std::vector<std::thread> threads_;
 
-  // Read only by a worker that holds a task, during which the job cannot change.
-  alignas(128) const void* body_ = nullptr;
-  Call call_ = nullptr;
-  std::atomic<uint64_t> job_{0};
-  std::atomic<bool> stopping_{false};
-
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
 };

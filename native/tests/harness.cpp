@@ -46,7 +46,8 @@ TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme
         put(float(value));
       } else if (encoding == kF16) {
         const int exponent = random_int(0, 20), fraction = random_int(0, 1023);
-        value = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25) * (code < 0 ? -1 : 1);
+        value = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25) *
+                (code < 0 ? -1 : 1);
         put(uint16_t((code < 0) << 15 | exponent << 10 | fraction));
       } else {
         put(int8_t(code));
@@ -56,8 +57,12 @@ TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme
 }
 
 Panels TestWeights::all() const {
-  return {bytes.data(), bytes.size() / panels, panels, inputs,
-          scales.empty() ? nullptr : scales.data(), subscales.data()};
+  return {bytes.data(),
+          bytes.size() / panels,
+          panels,
+          inputs,
+          scales.empty() ? nullptr : scales.data(),
+          subscales.data()};
 }
 
 Matrix TestWeights::matrix(int experts, int outputs, int logical_inputs) const {

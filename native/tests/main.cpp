@@ -41,7 +41,8 @@ void test_kernels() {
   if (usable_kernels().size() == 1) return;  // The emulation itself needs AVX2.
   // The very object that is shipped, with only its tile instructions emulated.
   if (usable_kernels().back() == &kAvx512Kernels) test_table(kAmxKernels, "tiles-emulated");
-  for (const Kernels* kernels : {&kEmulatedAvxVnniKernels, &kEmulatedAvx512Kernels, &kEmulatedAmxKernels}) {
+  for (const Kernels* kernels :
+       {&kEmulatedAvxVnniKernels, &kEmulatedAvx512Kernels, &kEmulatedAmxKernels}) {
     test_table(*kernels, "emulated");
   }
 #endif

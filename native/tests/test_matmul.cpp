@@ -45,8 +45,11 @@ void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int 
   std::vector<uint8_t> scratch(encoding == kInt4 ? width * inputs : 0);
   const auto run = [&](const Kernels& table, int first, int count, std::vector<float> out,
                        const int32_t* add_into) {
-    table.matmul[encoding]({weights.all(), input.rows(first, count), {out.data(), width, add_into},
-                            {weights.bytes.data(), weights.subscales.data()}, scratch.data()});
+    table.matmul[encoding]({weights.all(),
+                            input.rows(first, count),
+                            {out.data(), width, add_into},
+                            {weights.bytes.data(), weights.subscales.data()},
+                            scratch.data()});
     return out;
   };
 
@@ -87,7 +90,8 @@ void test_matmul(const Kernels& kernels) {
     const bool quantized = encoding <= kInt4;
     for (int panels = 1; panels <= kMaxPanels; ++panels) {
       for (int rows : {1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 32, 33}) {
-        check(kernels, encoding, rows, panels, quantized ? 64 * random_int(1, 3) : random_int(1, 70));
+        check(kernels, encoding, rows, panels,
+              quantized ? 64 * random_int(1, 3) : random_int(1, 70));
       }
     }
     if (!quantized) continue;

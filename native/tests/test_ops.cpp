@@ -29,23 +29,27 @@ struct Layer {
     const auto rows = [&](int width, Extent extent = Extent::kTokens) {
       return std::make_shared<Tensor>(capacity, width, extent);
     };
-    const auto x = rows(kWidth), queries = rows(kWidth), keys = rows(kHeadDim), values = rows(kHeadDim),
-               angles = rows(kHeadDim), mixed = rows(kWidth), scores = rows(kExperts),
-               chosen = rows(2), shares = rows(2), sum = rows(kWidth), out = rows(kWidth, Extent::kOutputs);
+    const auto x = rows(kWidth), queries = rows(kWidth), keys = rows(kHeadDim),
+               values = rows(kHeadDim), angles = rows(kHeadDim), mixed = rows(kWidth),
+               scores = rows(kExperts), chosen = rows(2), shares = rows(2), sum = rows(kWidth),
+               out = rows(kWidth, Extent::kOutputs);
     embed(program, table.matrix(1, 30, kWidth), 2, x);
     rms_norm(program, x, gain, 1e-6f, x);
-    linear(program, "qkv", x,
-           {q.matrix(1, kWidth, kWidth), k.matrix(1, kHeadDim, kWidth), v.matrix(1, kHeadDim, kWidth)},
-           {queries, keys, values});
+    linear(
+        program, "qkv", x,
+        {q.matrix(1, kWidth, kWidth), k.matrix(1, kHeadDim, kWidth), v.matrix(1, kHeadDim, kWidth)},
+        {queries, keys, values});
     rope_angles(program, std::vector<float>(kHeadDim / 2, 0.1f), angles);
     for (const auto& turned : {queries, keys}) rope(program, turned, angles, kHeadDim, turned);
-    attention(program, queries, keys, values, std::make_shared<KvCache>(5, 1, kHeadDim, kv_encoding), 1, mixed);
+    attention(program, queries, keys, values,
+              std::make_shared<KvCache>(5, 1, kHeadDim, kv_encoding), 1, mixed);
     add_bias(program, mixed, gain, mixed);
     linear(program, "router", mixed, {router.matrix(1, kExperts, kWidth)}, {scores});
     top_k(program, scores, chosen);
     softmax_chosen(program, scores, chosen, shares);
     experts(program, mixed, chosen, shares, gate.matrix(kExperts, kExpertWidth, kWidth),
-            up.matrix(kExperts, kExpertWidth, kWidth), down.matrix(kExperts, kWidth, kExpertWidth), sum);
+            up.matrix(kExperts, kExpertWidth, kWidth), down.matrix(kExperts, kWidth, kExpertWidth),
+            sum);
     combine(program, sum, 1, x, 0.5f, sum);
     keep_outputs(program, sum, out);
 
@@ -55,7 +59,8 @@ struct Layer {
       std::vector<int32_t> tokens;
       for (int i = start; i < start + count; ++i) tokens.push_back(i * i % 29);
       program.run(Batch(tokens, {{start, count, count, {3, 0, 4, 1, 2}}}));
-      for (int i = 0; i < count; ++i) results.insert(results.end(), out->row(i), out->row(i) + kWidth);
+      for (int i = 0; i < count; ++i)
+        results.insert(results.end(), out->row(i), out->row(i) + kWidth);
       start += count;
     }
     CHECK(start == kTokens);
@@ -86,13 +91,13 @@ void test_pool() {
     for (int job = 0; job < 400; ++job) {
       if (job % 100 == 99) std::this_thread::sleep_for(std::chrono::milliseconds(10));  // To sleep.
       std::vector<int> starts = {0};
-      for (int node = 0; node < nodes; ++node) starts.push_back(starts.back() + random_int(0, 9));
+      for (int w = 0; w < threads; ++w) starts.push_back(starts.back() + random_int(0, 4));
       std::vector<int> runs(starts.back()), by_worker(threads);
       pool.run(starts, [&](int task, int worker) {
         ++runs[task], ++by_worker[worker];
         // Apart from the caller, a worker takes only its own node's tasks.
         const int node = worker * nodes / threads;
-        CHECK(worker == 0 || (task >= starts[node] && task < starts[node + 1]));
+        CHECK(worker == 0 || (task >= starts[pool.first_worker(node)] && task < starts[pool.first_worker(node + 1)]));
       });
       CHECK(runs == std::vector<int>(starts.back(), 1));
       CHECK(std::accumulate(by_worker.begin(), by_worker.end(), 0) == starts.back());

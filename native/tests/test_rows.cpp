@@ -19,7 +19,8 @@ void check_elementwise(const Kernels& kernels, int n) {
   double squares = 0;
   for (float value : x) squares += double(value) * value;
   kernels.rms_norm(x.data(), y.data(), 0.5f, n, out.data());
-  for (int i = 0; i < n; ++i) CHECK(near(out[i], x[i] / std::sqrt(squares / n + 0.5) * y[i], n + 6));
+  for (int i = 0; i < n; ++i)
+    CHECK(near(out[i], x[i] / std::sqrt(squares / n + 0.5) * y[i], n + 6));
 
   kernels.swiglu(x.data(), y.data(), n, out.data());
   for (int i = 0; i < n; ++i) CHECK(near(out[i], x[i] / (1 + std::exp(-double(x[i]))) * y[i], 8));
@@ -81,8 +82,10 @@ void check_quantize(const Kernels& kernels, int n) {
 }
 
 void check_special_values(const Kernels& kernels) {
-  const float x[16] = {0, 1, -2, 65504, 1e9, -INFINITY, 0x1p-14, 0x1p-24, 0x1p-26, 1 + 0x1p-11, 1 + 0x3p-11, NAN};
-  const uint16_t expected[] = {0, 0x3c00, 0xc000, 0x7bff, 0x7bff, 0xfbff, 0x400, 1, 0, 0x3c00, 0x3c02};
+  const float x[16] = {0,       1,       -2,      65504,       1e9,         -INFINITY,
+                       0x1p-14, 0x1p-24, 0x1p-26, 1 + 0x1p-11, 1 + 0x3p-11, NAN};
+  const uint16_t expected[] = {0,     0x3c00, 0xc000, 0x7bff, 0x7bff, 0xfbff,
+                               0x400, 1,      0,      0x3c00, 0x3c02};
   uint16_t halves[16];
   kernels.to_f16(x, 16, halves);
   CHECK(std::equal(std::begin(expected), std::end(expected), halves));

@@ -17,8 +17,8 @@
   KT_TILE_MOVE("tileloaddt1 (%0,%1,1), %%tmm" #tile, from, stride)
 #define KT_TILE_STORE(tile, to, stride) \
   KT_TILE_MOVE("tilestored %%tmm" #tile ", (%0,%1,1)", to, stride)
-#define KT_TILE_ZERO(tile) asm volatile("tilezero %%tmm" #tile ::)
-#define KT_TILE_DOT(sums, x, w) asm volatile("tdpbsud %%tmm" #w ", %%tmm" #x ", %%tmm" #sums ::)
+#define KT_TILE_ZERO(tile) asm volatile("tilezero %%tmm" #tile::)
+#define KT_TILE_DOT(sums, x, w) asm volatile("tdpbsud %%tmm" #w ", %%tmm" #x ", %%tmm" #sums::)
 
 namespace kt {
 namespace {
@@ -51,7 +51,7 @@ struct SpreadPrefetch {
 
   KT_INLINE void step() {
     const uintptr_t stop = smaller(at + step_bytes, end);
-    for (; at < stop; at += 64) prefetch<kAmxFromRows>(at);
+    for (; at < stop; at += 64) prefetch(at);
   }
 };
 

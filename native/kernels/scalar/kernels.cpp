@@ -18,9 +18,10 @@ T element(const uint8_t* data, size_t index) {
 
 float from_f16(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
-                     : exponent == 0 ? fraction * 0x1p-24f
-                                     : std::bit_cast<float>((exponent + 112) << 23 | fraction << 13);
+  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                     : exponent == 0
+                         ? fraction * 0x1p-24f
+                         : std::bit_cast<float>((exponent + 112) << 23 | fraction << 13);
   return bits >> 15 ? -size : size;
 }
 

@@ -6,37 +6,22 @@
 namespace kt {
 namespace {
 
-constexpr size_t kStreamLeadBytes = 1024;
+KT_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
 
-// Where each panel is prefetched. A single pass is bound by memory, and runs just ahead of itself
-// and on into the upcoming panels. Several passes are bound by arithmetic, and fetch the upcoming
-// panels evenly among them.
+// While some panels are multiplied, the upcoming ones are fetched into L2: front to back, as one
+// stream, which memory serves faster than a stream for each panel, and evenly over all passes.
 struct Lookahead {
-  uintptr_t current, upcoming;
-  size_t stride, lead;
-  unsigned share;  // Of a panel in one pass, in 256ths.
+  uintptr_t at;
+  size_t step;  // The bytes to fetch for each line of weights that is multiplied.
 
-  // For the weights as they lie in memory, which `panels` describes.
-  Lookahead(const Panels& panels, const Upcoming& next, int first_panel, int pass, int passes)
-      : current(uintptr_t(panels.data) + first_panel * panels.stride),
-        upcoming(uintptr_t(next.data) + first_panel * panels.stride),
-        stride(panels.stride),
-        lead(passes == 1 ? smaller(kStreamLeadBytes, stride) : stride + stride * pass / passes),
-        share((255 + passes) / passes) {}
-
-  size_t scaled(size_t bytes) const { return bytes * share / 256; }
-
-  // The address to fetch when the pass has come `offset` bytes into its first panel.
-  uintptr_t at(size_t offset) const {
-    const size_t position = lead + scaled(offset);
-    return position < stride ? current + position : upcoming + (position - stride);
+  template <int kLines, int kLineBytes = 64>
+  KT_INLINE void advance() {
+    KT_UNROLL for (int line = 0; line < kLines; line += 64 / kLineBytes) prefetch(at + line * step);
+    at += kLines * step;
   }
 };
-
-template <int kRows>
-KT_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kRows <= 2 ? 3 : 2);
-}
 
 // Scales the sums of one row's outputs from `first` on, and writes or adds them.
 template <int kVectors>
@@ -73,16 +58,26 @@ constexpr int panels_within(int accumulators, int rows) {
 
 struct Pass {
   const Matmul& job;
-  const Panels& stored;  // The weights in memory: job.weights, unless those were expanded.
+  size_t stored_stride;  // Of the panels in memory: job.weights.stride, unless those were expanded.
   int row, index, count;
+  bool narrow;
 
-  Lookahead lookahead(int panel) const { return {stored, job.upcoming, panel, index, count}; }
+  Lookahead lookahead(int panel, int line_bytes) const {
+    if (narrow) {
+      const bool last = panel + 1 == job.weights.count;
+      return {last ? uintptr_t(job.upcoming.data) : uintptr_t(job.weights.data) + (panel + 1) * stored_stride, size_t(line_bytes)};
+    }
+    const uint32_t bytes = uint32_t(stored_stride), share = index * job.weights.count + panel;
+    const uint32_t stored_line = bytes == job.weights.stride ? line_bytes : line_bytes / 2;
+    return {uintptr_t(job.upcoming.data) + uint64_t(bytes) * share / count,
+            (stored_line + count - 1) / count};
+  }
 };
 
 template <class Kernel, int kRows, int kPanels>
 KT_INLINE void run_panels(const Pass& pass, int panel) {
   for (; panel + kPanels <= pass.job.weights.count; panel += kPanels) {
-    Kernel::template block<kRows, kPanels>(pass.job, pass.row, panel, pass.lookahead(panel));
+    Kernel::template block<kRows, kPanels>(pass.job, pass.row, panel, pass.lookahead(panel, Kernel::kLineBytes));
   }
   if constexpr (kPanels > 1) run_panels<Kernel, kRows, kPanels / 2>(pass, panel);
 }
@@ -90,6 +85,7 @@ KT_INLINE void run_panels(const Pass& pass, int panel) {
 template <class Kernel, int kRows>
 KT_INLINE void run_pass(const Pass& pass, int rows) {
   if (rows == kRows) {
+    if (pass.narrow) return run_panels<Kernel, kRows, 1>(pass, 0);
     run_panels<Kernel, kRows, panels_within(Kernel::kRegisters, kRows)>(pass, 0);
   } else if constexpr (kRows > 1) {
     run_pass<Kernel, kRows - 1>(pass, rows);
@@ -98,11 +94,13 @@ KT_INLINE void run_pass(const Pass& pass, int rows) {
 
 // Cuts the rows into passes of nearly equal height, and each pass into register blocks.
 template <class Kernel>
-void run_blocks(const Matmul& job, const Panels& stored) {
+void run_blocks(const Matmul& job, size_t stored_stride) {
   const int passes = (job.input.rows + Kernel::kMaxRows - 1) / Kernel::kMaxRows;
+  // Memory bounds a few rows, and they go panel by panel so that it is read strictly in order.
+  const bool narrow = job.input.rows <= Kernel::kNarrowRows;
   for (int index = 0, row = 0; index < passes; ++index) {
     const int rows = (job.input.rows - row + passes - index - 1) / (passes - index);
-    run_pass<Kernel, Kernel::kMaxRows>({job, stored, row, index, passes}, rows);
+    run_pass<Kernel, Kernel::kMaxRows>({job, stored_stride, row, index, passes, narrow}, rows);
     row += rows;
   }
 }

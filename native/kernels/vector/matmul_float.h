@@ -8,6 +8,7 @@ namespace {
 
 template <Encoding kEncoding>
 struct FloatKernel {
+  static constexpr int kNarrowRows = 0;  // One panel would be one chain of additions.
   static constexpr int kMaxRows = 6;
   static constexpr int kRegisters = kAccumulators;
   static constexpr int kElementBytes = kEncoding == kF32 ? 4 : kEncoding == kByte ? 1 : 2;
@@ -22,19 +23,15 @@ struct FloatKernel {
 
   template <int kRows, int kPanels>
   __attribute__((noinline)) static void block(const Matmul& job, int row, int panel,
-                                              const Lookahead& ahead) {
+                                              Lookahead ahead) {
     constexpr int kVectors = kPanels * kPanelVectors;
     const size_t w_stride = job.weights.stride, x_stride = job.input.stride;
     const uint8_t* w = job.weights.data + panel * w_stride;
     const uint8_t* x = job.input.data + row * x_stride;
-    const size_t fetch_step = ahead.scaled(kLineBytes);
-    const int inputs = job.weights.inputs;
 
     F32 sums[kRows][kVectors] = {};
-    for (int k = 0; k < inputs; k += 16) {
-      uintptr_t fetch = ahead.at(size_t(k) * kLineBytes);
-      _Pragma("GCC unroll 1") for (int left = smaller(16, inputs - k); left > 0; --left) {
-        KT_UNROLL for (int p = 0; p < kPanels; ++p) prefetch<kRows>(fetch + p * w_stride);
+    _Pragma("GCC unroll 1") for (const uint8_t* end = x + job.weights.inputs * sizeof(float); x != end;) {
+        ahead.advance<kPanels, kLineBytes>();
         outer_product(
             sums,
             [&](int v) {
@@ -43,8 +40,7 @@ struct FloatKernel {
             },
             [&](int r) { return splat(load<float>(x + r * x_stride)); },
             [](F32 sum, F32 weights, F32 input) { return fma(weights, input, sum); });
-        w += kLineBytes, x += sizeof(float), fetch += fetch_step;
-      }
+        w += kLineBytes, x += sizeof(float);
     }
     KT_UNROLL for (int r = 0; r < kRows; ++r) {
       finish_row(job, row + r, panel * kPanelOutputs, sums[r]);
@@ -54,7 +50,7 @@ struct FloatKernel {
 
 template <Encoding kEncoding>
 void matmul_float(const Matmul& job) {
-  run_blocks<FloatKernel<kEncoding>>(job, job.weights);
+  run_blocks<FloatKernel<kEncoding>>(job, job.weights.stride);
 }
 
 }  // namespace

@@ -26,19 +26,21 @@ inline void group_offsets(const int8_t* codes, int n, int32_t* offsets) {
     KT_UNROLL for (int at = 0; at < kStep; at += kVectorBytes) {
       partial = dot_nibbles(partial, splat(0x08080808), load<I32>(codes + i + at));
     }
-    const Partials negated = -Partials(fold_lanes<kRun>(
-        partial, [](I32 a, I32 b) { return I32(Partials(a) + Partials(b)); }));
-    KT_UNROLL for (int lane = 0; lane < kLanes; lane += kRun) *offsets++ = I32(negated)[lane];
+    const Partials negated = -Partials(
+        fold_lanes<kRun>(partial, [](I32 a, I32 b) { return I32(Partials(a) + Partials(b)); }));
+    KT_UNROLL for (int lane = 0; lane < kLanes; lane += kRun)* offsets++ = I32(negated)[lane];
   }
 }
 
 struct Int4Kernel {
+  static constexpr int kLineBytes = 64;
+  static constexpr int kNarrowRows = 2;
   static constexpr int kMaxRows = kInt4Rows;
   static constexpr int kRegisters = kAccumulators / 2;  // Each sum has a partial beside it.
 
   template <int kRows, int kPanels>
   __attribute__((noinline)) static void block(const Matmul& job, int row, int panel,
-                                              const Lookahead& ahead) {
+                                              Lookahead ahead) {
     constexpr int kVectors = kPanels * kPanelVectors;
     const int inputs = job.weights.inputs, tiles = inputs / kTileInputs;
     const size_t w_stride = job.weights.stride, x_stride = job.input.stride;
@@ -48,13 +50,11 @@ struct Int4Kernel {
     const uint8_t* x = job.input.data + row * x_stride;
     const uint8_t* offsets = x + inputs;
     const uintptr_t next_subscales = uintptr_t(job.upcoming.subscales) + panel * s_stride;
-    const size_t fetch_step = ahead.scaled(64);
 
     I32 totals[kRows][kVectors] = {};
     for (int tile = 0; tile < tiles; ++tile, s += kSubscaleTileBytes) {
-      uintptr_t fetch = ahead.at(size_t(tile) * kInt4TileBytes);
       KT_UNROLL for (int p = 0; p < kPanels; p += 2) {
-        prefetch<kMaxRows>(next_subscales + (size_t(tile) * kPanels + p) * kSubscaleTileBytes);
+        prefetch(next_subscales + (size_t(tile) * kPanels + p) * kSubscaleTileBytes);
       }
       KT_UNROLL for (int group = 0; group < 2; ++group, offsets += 4) {
         I32 partials[kRows][kVectors];
@@ -63,18 +63,20 @@ struct Int4Kernel {
           KT_UNROLL for (int v = 0; v < kVectors; ++v) partials[r][v] = offset;
         }
         _Pragma("GCC unroll 1") for (int line = 0; line < 4; ++line) {
-          KT_UNROLL for (int p = 0; p < kPanels; ++p) prefetch<kRows>(fetch + p * w_stride);
+          ahead.advance<kPanels>();
           const auto pairs = [&](int v) {
             return load<I32>(w + v / kPanelVectors * w_stride + v % kPanelVectors * kVectorBytes);
           };
-          const auto product = [](I32 sum, I32 codes, I32 in) { return dot_nibbles(sum, codes, in); };
+          const auto product = [](I32 sum, I32 codes, I32 in) {
+            return dot_nibbles(sum, codes, in);
+          };
           outer_product(
               partials, [&](int v) { return low_nibbles(pairs(v)); },
               [&](int r) { return splat(load<int32_t>(x + r * x_stride)); }, product);
           outer_product(
               partials, [&](int v) { return high_nibbles(pairs(v)); },
               [&](int r) { return splat(load<int32_t>(x + r * x_stride + 4)); }, product);
-          w += 64, x += 8, fetch += fetch_step;
+          w += 64, x += 8;
         }
         KT_UNROLL for (int v = 0; v < kVectors; ++v) {
           const I32 subscale = load_subscales(
@@ -103,7 +105,7 @@ inline Matmul expand_int4(const Matmul& job) {
   for (int panel = 0; panel < job.weights.count; ++panel) {
     const uint8_t* w = job.weights.data + panel * job.weights.stride;
     for (int tile = 0; tile < tiles; ++tile) {
-      prefetch<kInt8Rows>(next_subscales);
+      prefetch(next_subscales);
       KT_UNROLL for (int group = 0; group < 2; ++group) {
         KT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           const U32 subscale = U32(load_subscales(s + v * kLanes * 2, group));
@@ -129,9 +131,9 @@ inline Matmul expand_int4(const Matmul& job) {
 
 inline void matmul_int4(const Matmul& job) {
   if (kExpandInt4From && job.input.rows >= kExpandInt4From) {
-    run_blocks<Int8Kernel>(expand_int4(job), job.weights);
+    run_blocks<Int8Kernel>(expand_int4(job), job.weights.stride);
   } else {
-    run_blocks<Int4Kernel>(job, job.weights);
+    run_blocks<Int4Kernel>(job, job.weights.stride);
   }
 }
 

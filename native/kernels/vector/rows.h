@@ -62,7 +62,8 @@ KT_INLINE void rotate_blocks(const float* x, int n, float* out) {
   const float norm = 1 / __builtin_sqrtf(kBlock);
   for (int at = 0; at < n; at += kBlock) {
     F32 v[kVectors];
-    KT_UNROLL for (int i = 0; i < kVectors; ++i) v[i] = rotate_lanes(load<F32>(x + at + i * kLanes));
+    KT_UNROLL for (int i = 0; i < kVectors; ++i) v[i] =
+        rotate_lanes(load<F32>(x + at + i * kLanes));
     KT_UNROLL for (int stage = 0; stage < __builtin_ctz(kVectors); ++stage) {
       KT_UNROLL for (int i = 0; i < kVectors; ++i) {
         const int other = i ^ 1 << stage;

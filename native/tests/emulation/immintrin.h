@@ -23,7 +23,8 @@ Vector each_lane(auto lane) {
 template <class Lane>
 Lane at(const auto& vector, unsigned index) {
   Lane lane;
-  __builtin_memcpy(&lane, reinterpret_cast<const char*>(&vector) + index * sizeof lane, sizeof lane);
+  __builtin_memcpy(&lane, reinterpret_cast<const char*>(&vector) + index * sizeof lane,
+                   sizeof lane);
   return lane;
 }
 

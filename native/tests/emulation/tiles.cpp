@@ -38,7 +38,8 @@ struct Instruction {
                                      REG_RSI, REG_RDI, REG_R8,  REG_R9,  REG_R10, REG_R11,
                                      REG_R12, REG_R13, REG_R14, REG_R15};
     insist(code[0] == 0xc4 && (code[1] & 31) == 2, "an illegal instruction that is not AMX");
-    const int mod = code[4] >> 6, high_index = code[1] & 64 ? 0 : 8, high_base = code[1] & 32 ? 0 : 8;
+    const int mod = code[4] >> 6, high_index = code[1] & 64 ? 0 : 8,
+              high_base = code[1] & 32 ? 0 : 8;
     prefix = code[2] & 3, vvvv = ~code[2] >> 3 & 15, opcode = code[3];
     reg = code[4] >> 3 & 7, rm = code[4] & 7, in_memory = mod != 3;
     if (!in_memory) return;
@@ -63,8 +64,9 @@ void load_config(const uint8_t* from) {
   insist(config.palette == 1 && config.start_row == 0, "a bad palette");
   for (uint8_t byte : config.reserved) insist(byte == 0, "a reserved byte is set");
   for (int tile = 0; tile < 16; ++tile) {
-    insist(config.rows[tile] <= (tile < 8 ? 16 : 0) && config.row_bytes[tile] <= (tile < 8 ? 64 : 0),
-           "a tile is too large");
+    insist(
+        config.rows[tile] <= (tile < 8 ? 16 : 0) && config.row_bytes[tile] <= (tile < 8 ? 64 : 0),
+        "a tile is too large");
   }
   std::memset(tiles, 0, sizeof tiles);
 }
