@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +25,7 @@ from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.ops import Weight
 
-_MAX_READ_BYTES = 2 << 30
+_MAX_READ_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ def read_rate(device: Device, pack: Pack) -> float:
     for mapping in pack.mappings.values():
         room = _MAX_READ_BYTES - sum(region.nbytes for region in regions)
         regions.append(np.frombuffer(mapping, np.uint8)[:room])
-    ways = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 1024, 4096)]
-    return max(device.machine.read_rate(regions, *way) for way in ways for _ in range(2))
+    ways = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 1024, 8192)]
+    return max(device.machine.read_rate(regions, *way) for way in ways)
 
 
 def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
     runner, context = start_runner(pack, settings)
     engine, device = Engine(runner, context), runner.device
     draw = random.Random(0)
-    rates: dict[str, list[float]] = {"prefill": [], "decode": []}
+    rates: dict[str, list[float]] = defaultdict(list)
     stages: dict[str, dict[str, float]] = {}
 
     def measure(phase: str, prompt_tokens: int, new_tokens: int) -> None:
@@ -71,11 +72,13 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
         for _ in range(work.repeats):
             measure("prefill", work.prompt_tokens, 1)
             measure("decode", max(1, work.depth), work.new_tokens)
+            # On a shared machine the limits drift, so they are measured beside each repeat.
+            rates["read"].append(read_rate(device, pack))
+            rates["peak"].append(device.machine.int8_peak())
     finally:
         engine.close()
 
-    prefill, decode = median(rates["prefill"]), median(rates["decode"])
-    limits = read_rate(device, pack), max(device.machine.int8_peak() for _ in range(3))
+    prefill, decode, read, peak = (median(rates[k]) for k in ("prefill", "decode", "read", "peak"))
     token_bytes = _bytes_per_token(pack, model)
     cached = work.depth + work.new_tokens / 2
     token_bytes += cached * page_bytes(model.states, settings.kv_cache_dtype) / PAGE_TOKENS
@@ -86,12 +89,12 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
         "threads": device.threads,
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,
-        "read_bytes_per_second": limits[0],
-        "int8_operations_per_second": limits[1],
+        "read_bytes_per_second": read,
+        "int8_operations_per_second": peak,
         "decode_bytes_per_token": token_bytes,
         # A batch shares some of its weights, by how it is routed, so there it has no one value.
-        "decode_share_of_read_rate": decode * token_bytes / limits[0] if work.batch == 1 else None,
-        "prefill_share_of_int8_peak": prefill * _operations_per_token(model) / limits[1],
+        "decode_share_of_read_rate": decode * token_bytes / read if work.batch == 1 else None,
+        "prefill_share_of_int8_peak": prefill * _operations_per_token(model) / peak,
         "pages": str(residency.place(pack, device, move=False)),
     }
     return result | ({"seconds_per_token": stages} if profile else {})

@@ -136,7 +136,7 @@ def run(
 @click.option("--new-tokens", type=_COUNT, default=64, show_default=True)
 @click.option("--depth", type=click.IntRange(0), default=0, help="Tokens before decoding starts.")
 @click.option("--batch", type=click.IntRange(1, 64), default=1, help="Requests at once.")
-@click.option("--repeats", type=_COUNT, default=3, show_default=True)
+@click.option("--repeats", type=_COUNT, default=5, show_default=True)
 @click.option("--profile", is_flag=True, help="Also print the time of each operation.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_engine_options

@@ -19,8 +19,8 @@ constexpr int kGroupInputs = 32;    // Inputs that share an int4 sub-scale.
 constexpr int kMaxInputs = 131072;  // 128 * 127 * kMaxInputs fits in int32.
 constexpr int kRowSlack = 16;       // Readable rows that must follow a quantized input, for AMX.
 
-// The first two are tiles, and take quantized inputs (formats/SPEC.md). The rest are panels of
-// [inputs][16], and take float inputs; kF16 and kByte are those of the KV cache.
+// The first two are tiles, and take quantized inputs (formats/SPEC.md). The rest have 16 adjacent
+// outputs for each input, and take float inputs; kF16 and kByte are those of the KV cache.
 enum Encoding : int { kInt8, kInt4, kBf16, kF32, kF16, kByte, kEncodingCount };
 
 struct Panels {
@@ -30,6 +30,7 @@ struct Panels {
   int inputs;               // For tiles, a multiple of kTileInputs.
   const float* scales;      // One for each output, or null for 1.
   const int8_t* subscales;  // kInt4 only.
+  size_t input_stride;  // Float encodings only: bytes from one input to the next.
 };
 
 // What the caller will multiply next, with the same strides. Only prefetched, never read.

@@ -12,7 +12,6 @@
 namespace kt {
 namespace {
 
-constexpr int kSegmentPages = 4;
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 constexpr int kScoreStride = kSegmentTokens + 16;
 constexpr int kTileRows = 24;  // Their scores fit in L1.
@@ -156,15 +155,13 @@ class Attention {
     }
     const int panels = dim_ / kPanelOutputs;
     for (int p = 0; p < pages; ++p) {
+      const Panels upcoming = p + 1 < pages ? values(p + 1, 0)
+                              : cache_->keys(page[first + length < context ? pages : 0], tile.head, 1);
       for (int panel = 0; panel < panels; panel += kMaxPanels) {
-        const Panels upcoming = panel + kMaxPanels < panels ? values(p, panel + kMaxPanels)
-                                : p + 1 < pages             ? values(p + 1, 0)
-                                : first + length < context ? cache_->keys(page[pages], tile.head, 1)
-                                                           : values(p, panel);
         matmul({values(p, panel),
                 rows_at(scores + p * kPageTokens, kScoreStride),
                 {partials + panel * kPanelOutputs, partial_stride_, p ? same_row_.data() : nullptr},
-                {upcoming.data, nullptr},
+                {upcoming.data + panel * kPageTokens * upcoming.stride, nullptr},
                 nullptr});
       }
     }

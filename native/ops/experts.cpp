@@ -48,15 +48,12 @@ class Experts {
       float* gated = machine_.scratch<float>(Machine::kOwn, worker);
       float* lifted = gated + task.rows * width;
       multiply(machine_, gate_, task.matrix, task, inputs_.get(0, task.row, task.rows),
-               {gated, width, nullptr}, up_.slice(task.matrix, task.panel, task.panels),
-               worker);
+               {gated, width, nullptr}, up_.slice(task.matrix, task.panel, task.panels), worker);
       multiply(machine_, up_, task.matrix, task, inputs_.get(1, task.row, task.rows),
-               {lifted, width, nullptr}, gate_.slice(next.matrix, next.panel, next.panels),
-               worker);
+               {lifted, width, nullptr}, gate_.slice(next.matrix, next.panel, next.panels), worker);
       for (int row = 0; row < task.rows; ++row) {
-        machine_.kernels.swiglu(gated + row * width, lifted + row * width,
-                                int(width),
- hidden(task.row + row) + task.panel * kPanelOutputs);
+        machine_.kernels.swiglu(gated + row * width, lifted + row * width, int(width),
+                                hidden(task.row + row) + task.panel * kPanelOutputs);
       }
     });
   }

@@ -1,13 +1,16 @@
 // One layer's keys and values, in pages of kPageTokens.
 //
-// A head's page holds its keys as panels of [head_dim][16 tokens] and its values as panels of
-// [tokens][16 dimensions], so both of attention's products are plain matmuls. The 8-bit form adds
-// a scale for each key and each value.
+// A head's page holds its keys as [head_dim][tokens] and its values as [tokens][head_dim], so both
+// of attention's products are plain matmuls that read memory in order. The 8-bit form adds a scale
+// for each key and each value.
 #pragma once
 
 #include "ops/program.h"
 
 namespace kt {
+
+// Attention reads this many pages of keys, and then their values.
+constexpr int kSegmentPages = 4;
 
 class KvCache {
  public:
@@ -31,14 +34,13 @@ class KvCache {
   const Encoding encoding;
 
  private:
-  uint8_t* block(int page, int head) const {
-    return memory_.as() + (size_t(page) * heads + head) * block_bytes_;
-  }
-  float* scales(int page, int head) const {
-    return reinterpret_cast<float*>(block(page, head) + 2 * half_bytes_);
+  enum Half { kKeys, kValues };
+  uint8_t* block(int page, int head, Half half) const;
+  float* scales(int page, int head, Half half) const {
+    return reinterpret_cast<float*>(block(page, head, half) + code_bytes_);
   }
 
-  size_t half_bytes_, block_bytes_;
+  size_t code_bytes_, block_bytes_;
   Memory memory_;
 };
 

@@ -40,7 +40,7 @@ Panels Matrix::slice(int expert, int first_panel, int count) const {
           count,
           padded_inputs,
           scales ? scales + panel * kPanelOutputs : nullptr,
-          subscales ? subscales + panel * (panel_bytes / 16) : nullptr};
+          subscales ? subscales + panel * (panel_bytes / 16) : nullptr, panel_bytes / padded_inputs};
 }
 
 void Matrix::read_row(int output, float* out) const {
@@ -134,7 +134,8 @@ Input PreparedRows::get(int matrix, int first_slot, int rows) const {
 void multiply(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
               const Input& input, const Output& output, const Panels& upcoming, int worker) {
   Output part = output;
-  for (int done = 0; done < task.panels; done += kMaxPanels, part.data += kMaxPanels * kPanelOutputs) {
+  for (int done = 0; done < task.panels;
+       done += kMaxPanels, part.data += kMaxPanels * kPanelOutputs) {
     const auto group = [&](int at) {
       return matrix.slice(expert, task.panel + at, std::min(kMaxPanels, task.panels - at));
     };
@@ -146,7 +147,10 @@ void multiply(const Machine& machine, const Matrix& matrix, int expert, const Ta
     }
     const size_t walked = std::min<size_t>(count * next.stride, 64 << 10);
     for (size_t at = 0; at < walked; at += 4096) __builtin_prefetch(next.data + at);
-    machine.kernels.matmul[matrix.encoding]({group(done), input, part, {next.data, next.subscales},
+    machine.kernels.matmul[matrix.encoding]({group(done),
+                                             input,
+                                             part,
+                                             {next.data, next.subscales},
                                              machine.scratch(Machine::kKernel, worker)});
   }
 }

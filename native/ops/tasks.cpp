@@ -56,7 +56,8 @@ void TaskList::deal_node(int workers, int sparsity) {
     for (int64_t share = (left + workers - 1) / workers; share > 0;) {
       const int cost = panel_cost(*slice);
       const int wanted = int(std::min<int64_t>((share + cost - 1) / cost, 2 * kWidestTask));
-      const int tapered = wanted > 2 * kMaxPanels ? wanted / 2 / kMaxPanels * kMaxPanels : (wanted + 1) / 2;
+      const int tapered =
+          wanted > 2 * kMaxPanels ? wanted / 2 / kMaxPanels * kMaxPanels : (wanted + 1) / 2;
       const int widest = cost > kFetchRows ? kMaxPanels : tapered;
       const int panels = std::min({widest, wanted, slice->panels});
       tasks_.push_back({slice->matrix, slice->panel, panels, slice->row, slice->rows});

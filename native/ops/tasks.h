@@ -30,9 +30,10 @@ class TaskList {
   // Calls body(task, the task after it, worker).
   template <class Body>
   void run(Pool& pool, const Body& body) const {
-    pool.run(starts_, [&body, tasks = tasks_.data(), last = int(tasks_.size()) - 1](int i, int worker) {
-      body(tasks[i], tasks[i < last ? i + 1 : i], worker);
-    });
+    pool.run(starts_,
+             [&body, tasks = tasks_.data(), last = int(tasks_.size()) - 1](int i, int worker) {
+               body(tasks[i], tasks[i < last ? i + 1 : i], worker);
+             });
   }
 
  private:

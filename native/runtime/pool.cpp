@@ -122,7 +122,8 @@ void Pool::dispatch(std::span<const int> starts, const void* body, Call call) {
   for (int worker = workers() - 1; worker >= 0; --worker) {
     Run& run = runs_[worker];
     run.body = body, run.call = call;
-    run.bounds.store(starts[worker] | uint64_t(starts[worker + 1]) << 32, std::memory_order_release);
+    run.bounds.store(starts[worker] | uint64_t(starts[worker + 1]) << 32,
+                     std::memory_order_release);
   }
   // A worker that is just falling asleep may be missed. Others then take its run, and the next job
   // wakes it; that is cheaper than a fence in every job.

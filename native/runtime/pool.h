@@ -1,8 +1,9 @@
 // The one thread pool.
 //
-// A job is a list of tasks, cut into one run for each worker. A worker goes through its own run in order, which keeps its memory streams unbroken,
-// and then takes from the ends of those on its NUMA node. A job ends when its tasks are done, not when
-// every worker has turned up, so a worker that is asleep or has lost its CPU holds nobody up.
+// A job is a list of tasks, cut into one run for each worker. A worker goes through its own run in
+// order, which keeps its memory streams unbroken, and then takes from the ends of those on its NUMA
+// node. A job ends when its tasks are done, not when every worker has turned up, so a worker that
+// is asleep or has lost its CPU holds nobody up.
 #pragma once
 
 #include <atomic>

@@ -97,7 +97,8 @@ void test_pool() {
         ++runs[task], ++by_worker[worker];
         // Apart from the caller, a worker takes only its own node's tasks.
         const int node = worker * nodes / threads;
-        CHECK(worker == 0 || (task >= starts[pool.first_worker(node)] && task < starts[pool.first_worker(node + 1)]));
+        CHECK(worker == 0 || (task >= starts[pool.first_worker(node)] &&
+                              task < starts[pool.first_worker(node + 1)]));
       });
       CHECK(runs == std::vector<int>(starts.back(), 1));
       CHECK(std::accumulate(by_worker.begin(), by_worker.end(), 0) == starts.back());

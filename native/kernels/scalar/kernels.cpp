@@ -36,8 +36,8 @@ int tile_weight(Encoding encoding, const Panels& weights, int n, int k) {
 }
 
 float panel_weight(Encoding encoding, const Panels& weights, int n, int k) {
-  const uint8_t* data = weights.data + n / 16 * weights.stride;
-  const size_t index = size_t(k) * 16 + n % 16;
+  const uint8_t* data = weights.data + n / 16 * weights.stride + k * weights.input_stride;
+  const size_t index = n % 16;
   switch (encoding) {
     case kBf16:
       return std::bit_cast<float>(uint32_t(element<uint16_t>(data, index)) << 16);

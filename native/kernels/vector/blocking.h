@@ -58,26 +58,28 @@ constexpr int panels_within(int accumulators, int rows) {
 
 struct Pass {
   const Matmul& job;
-  size_t stored_stride;  // Of the panels in memory: job.weights.stride, unless those were expanded.
+  size_t panel_bytes;  // As the weights lie in memory, before any expansion.
   int row, index, count;
   bool narrow;
 
-  Lookahead lookahead(int panel, int line_bytes) const {
+  // A pass takes `lines` steps through a panel.
+  Lookahead lookahead(int panel, uint32_t lines) const {
+    const uint32_t bytes = uint32_t(panel_bytes), share = index * job.weights.count + panel;
+    const uintptr_t upcoming = uintptr_t(job.upcoming.data);
     if (narrow) {
       const bool last = panel + 1 == job.weights.count;
-      return {last ? uintptr_t(job.upcoming.data) : uintptr_t(job.weights.data) + (panel + 1) * stored_stride, size_t(line_bytes)};
+      return {last ? upcoming : uintptr_t(job.weights.data) + (panel + 1) * panel_bytes, 64};
     }
-    const uint32_t bytes = uint32_t(stored_stride), share = index * job.weights.count + panel;
-    const uint32_t stored_line = bytes == job.weights.stride ? line_bytes : line_bytes / 2;
-    return {uintptr_t(job.upcoming.data) + uint64_t(bytes) * share / count,
-            (stored_line + count - 1) / count};
+    const uint32_t steps = lines * count;
+    return {upcoming + uint64_t(bytes) * share / count, (bytes + steps - 1) / steps};
   }
 };
 
 template <class Kernel, int kRows, int kPanels>
 KT_INLINE void run_panels(const Pass& pass, int panel) {
   for (; panel + kPanels <= pass.job.weights.count; panel += kPanels) {
-    Kernel::template block<kRows, kPanels>(pass.job, pass.row, panel, pass.lookahead(panel, Kernel::kLineBytes));
+    Kernel::template block<kRows, kPanels>(pass.job, pass.row, panel,
+                                           pass.lookahead(panel, pass.job.weights.inputs / Kernel::kLineInputs));
   }
   if constexpr (kPanels > 1) run_panels<Kernel, kRows, kPanels / 2>(pass, panel);
 }
@@ -94,13 +96,13 @@ KT_INLINE void run_pass(const Pass& pass, int rows) {
 
 // Cuts the rows into passes of nearly equal height, and each pass into register blocks.
 template <class Kernel>
-void run_blocks(const Matmul& job, size_t stored_stride) {
+void run_blocks(const Matmul& job, size_t panel_bytes) {
   const int passes = (job.input.rows + Kernel::kMaxRows - 1) / Kernel::kMaxRows;
   // Memory bounds a few rows, and they go panel by panel so that it is read strictly in order.
   const bool narrow = job.input.rows <= Kernel::kNarrowRows;
   for (int index = 0, row = 0; index < passes; ++index) {
     const int rows = (job.input.rows - row + passes - index - 1) / (passes - index);
-    run_pass<Kernel, Kernel::kMaxRows>({job, stored_stride, row, index, passes, narrow}, rows);
+    run_pass<Kernel, Kernel::kMaxRows>({job, panel_bytes, row, index, passes, narrow}, rows);
     row += rows;
   }
 }

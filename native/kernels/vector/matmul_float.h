@@ -9,6 +9,7 @@ namespace {
 template <Encoding kEncoding>
 struct FloatKernel {
   static constexpr int kNarrowRows = 0;  // One panel would be one chain of additions.
+  static constexpr int kLineInputs = 1;
   static constexpr int kMaxRows = 6;
   static constexpr int kRegisters = kAccumulators;
   static constexpr int kElementBytes = kEncoding == kF32 ? 4 : kEncoding == kByte ? 1 : 2;
@@ -26,21 +27,23 @@ struct FloatKernel {
                                               Lookahead ahead) {
     constexpr int kVectors = kPanels * kPanelVectors;
     const size_t w_stride = job.weights.stride, x_stride = job.input.stride;
+    const size_t input_stride = job.weights.input_stride;
     const uint8_t* w = job.weights.data + panel * w_stride;
     const uint8_t* x = job.input.data + row * x_stride;
 
     F32 sums[kRows][kVectors] = {};
-    _Pragma("GCC unroll 1") for (const uint8_t* end = x + job.weights.inputs * sizeof(float); x != end;) {
-        ahead.advance<kPanels, kLineBytes>();
-        outer_product(
-            sums,
-            [&](int v) {
-              return widen(w + v / kPanelVectors * w_stride +
-                           v % kPanelVectors * kLanes * kElementBytes);
-            },
-            [&](int r) { return splat(load<float>(x + r * x_stride)); },
-            [](F32 sum, F32 weights, F32 input) { return fma(weights, input, sum); });
-        w += kLineBytes, x += sizeof(float);
+    _Pragma("GCC unroll 1") for (const uint8_t* end = x + job.weights.inputs * sizeof(float);
+                                 x != end;) {
+      ahead.advance<kPanels, kLineBytes>();
+      outer_product(
+          sums,
+          [&](int v) {
+            return widen(w + v / kPanelVectors * w_stride +
+                         v % kPanelVectors * kLanes * kElementBytes);
+          },
+          [&](int r) { return splat(load<float>(x + r * x_stride)); },
+          [](F32 sum, F32 weights, F32 input) { return fma(weights, input, sum); });
+      w += input_stride, x += sizeof(float);
     }
     KT_UNROLL for (int r = 0; r < kRows; ++r) {
       finish_row(job, row + r, panel * kPanelOutputs, sums[r]);
@@ -50,7 +53,7 @@ struct FloatKernel {
 
 template <Encoding kEncoding>
 void matmul_float(const Matmul& job) {
-  run_blocks<FloatKernel<kEncoding>>(job, job.weights.stride);
+  run_blocks<FloatKernel<kEncoding>>(job, job.weights.inputs * FloatKernel<kEncoding>::kLineBytes);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ inline void group_offsets(const int8_t* codes, int n, int32_t* offsets) {
 }
 
 struct Int4Kernel {
-  static constexpr int kLineBytes = 64;
+  static constexpr int kLineInputs = 8;
   static constexpr int kNarrowRows = 2;
   static constexpr int kMaxRows = kInt4Rows;
   static constexpr int kRegisters = kAccumulators / 2;  // Each sum has a partial beside it.

@@ -8,7 +8,7 @@ namespace kt {
 namespace {
 
 struct Int8Kernel {
-  static constexpr int kLineBytes = 64;
+  static constexpr int kLineInputs = 4;
   static constexpr int kNarrowRows = 3;
   static constexpr int kMaxRows = kInt8Rows;
   static constexpr int kRegisters = kInt8Rows * kAccumulators / 6;
@@ -23,16 +23,16 @@ struct Int8Kernel {
 
     I32 sums[kRows][kVectors] = {};
     _Pragma("GCC unroll 1") for (const uint8_t* end = x + job.weights.inputs; x != end;) {
-        ahead.advance<kPanels>();
-        outer_product(
-            sums,
-            [&](int v) {
-              return load_weights(w + v / kPanelVectors * w_stride +
-                                  v % kPanelVectors * kVectorBytes);
-            },
-            [&](int r) { return splat(load<int32_t>(x + r * x_stride)); },
-            [](I32 sum, Weights weights, I32 inputs) { return dot(sum, weights, inputs); });
-        w += 64, x += 4;
+      ahead.advance<kPanels>();
+      outer_product(
+          sums,
+          [&](int v) {
+            return load_weights(w + v / kPanelVectors * w_stride +
+                                v % kPanelVectors * kVectorBytes);
+          },
+          [&](int r) { return splat(load<int32_t>(x + r * x_stride)); },
+          [](I32 sum, Weights weights, I32 inputs) { return dot(sum, weights, inputs); });
+      w += 64, x += 4;
     }
     KT_UNROLL for (int r = 0; r < kRows; ++r) {
       finish_integer_row(job, row + r, panel * kPanelOutputs, kWeightBias, sums[r]);

@@ -12,7 +12,8 @@ inline int32_t read_streams(const uint8_t* data, size_t bytes, int streams, int 
   for (size_t at = 0; at < length; at += 64) {
     for (int s = 0; s < streams; ++s) {
       const uint8_t* line = data + s * length + at;
-      if (prefetch_bytes) __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(line) + prefetch_bytes));
+      if (prefetch_bytes)
+        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(line) + prefetch_bytes));
       KT_UNROLL for (int v = 0; v < 64; v += kVectorBytes) seen ^= load<I32>(line + v);
     }
   }
