@@ -23,7 +23,7 @@ def load_sequences(path: Path, source: Source, max_tokens: int) -> list[list[int
     length = min(SEQUENCE_TOKENS, model.context)
     sequences: list[list[int]] = []
     room = max_tokens
-    for text, templated in _documents(path, source):
+    for text, templated in documents(path, source):
         ids = tokenizer.encode(text[: room * _MAX_CHARACTERS_PER_TOKEN], not templated)
         # A tokenizer may know tokens that the model has no row for.
         ids = [token for token in ids if token < model.vocab_size][:room]
@@ -37,7 +37,7 @@ def load_sequences(path: Path, source: Source, max_tokens: int) -> list[list[int
     return sequences
 
 
-def _documents(path: Path, source: Source) -> Iterator[tuple[str, bool]]:
+def documents(path: Path, source: Source) -> Iterator[tuple[str, bool]]:
     """Each text, and whether a chat template has already given it its special tokens."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give plain text, or JSONL chats.")
