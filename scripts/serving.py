@@ -1,4 +1,4 @@
-"""What the benchmarks share: a `ktrt serve` on a loopback port, and a process's memory."""
+"""What the scripts share: a `ktrt serve` on a loopback port, and a process's memory."""
 
 import contextlib
 import json
@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator
+from http.client import HTTPResponse
 from pathlib import Path
 
 
@@ -28,6 +29,12 @@ def serve(pack: Path, *flags: object) -> Iterator[tuple[int, str]]:
             process.terminate()
 
 
+def post(url: str, body: object) -> HTTPResponse:
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+
+
 def complete(address: str, prompt: list[int], new_tokens: int) -> tuple[float, float]:
     """Streams a sampled reply. Returns the seconds to its first piece and to its end."""
     body = {
@@ -39,11 +46,8 @@ def complete(address: str, prompt: list[int], new_tokens: int) -> tuple[float, f
         "ignore_eos": True,
         "stream": True,
     }
-    request = urllib.request.Request(
-        f"{address}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
     start = time.perf_counter()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+    with post(f"{address}/completions", body) as reply:
         reply.readline()
         first = time.perf_counter() - start
         if not reply.read().rstrip().endswith(b"[DONE]"):

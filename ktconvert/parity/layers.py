@@ -19,7 +19,7 @@ from ktrt.ops import Gated, Routing
 
 _DRIVING_TOKENS = 16
 _WORST_EXPERTS = 3
-_LOGIT_TOKENS = 256  # At a time: logits are wide.
+_LOGIT_TOKENS = 192  # At a time: logits are wide.
 
 
 class _WatchedOps(ReferenceOps):

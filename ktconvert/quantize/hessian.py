@@ -6,7 +6,7 @@ from torch import Tensor
 from ktconvert.quantize.encode import ErrorModel, rotated
 from ktformats.errors import CheckError
 from ktformats.storage import Storage
-from ktrt.backends.reference import product
+from ktrt.backends.reference import pad_rows, product
 
 _BAND = 256
 
@@ -20,7 +20,7 @@ _LARGEST_SAMPLE = 100  # Times the median.
 
 def second_moments(x: Tensor, shares: Tensor) -> tuple[Tensor, float]:
     """The weighted sum of x xᵀ with a mean diagonal of 1, and how many samples it is worth."""
-    energy = x.square().sum(1) * shares
+    energy = torch.linalg.vector_norm(x, dim=1).square() * shares
     if not torch.isfinite(energy).all():
         raise CheckError("The source's own activations are not finite on the calibration text.")
     # One huge sample, such as an attention sink, must not drown the others.
@@ -29,7 +29,7 @@ def second_moments(x: Tensor, shares: Tensor) -> tuple[Tensor, float]:
         return torch.eye(x.shape[1]), 0.0
     capped /= capped.sum()
     factors = (shares * capped / energy.clamp_min(1e-30) * x.shape[1]).sqrt()
-    columns = (x * factors[:, None]).T.contiguous()
+    columns = pad_rows(x * factors[:, None]).T.contiguous()
     moments = torch.empty(len(columns), len(columns))
     for start in range(0, len(columns), _BAND):  # It is symmetric: compute one triangle.
         end = start + _BAND

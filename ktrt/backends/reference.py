@@ -23,11 +23,20 @@ class FloatWeights(Protocol):
         """A float32 vector, or some rows of one matrix."""
 
 
+def pad_rows(x: Tensor) -> Tensor:
+    """Adds rows of zeros, up to one of eight sizes between each two powers of two.
+
+    oneDNN compiles and keeps a kernel for every shape, and experts would give it thousands.
+    """
+    unit = max(16, 1 << max(0, len(x).bit_length() - 4))
+    return functional.pad(x, (0, 0, 0, -len(x) % unit)) if len(x) % unit else x.contiguous()
+
+
 def product(x: Tensor, matrix: Tensor) -> Tensor:
     """x times the matrix, transposed."""
     if _onednn_linear is None:
         return functional.linear(x, matrix)
-    return _onednn_linear(x.contiguous(), matrix.contiguous(), None, "none", [], "")
+    return _onednn_linear(pad_rows(x), matrix.contiguous(), None, "none", [], "")[: len(x)]
 
 
 class ReferenceOps:
