@@ -29,7 +29,7 @@ SHAPES = {  # hidden, expert width, experts
     "DeepSeek-V3": (7168, 2048, 256),
 }
 TOKENS = (1, 2, 8, 32, 128, 512, 2048)
-SECONDS_EACH = 1.0
+SECONDS_EACH = 0.5
 rng = np.random.default_rng(0)
 
 
@@ -96,17 +96,16 @@ def main(
             with tempfile.TemporaryDirectory() as folder:
                 pack = write_layer(Path(folder) / "pack", gated, encoding)
                 residency.read_ahead(pack, threads, False, lambda _: None)
-                reads = read_rate(device, pack)
-                peak = max(device.machine.int8_peak() for _ in range(3))
-                print(
-                    f"\n{model}, {encoding}, {experts} experts, {device.kernels}: the machine reads {reads / 1e9:.1f} GB/s, and peaks at {peak / 1e9:,.0f} Gop/s"
-                )
+                print(f"\n{model}, {encoding}, {experts} experts, {device.kernels} kernels")
                 for tokens in counts or TOKENS:
                     seconds, rate = measure(device, pack, gated, tokens)
+                    # On a shared machine the limits drift, so they are measured each time.
+                    reads, peak = read_rate(device, pack), device.machine.int8_peak()
                     operations = 6 * hidden * width * TOP_K * tokens / seconds
                     print(
-                        f"  {tokens:5} tokens {seconds * 1e3:9.2f} ms {rate / reads:5.0%} of the "
-                        f"read rate {operations / peak:5.0%} of the peak",
+                        f"  {tokens:5} tokens {seconds * 1e3:9.2f} ms",
+                        f"{rate / reads:5.0%} of {reads / 1e9:.0f} GB/s",
+                        f"{operations / peak:5.0%} of {peak / 1e9:,.0f} Gop/s",
                         flush=True,
                     )
 

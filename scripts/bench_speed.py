@@ -6,29 +6,20 @@ Each round runs every contestant once, so that a noisy minute falls on all of th
 are printed. A peer runs with each of several sets of flags, and its best counts for each figure.
 """
 
-import json
 import random
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import click
-from serving import complete, serve
+from serving import complete, run_json, serve
 
 PROMPT_TOKENS = 512
 NEW_TOKENS = 128
 EXISTING = click.Path(exists=True, path_type=Path)
 Rates = dict[str, float]
-
-
-def run_json(*command: object) -> Any:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        raise click.ClickException(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout)
 
 
 def peer_help(binary: Path) -> str:

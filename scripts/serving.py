@@ -10,6 +10,7 @@ import urllib.request
 from collections.abc import Iterator
 from http.client import HTTPResponse
 from pathlib import Path
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -27,6 +28,13 @@ def serve(pack: Path, *flags: object) -> Iterator[tuple[int, str]]:
             raise SystemExit(said)
         finally:
             process.terminate()
+
+
+def run_json(*command: object) -> Any:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout)
 
 
 def post(url: str, body: object) -> HTTPResponse:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import deque
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
@@ -11,12 +12,13 @@ from starlette.types import Receive, Scope, Send
 
 from ktformats.errors import CheckError
 from ktrt.api import Generation
-from ktrt.engine.request import Event
+from ktrt.engine.request import Event, Failure
 from ktrt.server.errors import ApiError
 from ktrt.server.replies import Reply
 
 _log = logging.getLogger(__name__)
 
+_GATHER_SECONDS = 0.04
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -25,24 +27,44 @@ _STREAM_HEADERS = (
 
 
 class Inbox:
-    """One request's events, put from any thread and taken on the loop that made the inbox."""
+    """One request's events, put from any thread and taken on the loop that made the inbox.
+
+    Each turn of the loop takes a core and its cache from the kernels, so tokens that come quickly
+    are taken together. The first and the last never wait.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._events: deque[Event] = deque()
+        self._woken = asyncio.Event()
+        self._gathering = False
+        self._hung_up = False
 
     def put(self, event: Event) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop closes before the engine does.
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+        self._events.append(event)
+        if not self._gathering or isinstance(event, Failure) or event.finish:
+            with contextlib.suppress(RuntimeError):  # The loop closes before the engine does.
+                self._loop.call_soon_threadsafe(self._woken.set)
 
     def hang_up(self) -> None:
-        self._events.put_nowait(None)
+        self._hung_up = True
+        self._woken.set()
 
-    async def take(self) -> Event:
-        event = await self._events.get()
-        if event is None:
+    async def take(self) -> list[Event]:
+        """At least one."""
+        if self._gathering:
+            timer = self._loop.call_later(_GATHER_SECONDS, self._woken.set)
+            await self._woken.wait()
+            timer.cancel()
+        self._gathering = False
+        self._woken.clear()
+        while not self._events and not self._hung_up:
+            await self._woken.wait()
+            self._woken.clear()
+        if self._hung_up:
             raise ClientDisconnect
-        return event
+        self._gathering = True
+        return [self._events.popleft() for _ in range(len(self._events))]
 
 
 class GenerationResponse(Response):
@@ -77,19 +99,21 @@ class GenerationResponse(Response):
             pass
         self._inbox.hang_up()
 
-    async def _next_text(self) -> str:
-        event = await self._inbox.take()
+    def _read(self, events: list[Event], pieces: list[str]) -> None:
+        """Adds to `pieces`, which keeps what came before a failure."""
         try:
-            return self._generation.read(event)
+            for event in events:
+                if self._generation.finish_reason is None and (text := self._generation.read(event)):
+                    pieces.append(text)
         except CheckError as error:
             _log.error("A request failed: %s", error)
             raise ApiError(500, str(error)) from error
 
     async def _whole_response(self) -> Response:
-        pieces = []
+        pieces: list[str] = []
         try:
             while self._generation.finish_reason is None:
-                pieces.append(await self._next_text())
+                self._read(await self._inbox.take(), pieces)
         except ApiError as error:
             return error.response()
         return JSONResponse(self._reply.whole("".join(pieces), self._generation))
@@ -102,8 +126,12 @@ class GenerationResponse(Response):
         await write(self._reply.opening())
         try:
             while self._generation.finish_reason is None:
-                if text := await self._next_text():
-                    await write(self._reply.piece(text))
+                pieces: list[str] = []
+                try:
+                    self._read(await self._inbox.take(), pieces)
+                finally:
+                    if pieces:
+                        await write("".join(map(self._reply.piece, pieces)))
         except ApiError as error:
             await write(self._reply.failure(error), more=False)
         else:

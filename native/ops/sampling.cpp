@@ -1,4 +1,8 @@
 // Filters apply as in transformers: temperature, top-k, top-p, min-p.
+//
+// Sorting the vocabulary would cost more than a layer. So tokens are taken in bands of weight from
+// the top, only until the filters and the draw are sure to fall within them, and the filters
+// partition rather than sort.
 #include "ops/sampling.h"
 
 #include <algorithm>
@@ -12,33 +16,56 @@ struct Candidate {
   float weight;  // The likeliest token has 1.
   int token;
 };
+using Candidates = std::span<Candidate>;
 
-// Appends the tokens with low <= weight < high, passing quickly over blocks that have none.
-void collect(const Kernels& kernels, std::span<const float> weights, float low, float high,
-             std::vector<Candidate>& candidates) {
+constexpr auto likelier = [](Candidate a, Candidate b) {
+  return a.weight > b.weight || (a.weight == b.weight && a.token < b.token);
+};
+
+// Writes the tokens with low <= weight < high, passing quickly over blocks that have none. `out`
+// needs room for one more than are found.
+Candidates collect(const Kernels& kernels, std::span<const float> weights, float low, float high,
+                   Candidate* out) {
   const int n = int(weights.size());
+  size_t count = 0;
   for (int block = 0; block < n; block += 64) {
     const int end = std::min(n, block + 64);
     if (kernels.maximum(&weights[block], end - block) < low) continue;
     for (int i = block; i < end; ++i) {
-      if (weights[i] >= low && weights[i] < high) candidates.push_back({weights[i], i});
+      out[count] = {weights[i], i};
+      count += (weights[i] >= low) & (weights[i] < high);
     }
   }
+  return {out, count};
 }
 
-double mass(std::span<const Candidate> candidates) {
+double mass(Candidates candidates) {
   double sum = 0;
   for (const Candidate& candidate : candidates) sum += candidate.weight;
   return sum;
 }
 
-// How many leading candidates it takes to pass `target`.
-size_t count_past(std::span<const Candidate> candidates, double target) {
-  size_t count = 0;
-  for (double sum = 0; count < candidates.size() && sum <= target; ++count) {
-    sum += candidates[count].weight;
+// Moves to the front the fewest candidates whose mass passes `target`, and counts them.
+size_t gather_nucleus(Candidates candidates, double target) {
+  size_t kept = 0;
+  for (Candidates open = candidates; open.size() > 1;) {
+    const size_t half = open.size() / 2;
+    std::nth_element(open.begin(), open.begin() + half, open.end(), likelier);
+    const double upper = mass(open.first(half));
+    if (upper > target) {
+      open = open.first(half);
+    } else {
+      open = open.subspan(half), kept += half, target -= upper;
+    }
   }
-  return count;
+  return std::min(kept + 1, candidates.size());
+}
+
+int draw(Candidates candidates, double target) {
+  for (const Candidate& candidate : candidates) {
+    if ((target -= candidate.weight) < 0) return candidate.token;
+  }
+  return candidates.back().token;
 }
 
 }  // namespace
@@ -46,50 +73,43 @@ size_t count_past(std::span<const Candidate> candidates, double target) {
 int sample(const Kernels& kernels, std::span<const float> logits, const Sampling& sampling,
            double uniform) {
   thread_local std::vector<float> weights;
-  thread_local std::vector<Candidate> candidates;
+  thread_local std::vector<Candidate> storage;
   const int n = int(logits.size());
-  weights.resize(n);
-  candidates.clear();
+  weights.resize(n), storage.resize(n + 1);
   const bool greedy = sampling.temperature < 1e-6f;
   const float largest = kernels.maximum(logits.data(), n);
   const float sharpness = greedy ? 1 : std::max(1 / sampling.temperature, 1e-30f);
-  const float total = kernels.exp_sum(logits.data(), largest, sharpness, n, weights.data());
+  const double total = kernels.exp_sum(logits.data(), largest, sharpness, n, weights.data());
   if (!std::isfinite(total) || !std::isfinite(largest)) return -1;
-  if (greedy) {
-    collect(kernels, logits, largest, INFINITY, candidates);
-    return candidates.front().token;
-  }
+  if (greedy) return collect(kernels, logits, largest, INFINITY, storage.data()).front().token;
 
-  // Sorting the vocabulary would cost more than a layer, so take it in bands from the top, and
-  // stop once the filters and the draw are sure to fall within what has been taken.
-  const bool by_count = sampling.top_k > 0 && sampling.top_k < n;
-  const bool by_mass = sampling.top_p < 1;
+  const bool by_count = sampling.top_k > 0 && sampling.top_k < n, by_mass = sampling.top_p < 1;
   const bool unfiltered = !by_count && !by_mass && sampling.min_p == 0;
-  const auto enough = [&](float low) {
-    if (by_count) return int(candidates.size()) >= sampling.top_k;
-    if (low <= sampling.min_p) return true;
-    return (by_mass || unfiltered) &&
-           mass(candidates) > (by_mass ? sampling.top_p : uniform) * total;
-  };
-  for (float high = INFINITY, low = 0x1p-4f; high > 0;
-       high = low, low = low < 0x1p-40f ? 0 : low / 16) {
-    const size_t sorted = candidates.size();
-    collect(kernels, weights, std::max(low, 0x1p-126f), high, candidates);
-    if (by_count || by_mass) {
-      std::stable_sort(candidates.begin() + sorted, candidates.end(),
-                       [](Candidate a, Candidate b) { return a.weight > b.weight; });
-    }
-    if (enough(low)) break;
+  const double enough_mass = total * (by_mass ? sampling.top_p : unfiltered ? uniform : INFINITY);
+  Candidates taken, band;
+  double taken_mass = 0;
+  for (float high = INFINITY, low = 0x1p-4f; high > 0; high = low, low = low < 0x1p-40f ? 0 : low / 16) {
+    band = collect(kernels, weights, std::max(low, 0x1p-126f), high, storage.data() + taken.size());
+    taken = {storage.data(), taken.size() + band.size()};
+    taken_mass += mass(band);
+    if (by_count ? int(taken.size()) >= sampling.top_k : taken_mass > enough_mass || low <= sampling.min_p) break;
   }
-  if (unfiltered) return candidates[count_past(candidates, uniform * total) - 1].token;
+  if (unfiltered) return draw(taken, uniform * total);
 
-  if (by_count && int(candidates.size()) > sampling.top_k) candidates.resize(sampling.top_k);
-  if (by_mass) {
-    candidates.resize(
-        count_past(candidates, sampling.top_p * (by_count ? mass(candidates) : total)));
+  if (by_count) {
+    const size_t count = std::min<size_t>(sampling.top_k, taken.size());
+    std::nth_element(taken.begin(), taken.begin() + count - 1, taken.end(), likelier);
+    taken = taken.first(count);
+    if (by_mass) taken = taken.first(gather_nucleus(taken, sampling.top_p * mass(taken)));
+  } else if (by_mass) {  // The earlier bands are wholly inside.
+    const size_t inside = gather_nucleus(band, enough_mass - (taken_mass - mass(band)));
+    taken = taken.first(taken.size() - band.size() + inside);
   }
-  std::erase_if(candidates, [&](Candidate candidate) { return candidate.weight < sampling.min_p; });
-  return candidates[count_past(candidates, uniform * mass(candidates)) - 1].token;
+  const auto end = std::remove_if(taken.begin(), taken.end(), [&](Candidate candidate) {
+    return candidate.weight < sampling.min_p;
+  });
+  taken = taken.first(end - taken.begin());
+  return draw(taken, uniform * mass(taken));
 }
 
 }  // namespace kt
