@@ -34,7 +34,9 @@ def timed(label: str, *command: object) -> float:
     return seconds
 
 
-def time_llama_cpp(checkout: Path, model: Path, text: Path, out: Path, threads: int) -> dict[str, float]:
+def time_llama_cpp(
+    checkout: Path, model: Path, text: Path, out: Path, threads: int
+) -> dict[str, float]:
     tools, bf16, imatrix = checkout / "build/bin", out / "bf16.gguf", out / "imatrix.gguf"
     converter = [sys.executable, checkout / "convert_hf_to_gguf.py", model, "--outtype", "bf16"]
     gather = [tools / "llama-imatrix", "-m", bf16, "-f", text, "-o", imatrix, "-t", threads]

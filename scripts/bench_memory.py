@@ -30,7 +30,10 @@ def main(pack: Path, threads: int) -> None:
     with serve(pack, "--threads", threads) as (pid, address):
         for tokens in PROMPT_TOKENS:
             seconds, _ = complete(address, random.Random(0).choices(range(100, 20000), k=tokens), 1)
-            print(f"{tokens:6} tokens: {seconds:6.2f} s, {anonymous_bytes(pid) / 1e6:.0f} MB", flush=True)
+            print(
+                f"{tokens:6} tokens: {seconds:6.2f} s, {anonymous_bytes(pid) / 1e6:.0f} MB",
+                flush=True,
+            )
         time.sleep(1)
         before = cpu_seconds(pid)
         time.sleep(5)

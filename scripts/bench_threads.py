@@ -25,7 +25,9 @@ def served_rate(address: str, clients: int) -> float:
 def bench_rate(pack: Path, threads: int, cgroup: Path | None = None) -> float:
     command = [sys.executable, "-m", "ktrt", "bench", pack, "--json", "--threads", threads]
     join = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', cgroup / "cgroup.procs"] if cgroup else []
-    return run_json(*join, *command, "--prompt-tokens", 1, "--repeats", 3)["decode_tokens_per_second"]
+    return run_json(*join, *command, "--prompt-tokens", 1, "--repeats", 3)[
+        "decode_tokens_per_second"
+    ]
 
 
 @click.command(help=__doc__)
@@ -37,7 +39,9 @@ def main(pack: Path, threads: int, cgroup: Path | None) -> None:
     for _ in range(3):
         with serve(pack, "--threads", threads) as (_, address):
             served_rate(address, 1)
-            ratios["8 requests, against 1"].append(served_rate(address, 8) / served_rate(address, 1))
+            ratios["8 requests, against 1"].append(
+                served_rate(address, 8) / served_rate(address, 1)
+            )
         plain = bench_rate(pack, threads)
         ratios["4 times the threads"].append(bench_rate(pack, 4 * threads) / plain)
         if cgroup:

@@ -76,7 +76,9 @@ class Calibration(ReferenceOps):
 
             errors = shared
             if gate_up and len(routed) >= _OWN_HESSIAN_FROM * x.shape[1]:
-                errors = self._error_model(shrink(*second_moments(inputs, shares), pooled), gate_up[0])
+                errors = self._error_model(
+                    shrink(*second_moments(inputs, shares), pooled), gate_up[0]
+                )
             for piece in pieces(gate_up, [expert]):
                 self._packer.pack(piece, errors)
             if self.covers(weights.down):

@@ -103,7 +103,9 @@ class GenerationResponse(Response):
         """Adds to `pieces`, which keeps what came before a failure."""
         try:
             for event in events:
-                if self._generation.finish_reason is None and (text := self._generation.read(event)):
+                if self._generation.finish_reason is None and (
+                    text := self._generation.read(event)
+                ):
                     pieces.append(text)
         except CheckError as error:
             _log.error("A request failed: %s", error)

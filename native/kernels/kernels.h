@@ -30,7 +30,7 @@ struct Panels {
   int inputs;               // For tiles, a multiple of kTileInputs.
   const float* scales;      // One for each output, or null for 1.
   const int8_t* subscales;  // kInt4 only.
-  size_t input_stride;  // Float encodings only: bytes from one input to the next.
+  size_t input_stride;      // Float encodings only: bytes from one input to the next.
 };
 
 // What the caller will multiply next, with the same strides. Only prefetched, never read.

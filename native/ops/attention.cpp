@@ -155,8 +155,9 @@ class Attention {
     }
     const int panels = dim_ / kPanelOutputs;
     for (int p = 0; p < pages; ++p) {
-      const Panels upcoming = p + 1 < pages ? values(p + 1, 0)
-                              : cache_->keys(page[first + length < context ? pages : 0], tile.head, 1);
+      const Panels upcoming =
+          p + 1 < pages ? values(p + 1, 0)
+                        : cache_->keys(page[first + length < context ? pages : 0], tile.head, 1);
       for (int panel = 0; panel < panels; panel += kMaxPanels) {
         matmul({values(p, panel),
                 rows_at(scores + p * kPageTokens, kScoreStride),

@@ -40,7 +40,8 @@ Panels Matrix::slice(int expert, int first_panel, int count) const {
           count,
           padded_inputs,
           scales ? scales + panel * kPanelOutputs : nullptr,
-          subscales ? subscales + panel * (panel_bytes / 16) : nullptr, panel_bytes / padded_inputs};
+          subscales ? subscales + panel * (panel_bytes / 16) : nullptr,
+          panel_bytes / padded_inputs};
 }
 
 void Matrix::read_row(int output, float* out) const {

@@ -88,11 +88,14 @@ int sample(const Kernels& kernels, std::span<const float> logits, const Sampling
   const double enough_mass = total * (by_mass ? sampling.top_p : unfiltered ? uniform : INFINITY);
   Candidates taken, band;
   double taken_mass = 0;
-  for (float high = INFINITY, low = 0x1p-4f; high > 0; high = low, low = low < 0x1p-40f ? 0 : low / 16) {
+  for (float high = INFINITY, low = 0x1p-4f; high > 0;
+       high = low, low = low < 0x1p-40f ? 0 : low / 16) {
     band = collect(kernels, weights, std::max(low, 0x1p-126f), high, storage.data() + taken.size());
     taken = {storage.data(), taken.size() + band.size()};
     taken_mass += mass(band);
-    if (by_count ? int(taken.size()) >= sampling.top_k : taken_mass > enough_mass || low <= sampling.min_p) break;
+    if (by_count ? int(taken.size()) >= sampling.top_k
+                 : taken_mass > enough_mass || low <= sampling.min_p)
+      break;
   }
   if (unfiltered) return draw(taken, uniform * total);
 

@@ -134,12 +134,12 @@ void round_int4(const Kernels& kernels, const float* weights, int rows, int inpu
         const auto* panels = reinterpret_cast<const uint8_t*>(errors.data());
         const auto* shares =
             reinterpret_cast<const uint8_t*>(model.feedback + size_t(start) * inputs);
-        kernels.matmul[kF32](
-            {{panels, panel_floats * sizeof(float), kMaxPanels, start, nullptr, nullptr, kPanelOutputs * sizeof(float)},
-             {shares, inputs * sizeof(float), kGroupInputs, nullptr, nullptr},
-             {g.targets[0], kStrip, same_row.data()},
-             {panels, nullptr},
-             nullptr});
+        kernels.matmul[kF32]({{panels, panel_floats * sizeof(float), kMaxPanels, start, nullptr,
+                               nullptr, kPanelOutputs * sizeof(float)},
+                              {shares, inputs * sizeof(float), kGroupInputs, nullptr, nullptr},
+                              {g.targets[0], kStrip, same_row.data()},
+                              {panels, nullptr},
+                              nullptr});
       }
       search_group(g);
       for (int k = 0; k < kGroupInputs; ++k) {

@@ -62,7 +62,8 @@ Panels TestWeights::all() const {
           panels,
           inputs,
           scales.empty() ? nullptr : scales.data(),
-          subscales.data(), bytes.size() / panels / inputs};
+          subscales.data(),
+          bytes.size() / panels / inputs};
 }
 
 Matrix TestWeights::matrix(int experts, int outputs, int logical_inputs) const {

@@ -4,14 +4,13 @@ import json
 
 import numpy as np
 import pytest
-import spec_reader
-import tiny_models
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import row_errors
 
 import ktconvert
+import spec_reader
+import tiny_models
 from ktconvert import texts
 from ktconvert.quantize.encode import encode
 from ktconvert.quantize.hessian import error_model
@@ -20,6 +19,7 @@ from ktformats import tiles
 from ktformats.errors import InputError
 from ktformats.storage import Storage
 from ktrt import _native
+from tiny_models import row_errors
 
 
 def decoded(weights, errors=None):

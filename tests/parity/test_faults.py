@@ -5,18 +5,18 @@ import json
 
 import numpy as np
 import pytest
-import tiny_models
 import torch
-from tiny_models import edit_json
 
 import ktconvert
 import ktrt
+import tiny_models
 from ktconvert import texts
 from ktconvert.sources import Source, open_source
 from ktformats.writer import PackWriter
 from ktrt import _native
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.models import blocks
+from tiny_models import edit_json
 
 GATE, UP, DOWN = (f"layers.1.experts.{name}" for name in ("gate", "up", "down"))
 SQUARE = "layers.1.attention.o"

@@ -78,8 +78,9 @@ struct Pass {
 template <class Kernel, int kRows, int kPanels>
 KT_INLINE void run_panels(const Pass& pass, int panel) {
   for (; panel + kPanels <= pass.job.weights.count; panel += kPanels) {
-    Kernel::template block<kRows, kPanels>(pass.job, pass.row, panel,
-                                           pass.lookahead(panel, pass.job.weights.inputs / Kernel::kLineInputs));
+    Kernel::template block<kRows, kPanels>(
+        pass.job, pass.row, panel,
+        pass.lookahead(panel, pass.job.weights.inputs / Kernel::kLineInputs));
   }
   if constexpr (kPanels > 1) run_panels<Kernel, kRows, kPanels / 2>(pass, panel);
 }
