@@ -6,6 +6,7 @@ the engine, once, for both `Model.generate` and the server.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -41,6 +42,8 @@ class Model:
     ) -> None:
         self.name = name
         self._pipeline = Pipeline(engine, tokenizer, template, sampling, stop_tokens)
+        # Also at exit, when a thread still inside the kernels would abort the process.
+        weakref.finalize(self, engine.close)
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """Float32 logits [len(token_ids), vocabulary], through the serving kernels."""

@@ -109,7 +109,8 @@ def describe(result: dict[str, Any]) -> str:
         f"peaks at {result['int8_operations_per_second'] / 1e9:,.0f} int8 Gop/s",
         f"Weights  {result['pages']}",
         f"Prefill  {result['prefill_tokens_per_second']:8.1f} tokens/s "
-        f"for {result['prompt_tokens']}, {result['prefill_share_of_int8_peak']:.0%} of the int8 peak",
+        f"for {result['prompt_tokens']}, "
+        f"{result['prefill_share_of_int8_peak']:.0%} of the int8 peak",
         f"Decode   {result['decode_tokens_per_second']:8.1f} tokens/s after {result['depth']}"
         + ("" if share is None else f", {share:.0%} of the read rate"),
     ]

@@ -41,6 +41,14 @@ def tiny_pack(tiny, tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def granite(tmp_path_factory):
+    """The real model as amxint8, with its report."""
+    folder = tmp_path_factory.mktemp("granite")
+    yield ktconvert.convert(tiny_models.GRANITE, output=folder / "pack")
+    shutil.rmtree(folder)
+
+
 @pytest.fixture
 def source(tiny, tmp_path):
     """A tiny granitemoe folder of this test's own."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from ktformats.container import plan_header
 from ktformats.errors import InputError
-from ktformats.manifest import MANIFEST_FILE, Description, Manifest, TensorEntry, checksum, is_pack
+from ktformats.manifest import MANIFEST_FILE, PROBE_FILE, Description, Manifest, TensorEntry, checksum, is_pack
 from ktformats.reader import Pack, map_file, view
 from ktformats.storage import PANEL_OUTPUTS, Storage
 
@@ -23,7 +23,7 @@ _SPARE_BYTES = 16 << 20  # For the tokenizer, the probe and the report.
 def check_destination(destination: Path, replace: bool) -> None:
     if not os.path.lexists(destination) or (destination.is_dir() and not os.listdir(destination)):
         return
-    if not (is_pack(destination) and any(destination.glob("*.safetensors"))):
+    if not (is_pack(destination) and (destination / PROBE_FILE).exists()):
         raise InputError(f"{destination} exists and is not a pack. Choose another place with -o.")
     if not replace:
         raise InputError(f"{destination} already holds a pack. Pass --force to replace it.")

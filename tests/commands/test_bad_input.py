@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -36,6 +37,14 @@ def test_a_missing_folder(refused):
     refused(CONVERT, "model does not exist")
     refused(["ktconvert", "inspect", "./no/such/place"], "no/such/place does not exist")
     refused(["ktrt", "bench", "pack"], "pack is not a folder")
+
+
+def test_a_hub_id_that_cannot_be_fetched(refused, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError("No route to the hub.\nA long explanation")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    refused(["ktconvert", "models/typo", "--to", "amxint8"], "models/typo is not a folder", "No route")
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])
@@ -121,6 +130,9 @@ def test_only_a_pack_is_replaced_and_only_with_force(refused, command, source, p
     refused([*CONVERT, "-o", "pack"], "pack already holds a pack", "--force")
     refused([*CONVERT, "-o", "model", "--force"], "model exists and is not a pack")
     refused([*CONVERT, "-o", ".", "--force"], "is not a pack")
+    other = shutil.copytree(source, source.parent / "other")
+    (other / "config.json").rename(other / "manifest.json")
+    refused([*CONVERT, "-o", "other", "--force"], "other exists and is not a pack")
     refused(["ktconvert", "pack", "--to", "amxint8"], "already a pack")
     assert (
         command("ktconvert", "model", "--to", "BF16", "--parity=off", "-o", pack, "--force").status

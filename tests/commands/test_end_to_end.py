@@ -40,13 +40,6 @@ def serving(*arguments):
             process.kill()
 
 
-@pytest.fixture(scope="module")
-def granite(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("granite")
-    yield ktconvert.convert(tiny_models.GRANITE, output=folder / "pack", parity=False)
-    shutil.rmtree(folder)
-
-
 def test_the_openai_client_gets_answers_from_granite(granite):
     with serving(granite) as (process, address):
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
@@ -162,6 +155,12 @@ def test_bench_reports_rates_limits_and_a_profile(command, pack):
         assert {"attention", "experts down", "linear head"} <= stages.keys()
         assert sum(stages.values()) > 0
     assert "of the int8 peak" in command(*arguments, "--batch", 3).out
+
+
+def test_a_program_may_end_in_the_middle_of_a_reply(pack):
+    script = "import sys, ktrt; reply = ktrt.load(sys.argv[1]).generate('a', ignore_eos=True); next(reply)"
+    done = subprocess.run([sys.executable, "-c", script, pack], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_too_many_threads_get_a_notice(command, pack):

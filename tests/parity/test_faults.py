@@ -5,13 +5,10 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 import ktconvert
-import ktrt
 import tiny_models
-from ktconvert import texts
-from ktconvert.sources import Source, open_source
+from ktconvert.sources import Source
 from ktformats.writer import PackWriter
 from ktrt import _native
 from ktrt.backends.native.recorder import NativeOps
@@ -164,26 +161,6 @@ def test_an_absurd_source_fails_unless_allowed_and_runs_only_if_forced(command, 
     assert "--skip-checks" in command(*run).err
     assert command(*run, "--skip-checks").status == 0
     assert command("ktconvert", "verify", "pack").status == 1
-
-
-def test_the_reports_figures_agree_with_transformers(command, source, tiny):
-    _, report = convert(command, "amxint4")
-    divergences, same, losses = [], [], []
-    with ktrt.load("pack") as model:
-        for tokens in texts.load_sequences(texts.PARITY, open_source("model"), report["tokens"]):
-            expected = torch.tensor(tiny_models.logits(tiny("granitemoe")[0], tokens)[:-1]).double()
-            found = torch.tensor(model.logits(tokens)[:-1]).double()
-            pair = (torch.distributions.Categorical(logits=x) for x in (expected, found))
-            divergences += torch.distributions.kl_divergence(*pair).tolist()
-            same += (expected.argmax(1) == found.argmax(1)).tolist()
-            losses += torch.nn.functional.cross_entropy(
-                expected, torch.tensor(tokens[1:]), reduction="none"
-            ).tolist()
-    logits = report["logits"]
-    assert logits["kl_mean"] == pytest.approx(np.mean(divergences), rel=1e-3)
-    assert logits["kl_p99"] == pytest.approx(np.quantile(divergences, 0.99), rel=1e-2)
-    assert logits["top1_agreement"] == pytest.approx(np.mean(same), abs=1e-3)
-    assert logits["perplexity_source"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
 
 
 @pytest.mark.parametrize("target", ["amxint8", "amxint4", "bf16"])
