@@ -37,7 +37,7 @@ def peer_flags(binary: Path) -> list[str]:
 def peer_rates(binary: Path, gguf: Path, flags: str, threads: int, depth: int) -> Rates:
     common = [binary, "-m", gguf, "-t", threads, "-o", "json", *flags.split()]
     if not depth:
-        prefill, decode = run_json(*common, "-r", 2, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS)
+        prefill, decode = run_json(*common, "-r", 1, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS)
         return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
     test = ["-n", NEW_TOKENS, "-d", depth]
     if "--n-depth" not in peer_help(binary):
@@ -84,7 +84,7 @@ def served_rates(pack: Path, threads: int, depth: int) -> Rates:
 @click.option("--peer", "peers", type=(str, EXISTING), multiple=True, metavar="NAME LLAMA_BENCH")
 @click.option("--depth", default=0, help="Measure decode alone, after this many tokens.")
 @click.option("--threads", default=2)
-@click.option("--rounds", default=3)
+@click.option("--rounds", default=5)
 def main(
     pairs: list[tuple[Path, Path]],
     peers: list[tuple[str, Path]],

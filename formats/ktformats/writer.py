@@ -12,7 +12,15 @@ import numpy as np
 
 from ktformats.container import plan_header
 from ktformats.errors import InputError
-from ktformats.manifest import MANIFEST_FILE, PROBE_FILE, Description, Manifest, TensorEntry, checksum, is_pack
+from ktformats.manifest import (
+    MANIFEST_FILE,
+    PROBE_FILE,
+    Description,
+    Manifest,
+    TensorEntry,
+    checksum,
+    is_pack,
+)
 from ktformats.reader import Pack, map_file, view
 from ktformats.storage import PANEL_OUTPUTS, Storage
 

@@ -26,11 +26,13 @@ struct Tile {
 
 class Attention {
  public:
-  Attention(Machine& machine, TensorPtr q, std::shared_ptr<KvCache> cache, float scale,
-            TensorPtr out)
+  Attention(Machine& machine, TensorPtr q, TensorPtr k, TensorPtr v, std::shared_ptr<KvCache> cache,
+            float scale, TensorPtr out)
       : machine_(machine),
         kernels_(machine.kernels),
         q_(q),
+        k_(k),
+        v_(v),
         out_(out),
         cache_(cache),
         scale_(scale),
@@ -48,7 +50,21 @@ class Attention {
 
   void run(const Batch& batch) {
     plan(batch);
-    machine_.pool.run(int(tiles_.size()), [&](int i, int worker) { attend(tiles_[i], worker); });
+    // Where one tile has all of a head's new tokens, it stores them, into lines that it then reads.
+    const bool own_stores = tiles_.size() == cache_->heads * batch.spans.size() && split_.empty();
+    for_rows(machine_.pool, own_stores ? 0 : int(batch.tokens.size()), [&](int row, int worker) {
+      for (int head = 0; head < cache_->heads; ++head) {
+        store(row, batch.pages[row], batch.positions[row], head, worker);
+      }
+    });
+    machine_.pool.run(int(tiles_.size()), [this, own_stores](int i, int worker) {
+      const Tile& tile = tiles_[i];
+      for (int at = 0; own_stores && at < tile.tokens; ++at) {
+        const int position = tile.position + at;
+        store(tile.row + at, tile.span->pages[position / kPageTokens], position, tile.head, worker);
+      }
+      attend(tile, worker);
+    });
     machine_.pool.run(int(split_.size()), [&](int i, int) { merge_parked(split_[i]); });
   }
 
@@ -60,6 +76,12 @@ class Attention {
   int visible(const Tile& tile, int row) const { return tile.position + row / group_ + 1; }
   size_t column(const Tile& tile, int row) const {
     return size_t(tile.head * group_ + row % group_) * cache_->head_dim;
+  }
+
+  void store(int row, int page, int position, int head, int worker) const {
+    const int at = head * cache_->head_dim;
+    cache_->store(kernels_, page, position % kPageTokens, head, k_->row(row) + at,
+                  v_->row(row) + at, machine_.scratch<float>(Machine::kOwn, worker));
   }
 
   void plan(const Batch& batch) {
@@ -200,7 +222,7 @@ class Attention {
 
   Machine& machine_;
   const Kernels& kernels_;
-  const TensorPtr q_, out_;
+  const TensorPtr q_, k_, v_, out_;
   const std::shared_ptr<KvCache> cache_;
   const float scale_;
   const int dim_, group_, tile_tokens_;
@@ -219,20 +241,11 @@ void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
   for (const auto& tensor : {q, out}) program.expect(tensor, q->width, Extent::kTokens);
   for (const auto& tensor : {k, v}) program.expect(tensor, kv_width, Extent::kTokens);
   Machine& machine = program.machine();
-  const auto op = std::make_shared<Attention>(machine, q, cache, scale, out);
+  const auto op = std::make_shared<Attention>(machine, q, k, v, cache, scale, out);
 
   program.add_check([=](const Batch& batch) {
     require(batch.last_page < cache->pages, "a page is beyond the KV cache");
   });
-  program.add_rows(
-      "store", Extent::kTokens, [=, &machine](const Batch& batch, int row, int worker) {
-        for (int head = 0; head < cache->heads; ++head) {
-          const int at = head * cache->head_dim;
-          cache->store(machine.kernels, batch.pages[row], batch.positions[row] % kPageTokens, head,
-                       k->row(row) + at, v->row(row) + at,
-                       machine.scratch<float>(Machine::kOwn, worker));
-        }
-      });
   program.add("attention", [op](const Batch& batch) { op->run(batch); });
 }
 

@@ -44,6 +44,7 @@ class Experts {
     for (int e : active_) tasks_.add({e, 0, gate_.panels, starts_[e], starts_[e + 1] - starts_[e]});
     tasks_.deal(machine_.pool);
     tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
+      inputs_.prefetch(task.row, task.rows + (next.row > task.row ? next.rows : 0));
       const size_t width = task.panels * kPanelOutputs;
       float* gated = machine_.scratch<float>(Machine::kOwn, worker);
       float* lifted = gated + task.rows * width;
@@ -69,6 +70,7 @@ class Experts {
     tasks_.add({0, 0, down_.panels, 0, tokens_});
     tasks_.deal(machine_.pool, std::max(1, int(active_.size()) / top_k_));
     tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
+      hidden_rows_.prefetch(0, int(slots_.size()));
       float* columns = out_->row(0) + task.panel * kPanelOutputs;
       for (int token = task.row; token < task.row + task.rows; ++token) {
         std::fill_n(columns + token * out_->stride, task.panels * kPanelOutputs, 0.0f);

@@ -22,6 +22,7 @@ void linear(Program& program, const std::string& name, TensorPtr x, std::vector<
     }
     tasks.deal(machine.pool);
     tasks.run(machine.pool, [&](const Task& task, const Task& next, int worker) {
+      prepared.prefetch(task.row, task.rows);
       const Tensor& out = *outs[task.matrix];
       multiply(machine, matrices[task.matrix], 0, task,
                prepared.get(task.matrix, task.row, task.rows),

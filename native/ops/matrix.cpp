@@ -126,6 +126,15 @@ void PreparedRows::put(const float* x, std::span<const int32_t> slots, const flo
   }
 }
 
+void PreparedRows::prefetch(int first_slot, int rows) const {
+  for (const Form& form : forms_) {
+    __builtin_prefetch(scales(form) + first_slot);
+    __builtin_prefetch(sums(form) + first_slot);
+    const size_t bytes = std::min<size_t>(rows * form.stride, 8 << 10);
+    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(row(form, first_slot) + at);
+  }
+}
+
 Input PreparedRows::get(int matrix, int first_slot, int rows) const {
   const Form& form = forms_[form_of_[matrix]];
   return {row(form, first_slot), form.stride, rows, scales(form) + first_slot,

@@ -37,6 +37,9 @@ class PreparedRows {
   // Prepares x once, and puts it in each of `slots`, weighted by weights[slot] if given.
   void put(const float* x, std::span<const int32_t> slots, const float* weights, int worker) const;
   Input get(int matrix, int first_slot, int rows) const;
+  // Asks at once for the first of some slots. Another core wrote them, and a kernel that waited
+  // for line after line would leave memory idle.
+  void prefetch(int first_slot, int rows) const;
 
  private:
   struct Form {

@@ -44,7 +44,9 @@ def test_a_hub_id_that_cannot_be_fetched(refused, monkeypatch):
         raise ConnectionError("No route to the hub.\nA long explanation")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    refused(["ktconvert", "models/typo", "--to", "amxint8"], "models/typo is not a folder", "No route")
+    refused(
+        ["ktconvert", "models/typo", "--to", "amxint8"], "models/typo is not a folder", "No route"
+    )
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])

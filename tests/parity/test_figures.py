@@ -4,12 +4,12 @@ import json
 
 import numpy as np
 import pytest
-import tiny_models
 import torch
 import transformers
 
 import ktconvert
 import ktrt
+import tiny_models
 from ktconvert import texts
 from ktconvert.sources import open_source
 
@@ -19,7 +19,9 @@ def assert_agrees(pack, source):
     reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     divergences, same, losses = [], [], []
     with ktrt.load(pack) as model:
-        for tokens in texts.load_sequences(texts.PARITY, open_source(str(source)), report["tokens"]):
+        for tokens in texts.load_sequences(
+            texts.PARITY, open_source(str(source)), report["tokens"]
+        ):
             expected = torch.tensor(tiny_models.logits(reference, tokens)[:-1]).double()
             found = torch.tensor(model.logits(tokens)[:-1]).double()
             pair = (torch.distributions.Categorical(logits=x) for x in (expected, found))
