@@ -1,5 +1,6 @@
 """Finds a source on disk, downloading it if it is a Hugging Face id."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,12 @@ def is_hub_id(source: str) -> bool:
 
 
 def source_name(source: str) -> str:
-    return source if is_hub_id(source) else Path(source).absolute().name
+    if is_hub_id(source):
+        return source
+    folder = Path(os.path.abspath(source))
+    # In the hub's cache a model's folder is named by its commit.
+    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/[0-9a-f]{40}$", folder.as_posix())
+    return "/".join(cached.groups()) if cached else folder.name
 
 
 def locate(source: str) -> Location:

@@ -158,9 +158,19 @@ def test_bench_reports_rates_limits_and_a_profile(command, pack):
 
 
 def test_a_program_may_end_in_the_middle_of_a_reply(pack):
-    script = "import sys, ktrt; reply = ktrt.load(sys.argv[1]).generate('a', ignore_eos=True); next(reply)"
+    script = (
+        "import sys, ktrt;"
+        "reply = ktrt.load(sys.argv[1]).generate('a', ignore_eos=True); next(reply)"
+    )
     done = subprocess.run([sys.executable, "-c", script, pack], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_folder_of_the_hub_cache_keeps_its_models_name(command, source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "models--owner--tiny-1b/snapshots" / ("ab" * 20))
+    assert command("ktconvert", folder, "--to", "bf16", "--parity", "off").out == "tiny-1b-bf16\n"
+    with ktrt.load(tmp_path / "tiny-1b-bf16") as model:
+        assert model.name == "owner/tiny-1b"
 
 
 def test_too_many_threads_get_a_notice(command, pack):
