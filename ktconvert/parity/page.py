@@ -177,7 +177,8 @@ def _heat_map(layers: Sequence[Record]) -> Record:
 
     # Only sound cells set the scale, so that a fault does not wash out the rest.
     sound = errors[(shares > 0) & (shares <= 1)]
-    low, high = (float(sound.min()), float(sound.max())) if sound.size else (0.01, 0.1)
+    # Nor may a few unusually exact ones.
+    low, high = np.quantile(sound, [0.05, 1]).tolist() if sound.size else (0.01, 0.1)
     high = max(high, 1.1 * low)
     level = np.log(np.nan_to_num(errors).clip(low, high) / low) / math.log(high / low)
     pixels = np.rint(level * (SHADES - 1)).astype(np.uint8)

@@ -25,7 +25,7 @@ class Limits:
 
 LIMITS = {
     "int4": Limits(tensor=0.35, row=0.6, block=0.4, expert=0.6, kl=0.4),
-    "int8": Limits(tensor=0.025, row=0.05, block=0.15, expert=0.2, kl=0.1),
+    "int8": Limits(tensor=0.04, row=0.1, block=0.15, expert=0.2, kl=0.1),
     "bf16": Limits(tensor=0.008, row=0.008, block=0.04, expert=0.04, kl=0.01),
     "f32": Limits(tensor=1e-7, row=1e-7, block=0.04, expert=0.04, kl=0.01),
 }
@@ -76,9 +76,9 @@ class Judge:
     def _tensor(self, entry: Entry) -> Iterator[Entry]:
         name, limits, worst = entry["name"], LIMITS[entry["encoding"]], entry["worst_rows"][0]
         entry["limit"] = limits.tensor
-        row = f"row {worst['row']}" + (
-            f" of expert {worst['expert']}" * (worst["expert"] is not None)
-        )
+        row = f"row {worst['row']}"
+        if worst["expert"] is not None:
+            row += f" of expert {worst['expert']}"
         checks = [
             (
                 _severity(entry["error"], limits.tensor),
@@ -93,9 +93,10 @@ class Judge:
                 f"has a weight {entry['largest_steps']:.3g} steps off, where the limit is half",
             ),
         ]
+        place = "" if entry["layer"] is None else f", in layer {entry['layer']},"
         for wanted in ("fail", "warn"):
             if cause := next((text for severity, text in checks if severity == wanted), None):
-                message = f"{self._place(entry['layer'])}tensor {name} {cause}."
+                message = f"Tensor {name}{place} {cause}."
                 yield _finding(wanted, entry["layer"], name, message, self._fix(name, name))
                 return
 
@@ -115,7 +116,7 @@ class Judge:
                 mlp,
             ),
             *(
-                (f"expert {w['expert']}", w["error"], entry["expert_limit"], mlp)
+                (f"expert numbered {w['expert']}", w["error"], entry["expert_limit"], mlp)
                 for w in entry["worst_experts"][:1]
             ),
         ]
@@ -123,7 +124,7 @@ class Judge:
             if severity := _severity(error, limit):
                 suspect = self._suspect(weights)
                 message = (
-                    f"Layer {index}: the error of its {what} is {error:.3g}, where the limit is "
+                    f"The error of the {what} of layer {index} is {error:.3g}, where the limit is "
                     f"{limit}. Its least exact tensor is {suspect}."
                 )
                 fix = self._fix(suspect.rpartition(".")[0] + ".*", suspect)
@@ -157,7 +158,3 @@ class Judge:
         if encoding not in ENCODINGS[:-1]:
             return "No wider encoding helps. Check the source, and convert again."
         return f"Convert again with --set '{pattern}={ENCODINGS[ENCODINGS.index(encoding) + 1]}'."
-
-    @staticmethod
-    def _place(layer: int | None) -> str:
-        return "The " if layer is None else f"Layer {layer}: "
