@@ -56,13 +56,14 @@ def test_the_openai_client_gets_answers_from_granite(granite):
                 **options,
             )
 
-        reply = chat("What is the capital of France?")
+        question = "What is the capital of France? Answer in one word."
+        reply = chat(question)
         assert "Paris" in reply.choices[0].message.content
         assert reply.choices[0].finish_reason == "stop"
         expected = transformers.AutoTokenizer.from_pretrained(
             tiny_models.GRANITE
         ).apply_chat_template(
-            [{"role": "user", "content": "What is the capital of France?"}],
+            [{"role": "user", "content": question}],
             add_generation_prompt=True,
         )
         assert reply.usage.prompt_tokens == len(expected["input_ids"])

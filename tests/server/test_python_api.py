@@ -7,9 +7,15 @@ from dataclasses import replace
 import pytest
 
 from ktformats.errors import CheckError, InputError
-from server.scripted_engine import DEFAULTS, REPLY, scripted_model
+from server.scripted_engine import DEFAULTS, REPLY, ScriptedEngine, scripted_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def engine():
+    """Not the shared one: a model closes its engine when it is dropped."""
+    return ScriptedEngine()
 
 
 @pytest.fixture
