@@ -40,17 +40,17 @@ def test_serve_prints_one_line_and_stops_on_interrupt():
             process.kill()
 
 
-def test_a_port_in_use(engine, port):
+def test_a_port_in_use(port):
     with pytest.raises(InputError, match=f"port {port}.*--port"):
-        serve(scripted_model(engine), "127.0.0.1", port)
+        serve(scripted_model(ScriptedEngine()), "127.0.0.1", port)
 
 
 @pytest.mark.parametrize(
     ("host", "number", "fix"), [("not..a..name", 0, "--host"), ("127.0.0.1", 70000, "--port")]
 )
-def test_a_bad_address(engine, host, number, fix):
+def test_a_bad_address(host, number, fix):
     with pytest.raises(InputError, match=fix):
-        serve(scripted_model(engine), host, number)
+        serve(scripted_model(ScriptedEngine()), host, number)
 
 
 def test_only_an_exposed_address_is_warned_about():
