@@ -11,7 +11,7 @@ import pytest
 from ktformats.errors import InputError
 from ktrt.server import serve
 from ktrt.server.listener import announcement
-from server.scripted_engine import NAME, PATIENCE, scripted_model
+from server.scripted_engine import NAME, PATIENCE, ScriptedEngine, scripted_model
 
 SERVE = """
 from ktrt.server import serve
