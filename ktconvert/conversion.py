@@ -123,8 +123,8 @@ def _pack_weights(
         for file, weights in weights_by_file(model).items():
             plain = [w for w in weights if not (calibrator and calibrator.covers(w))]
             workers.run(packer.pack, pieces(plain))
-            if calibrator:
-                calibrator.pass_head() if file == OUTER_FILE else calibrator.pass_layer(
-                    layers[file]
-                )
+            if calibrator and file == OUTER_FILE:
+                calibrator.pass_head()
+            elif calibrator:
+                calibrator.pass_layer(layers[file])
             writer.finish_file(file)

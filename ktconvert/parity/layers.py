@@ -13,7 +13,7 @@ from ktformats.reader import Pack
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.isolated import Result, on, run_isolated
 from ktrt.backends.native.recorder import NativeOps, Rows
-from ktrt.backends.reference import ReferenceOps
+from ktrt.backends.reference import ReferenceOps, routing_margins
 from ktrt.models.decoder import Layer
 from ktrt.ops import Gated, Routing
 
@@ -107,7 +107,7 @@ class Walk:
         self, x: Tensor, weights: Gated, routing: Routing[Tensor]
     ) -> list[float]:
         """Each gets the tokens that came closest to choosing it, whether or not any did."""
-        margins = routing.scores - routing.scores.gather(1, routing.chosen).amin(1, keepdim=True)
+        margins = routing_margins(routing)
         inputs = x[margins.T.topk(min(_DRIVING_TOKENS, len(x))).indices]  # [experts, tokens, width]
         count, tokens, _ = inputs.shape
 

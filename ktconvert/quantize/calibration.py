@@ -12,7 +12,7 @@ from ktconvert.packer import Packer, pieces
 from ktconvert.quantize.encode import ErrorModel
 from ktconvert.quantize.hessian import error_model, second_moments, shrink
 from ktconvert.workers import Workers
-from ktrt.backends.reference import ReferenceOps
+from ktrt.backends.reference import ReferenceOps, routing_margins
 from ktrt.models.decoder import Layer
 from ktrt.ops import Gated, Routing, Weight
 
@@ -55,14 +55,13 @@ class Calibration(ReferenceOps):
             return super().experts(x, weights, routing)
         if routing is None:
             gate, up = self.linear(x, weights.gate, weights.up)
-            return self.linear(torch.nn.functional.silu(gate, inplace=True).mul_(up), weights.down)[
-                0
-            ]
+            gated = torch.nn.functional.silu(gate, inplace=True).mul_(up)
+            return self.linear(gated, weights.down)[0]
 
         gate_up = [weight for weight in weights[:2] if self.covers(weight)]
         pooled = shrink(*second_moments(x, torch.ones(len(x))))
         shared = self._error_model(pooled, gate_up[0]) if gate_up else None
-        margins = routing.scores - routing.scores.gather(1, routing.chosen).amin(1, keepdim=True)
+        margins = routing_margins(routing)
         near_share = _NEAR_MISS_SHARE * routing.weights.amin(1)
 
         def calibrate(expert: int) -> tuple[Tensor, Tensor]:

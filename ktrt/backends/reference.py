@@ -39,6 +39,11 @@ def product(x: Tensor, matrix: Tensor) -> Tensor:
     return _onednn_linear(pad_rows(x), matrix.contiguous(), None, "none", [], "")[: len(x)]
 
 
+def routing_margins(routing: Routing[Tensor]) -> Tensor:
+    """[tokens, experts]: how far each score is above the lowest that its token chose."""
+    return routing.scores - routing.scores.gather(1, routing.chosen).amin(1, keepdim=True)
+
+
 class ReferenceOps:
     """`spread` is a `map` that may run independent pieces of an operation on several threads."""
 

@@ -39,8 +39,9 @@ class Device:
         self.seats: Sequence[Cpu] = topology.seats(threads or topology.default_threads)
         self.nodes = sorted({seat.node for seat in self.seats})
         # On part of a single node, the system knows better which cores are free.
-        self._pinned = len(self.nodes) > 1 or self.threads >= topology.default_threads
-        self._pinned &= len(self.nodes) > 1 or topology.quota >= len(topology.cpus)
+        has_every_core = self.threads >= topology.default_threads
+        unlimited = topology.quota >= len(topology.cpus)
+        self._pinned = len(self.nodes) > 1 or (has_every_core and unlimited)
         self.machine = _native.Machine(
             self.kernels,
             [(self.nodes.index(s.node), s.number if self._pinned else -1) for s in self.seats],
