@@ -8,7 +8,8 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from ktrt.api.options import Conversation, Options
-from ktrt.api.pipeline import Pipeline, Prompt
+from ktrt.api.pipeline import Pipeline
+from ktrt.api.prompts import Prompt
 from ktrt.chat import ChatTemplate, Content, Tokenizer
 from ktrt.engine.request import Sampling
 

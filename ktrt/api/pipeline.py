@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
@@ -12,39 +10,24 @@ from typing import TYPE_CHECKING
 from ktformats.errors import CheckError, InputError
 from ktrt.api.budget import ReasoningBudget
 from ktrt.api.generation import Generation
-from ktrt.api.images import open_images, place_images, with_secret_token
-from ktrt.api.options import Conversation, Options, ToolUse
+from ktrt.api.options import Conversation, Options
+from ktrt.api.prompts import Prompt, PromptBuilder, offered_tools
 from ktrt.chat import (
     ChatTemplate,
     Detokenizer,
     Part,
     Tokenizer,
-    Tool,
     message_boundaries,
-    normalize_messages,
 )
 from ktrt.chat.grammar import Grammars
-from ktrt.chat.image_files import ImageFile
-from ktrt.chat.replay import Message, shown_images
 from ktrt.chat.syntax import THINK_CLOSE
-from ktrt.engine.request import Constraint, Event, Image, Request, Sampling
+from ktrt.engine.request import Constraint, Event, Request, Sampling
 
 if TYPE_CHECKING:
     from ktrt.engine.engine import Engine
 
-MAX_CHARACTERS = 10_000_000  # Tokenizing takes hundreds of bytes for each.
 
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: Sequence[int]
-    text: str = ""  # As the template rendered `conversation`.
-    conversation: Conversation | None = None
-    images: Sequence[Image] = ()
-    files: Sequence[ImageFile] = ()  # Of those images. Each needs a `check` before it is submitted.
-
-
-class Pipeline:
+class Pipeline(PromptBuilder):
     """Builds prompts and generations, which may be slow, and submits them, which is quick."""
 
     def __init__(
@@ -55,33 +38,11 @@ class Pipeline:
         sampling: Sampling,
         stop_tokens: frozenset[int],
     ) -> None:
+        super().__init__(tokenizer, template, engine.image_format, engine.max_model_len)
         self.engine = engine
-        self.tokenizer = tokenizer
-        self._chat_tokenizer = tokenizer
-        if engine.image_format and template:
-            token = engine.image_format.token
-            self._chat_tokenizer, template = with_secret_token(token, tokenizer, template)
-        self.template = template
         self._sampling = sampling
         self._stop_tokens = stop_tokens
         self._grammars = Grammars(tokenizer, engine.runner.vocab_size, stop_tokens)
-
-    def text_prompt(self, given: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
-        if isinstance(given, str):
-            return Prompt(_encode(self.tokenizer, given, add_special_tokens))
-        return Prompt(given)
-
-    def chat_prompt(self, conversation: Conversation, add_special_tokens: bool = False) -> Prompt:
-        """The template writes its own special tokens."""
-        template, wanted = self._chat_template(), self.engine.image_format
-        messages = normalize_messages(conversation.messages)
-        files = open_images(wanted, shown_images(messages))
-        text = _render(template, messages, conversation)
-        token_ids = _encode(self._chat_tokenizer, text, add_special_tokens)
-        if wanted is None or not files:
-            return Prompt(token_ids, text, conversation)
-        token_ids, images = place_images(wanted, token_ids, files)
-        return Prompt(token_ids, text, conversation, images, files)
 
     def prepare(
         self, prompts: Sequence[Prompt], options: Options, on_event: Callable[[int, Event], None]
@@ -119,14 +80,6 @@ class Pipeline:
         if not all(0 <= token < size for token in token_ids):
             raise InputError(f"{field} must hold token ids from 0 to {size - 1}.", field)
 
-    def _chat_template(self) -> ChatTemplate:
-        if self.template is None:
-            raise InputError(
-                "This model has no chat template. Send a text prompt instead of messages.",
-                "messages",
-            )
-        return self.template
-
     def _generation(
         self, prompt: Prompt, options: Options, draw: int, on_event: Callable[[Event], None]
     ) -> Generation:
@@ -161,7 +114,7 @@ class Pipeline:
         if not conversation.separated:
             return Generation(request, Detokenizer(self.tokenizer, context), options.stop)
         dialect = self._chat_template().dialect
-        tools = _offered(conversation.tool_use)
+        tools = offered_tools(conversation.tool_use)
         new_detokenizer = partial(Detokenizer, self.tokenizer, context, dialect.markers)
         new_reader = partial(dialect.reader, text, tools, bool(tools))
         if dialect.reasons and conversation.reasoning_budget:
@@ -182,7 +135,7 @@ class Pipeline:
 
     def _constraint(self, conversation: Conversation, prompt: str) -> Constraint | None:
         use = conversation.tool_use
-        tools = [tool for tool in _offered(use) if use.only in (None, tool.name)]
+        tools = [tool for tool in offered_tools(use) if use.only in (None, tool.name)]
         forced = use.choice == "required"
         if forced and not tools:
             raise InputError("tool_choice asks for a tool that is not in tools.", "tool_choice")
@@ -201,35 +154,3 @@ class Pipeline:
             forced=forced,
             single=not use.parallel or use.only is not None,
         )
-
-
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(
-            f"The prompt is too long: over {MAX_CHARACTERS:,} characters. Shorten it.", "prompt"
-        )
-    return tokenizer.encode(text, add_special_tokens)
-
-
-def _render(template: ChatTemplate, messages: Sequence[Message], conversation: Conversation) -> str:
-    tools = _offered(conversation.tool_use)
-    if conversation.ending != "open":
-        new_turn = conversation.ending == "turn"
-        text = template.render(messages, tools, conversation.variables, new_turn)
-        if conversation.skip_reasoning and template.dialect.reasoning_after(text) == "open":
-            text += f"\n{THINK_CLOSE}\n\n"
-        return text
-    # A mark shows where the last message's text ends, whatever the template does to it.
-    mark = uuid.uuid4().hex
-    content = messages[-1]["content"]
-    marked = {**messages[-1], "content": content + (mark if isinstance(content, str) else [mark])}
-    closed = template.render([*messages[:-1], marked], tools, conversation.variables, False)
-    text, found, _ = closed.partition(mark)
-    if not found:
-        raise InputError("The chat template cannot continue this last message.", "messages")
-    return text
-
-
-def _offered(use: ToolUse) -> Sequence[Tool]:
-    """A model that is shown tools would write calls even when none may be made."""
-    return () if use.choice == "none" else use.tools

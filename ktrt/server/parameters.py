@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from ktformats.errors import InputError
 from ktrt.api.options import Options
-from ktrt.api.pipeline import Pipeline, Prompt
+from ktrt.api.pipeline import Pipeline
+from ktrt.api.prompts import Prompt
 from ktrt.server.reply import Exchange, Reply
 
 _T = TypeVar("_T")

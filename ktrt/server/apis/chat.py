@@ -8,7 +8,8 @@ from pydantic import Field
 
 from ktformats.errors import InputError
 from ktrt.api.options import Conversation, Options
-from ktrt.api.pipeline import Pipeline, Prompt
+from ktrt.api.pipeline import Pipeline
+from ktrt.api.prompts import Prompt
 from ktrt.chat import CallStart, Content, Part, Reasoning
 from ktrt.engine.request import Token
 from ktrt.server.apis.choices import (

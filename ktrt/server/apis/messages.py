@@ -9,7 +9,8 @@ from pydantic import Field
 
 from ktformats.errors import InputError
 from ktrt.api.options import Conversation, Options, ToolUse
-from ktrt.api.pipeline import Pipeline, Prompt
+from ktrt.api.pipeline import Pipeline
+from ktrt.api.prompts import Prompt
 from ktrt.chat import ImagePart, Part
 from ktrt.server.apis.conversations import (
     Effort,
@@ -98,7 +99,8 @@ class CountParameters(Parameters):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def answer(self, pipeline: Pipeline) -> dict[str, Any]:
-        return {"input_tokens": len(pipeline.chat_prompt(self._conversation()).token_ids)}
+        prompt = pipeline.chat_prompt(self._conversation(), any_length=True)
+        return {"input_tokens": len(prompt.token_ids)}
 
     def own_names(self) -> Mapping[str, str]:
         return {

@@ -10,7 +10,8 @@ from pydantic import Field
 
 from ktformats.errors import InputError
 from ktrt.api.options import Conversation, Options, ToolUse
-from ktrt.api.pipeline import Pipeline, Prompt
+from ktrt.api.pipeline import Pipeline
+from ktrt.api.prompts import Prompt
 from ktrt.chat import ImagePart
 from ktrt.server.apis.choices import OPENAI_ADVISORY
 from ktrt.server.apis.conversations import (
