@@ -20,7 +20,9 @@ def convert(
     config: str | os.PathLike[str] | None = None,
     mmproj: str | os.PathLike[str] | None = None,
     mtp: bool = True,
+    revision: str | None = None,
     allow_high_perplexity: bool = False,
+    allow_zeros: bool = False,
     threads: int | None = None,
     max_memory: int | str | None = None,
     cluster: str | None = None,
@@ -33,6 +35,7 @@ def convert(
     """
     from ktconvert import archives  # These come late, so that `--help` starts at once.
     from ktconvert.conversion import Options, run_conversion
+    from ktconvert.sources.locate import with_revision
     from ktrt.console import parse_size
 
     output = None if output is None else Path(output)
@@ -45,6 +48,7 @@ def convert(
         parity=parity,
         overrides=overrides,
         allow_high_perplexity=allow_high_perplexity,
+        allow_zeros=allow_zeros,
         requantize=requantize,
         numa_nodes=numa_nodes,
         config=None if config is None else Path(config),
@@ -55,4 +59,4 @@ def convert(
         cluster=cluster,
         force=force,
     )
-    return run_conversion(os.fspath(source), options)
+    return run_conversion(with_revision(os.fspath(source), revision), options)

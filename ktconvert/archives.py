@@ -1,6 +1,7 @@
 """A pack as one file: a zstandard stream around a tar of its files, the manifest first."""
 
 import contextlib
+import os
 import shutil
 import tarfile
 from collections.abc import Iterator
@@ -12,11 +13,12 @@ import zstandard
 from ktconvert.targets import AUTO, parse_target
 from ktconvert.verification import check_alone, check_sums
 from ktformats.container import MAX_HEADER_BYTES, PAGE_BYTES
+from ktformats.destination import check_destination, publish_pack
 from ktformats.errors import CheckError, InputError
-from ktformats.files import MAX_TEXT_BYTES, parse_object
-from ktformats.manifest import MANIFEST_FILE, REPORT_FILE, REPORT_PAGE_FILE, Manifest
+from ktformats.files import MAX_TEXT_BYTES, parse_object, sync
+from ktformats.manifest import MANIFEST_FILE, REPORT_FILES, Manifest
 from ktformats.reader import Pack
-from ktformats.staging import Staging, check_destination, require_room
+from ktformats.staging import Staging, require_room
 from ktrt.backends.native.device import Device, usable_threads
 from ktrt.console import progress, size_text
 
@@ -35,9 +37,7 @@ def is_archive(path: Path) -> bool:
 def write(folder: Path, output: Path | None, threads: int | None, replace: bool) -> Path:
     pack, threads = Pack(folder), usable_threads(threads)
     output = output or Path(folder.resolve().name + SUFFIX)
-    if output.exists() and not (replace and is_archive(output)):
-        fix = "Pass --force to replace it" if is_archive(output) else "Choose another place with -o"
-        raise InputError(f"{output} exists. {fix}.")
+    _check_output(output, replace)
     check_sums(pack, threads)
     names = [name for name in _size_limits(pack.manifest) if (folder / name).exists()]
     total = sum((folder / name).stat().st_size for name in names)
@@ -56,8 +56,32 @@ def write(folder: Path, output: Path | None, threads: int | None, replace: bool)
                 with (folder / name).open("rb") as file:
                     tar.addfile(member, file)
                 advance(member.size)
-        partial.replace(output)
+        sync(partial)
+        _check_output(output, replace)
+        partial.replace(staging.destination)
+        sync(staging.destination.parent)
     return output
+
+
+def _check_output(output: Path, replace: bool) -> None:
+    if not os.path.lexists(output):
+        return
+    if not _is_our_own(output):
+        raise InputError(
+            f"{output} exists, and `ktconvert archive` did not write it. "
+            "Choose another place with -o."
+        )
+    if not replace:
+        raise InputError(f"{output} exists. Pass --force to replace it.")
+
+
+def _is_our_own(path: Path) -> bool:
+    """A tar that somebody made of a pack may hold more than the pack, and has its files' times."""
+    if path.is_file():
+        with contextlib.suppress(InputError), _opened(path) as tar:
+            _read_manifest(tar, first := tar.next(), path)
+            return first is not None and first.mtime == 0
+    return False
 
 
 def unpack(
@@ -68,18 +92,14 @@ def unpack(
         path.name.removesuffix(SUFFIX) + "-pack" * (not path.name.endswith(SUFFIX))
     )
     with _opened(path) as tar:
-        first = tar.next()
-        if not (first and first.isreg() and first.name == MANIFEST_FILE):
-            raise _damaged(path, f"it does not start with a pack's {MANIFEST_FILE}")
-        content = _content(tar, first, path, MAX_TEXT_BYTES).read()
-        manifest = Manifest.parse(parse_object(content, path), path)
+        content, manifest = _read_manifest(tar, tar.next(), path)
         held = manifest.description.target
         if target and parse_target(target) not in (held, AUTO):
             raise InputError(f"{path} holds a pack made with --to {held}. Use --to auto.")
         nbytes = sum(entry.storage.nbytes for entry in manifest.tensors.values())
         if dry_run:
             return f"Pack     {output} ({held}, {size_text(nbytes)})"
-        check_destination(output, replace)
+        check_destination(output, replace, manifest.file_names)
         with Staging(output) as staging, progress("Unpacking", nbytes) as advance:
             staging.clear()
             require_room(output, nbytes)
@@ -101,13 +121,22 @@ def unpack(
             except (CheckError, InputError) as error:
                 cause = str(error).replace(f"{folder}/", "").replace(str(folder), "the pack")
                 raise CheckError(f"{path} does not unpack to a sound pack: {cause}") from None
-            staging.publish(folder, replace)
+            publish_pack(staging, folder, replace)
     return str(output)
+
+
+def _read_manifest(
+    tar: tarfile.TarFile, first: tarfile.TarInfo | None, path: Path
+) -> tuple[bytes, Manifest]:
+    if not (first and first.isreg() and first.name == MANIFEST_FILE):
+        raise _damaged(path, f"it does not start with a pack's {MANIFEST_FILE}")
+    content = _content(tar, first, path, MAX_TEXT_BYTES).read()
+    return content, Manifest.parse(parse_object(content, path), path)
 
 
 def _size_limits(manifest: Manifest) -> dict[str, int]:
     """For each file that the pack may have, in the archive's order."""
-    small = [MANIFEST_FILE, *manifest.files, REPORT_FILE, REPORT_PAGE_FILE]
+    small = [MANIFEST_FILE, *manifest.files, *REPORT_FILES]
     limits = dict.fromkeys(small, MAX_TEXT_BYTES)
     for entry in manifest.tensors.values():
         padding = len(entry.storage.parts) * PAGE_BYTES

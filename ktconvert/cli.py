@@ -28,6 +28,9 @@ _config = click.option(
     "--config", type=_PATH, help="For a GGUF: the original config and tokenizer."
 )
 _mmproj = click.option("--mmproj", type=_PATH, help="For GLM-OCR's GGUF: its vision tower.")
+_revision = click.option(
+    "--revision", help="For a Hugging Face id: a branch, tag or commit.  [default: main]"
+)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _allow_high_perplexity = click.option(
     "--allow-high-perplexity",
@@ -76,11 +79,13 @@ _allow_high_perplexity = click.option(
     type=click.IntRange(1, 64),
     help=f"For kt-int8 and kt-int4: your --kt-threadpool-count.  [default: {KT_NUMA_NODES}]",
 )
+@_revision
 @_config
 @_mmproj
 @click.option("--no-mtp", is_flag=True, help="Leave out the multi-token-prediction layer.")
 @click.option("--experts-from", metavar="SOURCE", help="Another form of it, for the experts.")
 @_allow_high_perplexity
+@click.option("--allow-zeros", is_flag=True, help="Accept zeros that look like a broken download.")
 @_threads
 @click.option(
     "--max-memory", type=parse_size, metavar="SIZE", help="Such as 16G.  [default: all there is]"
@@ -98,7 +103,9 @@ def convert(
     An archive of a pack is unpacked.
     """
     from ktconvert import archives, conversion
+    from ktconvert.sources.locate import with_revision
 
+    source = with_revision(source, given.pop("revision"))
     if archives.is_archive(Path(source)):
         click.echo(archives.unpack(Path(source), given["output"], target, given["force"], dry_run))
         return
@@ -141,12 +148,14 @@ def export(pack: Path, output: Path | None, threads: int | None, force: bool) ->
 
 @click.command()
 @click.argument("source", metavar="SOURCE|PACK")
+@_revision
 @_as_json
-def inspect(source: str, as_json: bool) -> None:
+def inspect(source: str, revision: str | None, as_json: bool) -> None:
     """Say what a model or a pack holds."""
     from ktconvert import inspection
+    from ktconvert.sources.locate import with_revision
 
-    facts = inspection.inspect(source)
+    facts = inspection.inspect(with_revision(source, revision))
     click.echo(json.dumps(facts, indent=1) if as_json else inspection.describe(facts))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ktconvert import texts
 from ktconvert.packing.cluster import Cluster, Site
-from ktconvert.packing.journal import Journal, digest, file_stamps
+from ktconvert.packing.journal import Journal, repr_digest
 from ktconvert.packing.packer import Packer
 from ktconvert.packing.schedule import pack_weights
 from ktconvert.parity import picture
@@ -25,6 +25,7 @@ from ktconvert.planning.encodings import (
     source_kinds,
 )
 from ktconvert.sources import Source, open_headers, open_source
+from ktconvert.sources.completeness import require_complete
 from ktconvert.sources.locate import is_hub_id, source_name
 from ktconvert.sources.source import DamagedTensorError
 from ktconvert.targets import (
@@ -35,10 +36,19 @@ from ktconvert.targets import (
     parse_numa_nodes,
     parse_target,
 )
+from ktformats.destination import check_destination, publish_pack
 from ktformats.errors import InputError
-from ktformats.manifest import MANIFEST_FILE, PROBE_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Description
+from ktformats.files import stamp
+from ktformats.manifest import (
+    MANIFEST_FILE,
+    PROBE_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    Description,
+    digest,
+)
 from ktformats.reader import Pack, refuse_if_failed
-from ktformats.staging import Staging, check_destination, free_bytes, require_room
+from ktformats.staging import Staging, free_bytes, require_room
 from ktformats.writer import PackWriter
 from ktrt import probe
 from ktrt.backends.native.device import Device, usable_threads
@@ -61,6 +71,7 @@ class Options:
     mtp: bool = True
     experts_from: str | None = None
     allow_high_perplexity: bool = False
+    allow_zeros: bool = False
     threads: int | None = None
     max_memory: int | None = None
     cluster: str | None = None
@@ -73,7 +84,7 @@ class Options:
 
 
 def run_conversion(given: str, options: Options) -> Path:
-    """Raises CheckError after writing a pack whose parity verdict is "fail"."""
+    """Raises CheckError if the parity verdict is "fail". That pack is kept, for its report."""
     started = time.monotonic()
     if (target := parse_target(options.target)) != AUTO:
         check_destination(_output(given, options, target), options.force)
@@ -86,7 +97,6 @@ def run_conversion(given: str, options: Options) -> Path:
         report = conversion.run(cluster)
     notice(f"Wrote {conversion.output} in {duration_text(time.monotonic() - started)}.")
     if report:
-        notice(summary(report))
         refuse_if_failed(report, conversion.output)
     return conversion.output
 
@@ -162,13 +172,16 @@ class Conversion:
     def run(self, cluster: Cluster | None) -> dict[str, Any] | None:
         """Returns the parity report, if one was asked for."""
         identity = self._identity()
-        check_destination(self.output, self._options.force)
+        text_files = [TOKENIZER_FILE, *[TEMPLATE_FILE] * bool(self._source.text.template)]
+        check_destination(self.output, self._options.force, [*self._files, *text_files])
         with Staging(self.output) as staging:
             journal = Journal(staging, identity)
             self.require_room(sum(512 * file.stat().st_blocks for file in journal.pack.glob("*")))
             notice(self.plan_text())
             writer = PackWriter(journal.pack, self._files)
             try:
+                if not journal.checksums:
+                    require_complete(self._source, self._threads, self._options.allow_zeros)
                 writer.allocate()
                 if cluster:
                     cluster.attach(self._site(journal.pack))
@@ -185,7 +198,9 @@ class Conversion:
             if self._identity() != identity:
                 staging.keep = False
                 raise InputError("The source changed while it was being converted. Run this again.")
-            staging.publish(journal.pack, self._options.force)
+            if report:
+                notice(summary(report))
+            publish_pack(staging, journal.pack, self._options.force)
         return report
 
     def _calibration_text(self) -> list[list[int]]:
@@ -206,8 +221,8 @@ class Conversion:
 
     def _identity(self) -> dict[str, str]:
         return {
-            "the source": file_stamps(self._source.files),
-            "the tensors' encodings": digest(self._files),
+            "the source": digest(list(map(stamp, self._source.files))),
+            "the tensors' encodings": repr_digest(self._files),
             "the calibration text": digest(self._calibration),
             "ktconvert's version": importlib.metadata.version("ktrt"),
         }
@@ -253,7 +268,7 @@ class Conversion:
 
             report = measure(source, pack, device, None, self._options.allow_high_perplexity)
             for name, content in report_files(report).items():
-                writer.add_file(name, content, listed=False)
-        manifest = writer.manifest(description, checksums).to_json()
+                writer.add_file(name, content)
+        manifest = writer.manifest(description, checksums, report and report["verdict"]).to_json()
         writer.add_file(MANIFEST_FILE, manifest.encode(), listed=False)
         return report

@@ -6,32 +6,30 @@ from typing import Any
 from ktconvert.sources import open_source
 from ktconvert.sources.agreement import differences
 from ktformats.errors import CheckError, InputError
-from ktformats.manifest import REPORT_FILE
+from ktformats.files import write_whole
+from ktformats.manifest import REPORT_FILES
 from ktformats.reader import Pack
 from ktrt import probe
 from ktrt.backends.native.device import Device, usable_threads
-from ktrt.backends.native.residency import read_ahead
-from ktrt.console import notice, progress
+from ktrt.console import notice
+from ktrt.integrity import check_weights
 from ktrt.models import model_of
 
 
 def check_sums(pack: Pack, threads: int) -> None:
     try:
-        for name in pack.manifest.files:
-            pack.read_file(name)
-        with progress("Checksums", pack.nbytes) as advance:
-            read_ahead(pack, threads, True, advance)
+        pack.verify_small_files()
+        check_weights(pack, threads)
     except InputError as error:  # Here a mismatch is the answer to the question, not bad input.
         raise CheckError(str(error)) from None
 
 
 def check_alone(pack: Pack, device: Device) -> dict[str, Any]:
-    model = model_of(pack)
     check_sums(pack, device.threads)
     return {
         "checksums": len(pack.manifest.tensors) + len(pack.manifest.files),
         "kernels": device.kernels,
-        "probe_share_of_tolerance": probe.replay(device, pack, model, release=True),
+        "probe_share_of_tolerance": probe.replay(device, pack, model_of(pack), release=True),
     }
 
 
@@ -64,19 +62,23 @@ def verify(
         raise InputError(
             f"{given_source} is not the model that {path} was made from: {'; '.join(found)}."
         )
-    if folder and (folder / REPORT_FILE).exists():
-        raise InputError(f"{folder / REPORT_FILE} exists. Remove it, or choose another --report.")
+    if folder and (earlier := _reports_in(folder)):
+        raise InputError(f"{earlier[0]} exists. Remove it, or choose another --report.")
     result = check_alone(pack, device)
     report = measure(source, pack, device, text, allow_high_perplexity)
-    if folder is None and text is None and report["own_source"] and pack.report() is None:
+    unreported = not (pack.manifest.verdict or _reports_in(path))
+    if folder is None and text is None and report["own_source"] and unreported:
         folder = path
     if folder:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for name, content in report_files(report).items():
-                (folder / f"{name}.partial").write_bytes(content)
-                (folder / f"{name}.partial").replace(folder / name)
+                write_whole(folder / name, content)
             notice(f"Wrote the report to {folder}.")
         except OSError as error:  # A read-only pack must not cost the user the result.
             notice(f"The report could not be saved in {folder}: {error.strerror}.")
     return report | {"verified": result}
+
+
+def _reports_in(folder: Path) -> list[Path]:
+    return [folder / name for name in REPORT_FILES if (folder / name).exists()]

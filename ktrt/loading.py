@@ -30,6 +30,7 @@ from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
 from ktrt.engine.states import CacheSize
+from ktrt.integrity import check_weights, was_checked
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.settings import GPU_PREFILL_THRESHOLD, Settings
@@ -88,6 +89,8 @@ def load_model(
     path: Path, settings: Settings, name: str | None = None, chat_template: Path | None = None
 ) -> Model:
     pack = Pack(path)
+    if not settings.skip_checks:
+        pack.verify_small_files()
     description = pack.description
     tokenizer = Tokenizer(pack.read_file(TOKENIZER_FILE).decode(), description.special_tokens)
     template = None
@@ -198,10 +201,9 @@ def _bring_into_memory(pack: Pack, device: Device, settings: Settings) -> None:
     if pack.nbytes > usable_memory():
         if settings.mlock:
             raise InputError(f"{pack.path} is larger than memory. Leave out --mlock.")
-        notice(
-            f"The pack ({size_text(pack.nbytes)}) is larger than memory, so it is paged from disk "
-            "as needed and its checksums are not read. `ktconvert verify` reads them."
-        )
+        notice(f"The pack ({size_text(pack.nbytes)}) is larger than memory, so it is paged in.")
+        if not (settings.skip_checks or was_checked(pack)):
+            check_weights(pack, device.threads)
         return
     with progress("Reading the pack", pack.nbytes) as advance:
         residency.read_ahead(pack, device.threads, not settings.skip_checks, advance)

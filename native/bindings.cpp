@@ -8,6 +8,7 @@
 #include "ops/sampling.h"
 #include "quantize/int4.h"
 #include "runtime/cpu.h"
+#include "runtime/mapping_guard.h"
 
 namespace py = pybind11;
 
@@ -161,6 +162,12 @@ void bind_conversion(py::module_& module) {
 }
 
 void bind_data(py::module_& module) {
+  py::class_<MappingGuard>(module, "MappingGuard")
+      .def(py::init([](const py::array& mapping) {
+             return std::make_unique<MappingGuard>(mapping.data(), mapping.nbytes());
+           }),
+           py::keep_alive<1, 2>())
+      .def_property_readonly("faulted", &MappingGuard::faulted);
   module.attr("PAGE_TOKENS") = kPageTokens;
   py::enum_<Encoding>(module, "Encoding")
       .value("int8", kInt8)

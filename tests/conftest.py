@@ -12,6 +12,7 @@ import ktconvert
 import ktconvert.cli
 import ktrt.cli
 import tiny_models
+from local_hub import serving
 
 # Tests run side by side, on tiny models: threads within torch would only get in each other's way.
 torch.set_num_threads(1)
@@ -100,3 +101,10 @@ def refused(command):
             assert str(word) in outcome.err.splitlines()[-1]
 
     return run
+
+
+@pytest.fixture
+def local_hub(monkeypatch, tmp_path):
+    """The hub's real client talks to this one, and has a cache of this test's own."""
+    with serving(monkeypatch, tmp_path / "hub-cache") as hub:
+        yield hub

@@ -1,8 +1,9 @@
-"""Reading small files that a user may have edited, damaged or left out."""
+"""Small files, which a user may have edited, damaged or left out, or a crash cut short."""
 
 import json
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ktformats.errors import InputError
 
@@ -52,6 +53,39 @@ def parse_object(text: str | bytes, where: object) -> dict[str, Any]:
 
 def read_object(path: Path) -> dict[str, Any]:
     return parse_object(read_text(path), path)
+
+
+def sync(*paths: Path) -> None:
+    """Makes files, or the names in folders, outlast a loss of power."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_whole(path: Path, *contents: bytes | memoryview) -> None:
+    """After a crash the file is as before, or new and whole."""
+    partial = path.with_name(path.name + ".new")
+    with partial.open("wb") as file:
+        file.writelines(contents)
+    sync(partial)
+    partial.replace(path)
+
+
+class Stamp(NamedTuple):
+    """Changes whenever its file does. No copying tool can preserve a ctime."""
+
+    inode: int
+    size: int
+    mtime: int
+    ctime: int
+
+
+def stamp(file: Path | int) -> Stamp:
+    status = os.stat(file)
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def is_count(value: object, minimum: int = 0) -> bool:

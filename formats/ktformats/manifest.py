@@ -14,7 +14,7 @@ from ktformats.files import is_count, read_object
 from ktformats.storage import Grouping, Storage
 
 FORMAT = "ktpack"
-VERSION = 1
+VERSION = 2
 
 MANIFEST_FILE = "manifest.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -22,6 +22,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 PROBE_FILE = "probe.safetensors.zst"
 REPORT_FILE = "parity.json"
 REPORT_PAGE_FILE = "parity.html"
+REPORT_FILES = (REPORT_FILE, REPORT_PAGE_FILE)  # A pack runs without them.
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,200}")
 
@@ -31,6 +32,11 @@ def checksum(buffers: Iterable[Any]) -> str:
     for buffer in buffers:
         digest.update(buffer)
     return digest.hexdigest()
+
+
+def digest(value: object) -> str:
+    """The checksum of a JSON value, however it is laid out."""
+    return checksum([json.dumps(value, sort_keys=True, separators=(",", ":")).encode()])
 
 
 def is_pack(path: Path) -> bool:
@@ -62,7 +68,15 @@ class Manifest:
     description: Description
     tensors: dict[str, TensorEntry]
     files: dict[str, str]  # The checksums of the files that hold no tensors.
+    verdict: str | None = None  # Of the parity check at conversion.
     version: int = VERSION
+    intact: bool = True  # Whether it matched its own checksum when it was read.
+
+    @property
+    def file_names(self) -> list[str]:
+        """This file, the others that hold no tensors, and then those that do."""
+        weights = dict.fromkeys(entry.file for entry in self.tensors.values())
+        return [MANIFEST_FILE, *self.files, *weights]
 
     def to_json(self) -> str:
         tensors = {
@@ -75,7 +89,9 @@ class Manifest:
             for name, entry in self.tensors.items()
         }
         head = {"format": FORMAT, "version": self.version, **vars(self.description)}
-        return json.dumps({**head, "files": self.files, "tensors": tensors}, indent=1) + "\n"
+        fields = {**head, "verdict": self.verdict, "files": self.files, "tensors": tensors}
+        fields = json.loads(json.dumps(fields))  # As a reader will see them.
+        return json.dumps(fields | {"checksum": digest(fields)}, indent=1) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -113,7 +129,10 @@ def _parse(fields: dict[str, Any]) -> Manifest:
             tensors[name] = _tensor(_field(entries, name, dict))
         except InputError as error:
             raise InputError(f"tensor {name!r}: {error}") from None
-    return Manifest(description, tensors, files, fields["version"])
+    covered = {key: value for key, value in fields.items() if key != "checksum"}
+    unsealed = fields["version"] == 1 and "checksum" not in fields
+    intact = unsealed or fields.get("checksum") == digest(covered)
+    return Manifest(description, tensors, files, fields.get("verdict"), fields["version"], intact)
 
 
 def _tensor(entry: dict[str, Any]) -> TensorEntry:

@@ -1,6 +1,8 @@
 """Opens a pack. Every shape and offset is checked here, before an array is handed out."""
 
 import mmap
+import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,17 +12,12 @@ import numpy as np
 from ktformats import ktransformers
 from ktformats.container import Array, Placed, read_header
 from ktformats.errors import CheckError, InputError
-from ktformats.files import is_count, read_bytes, read_object
-from ktformats.manifest import MANIFEST_FILE, REPORT_FILE, Manifest, checksum
+from ktformats.files import Stamp, is_count, read_bytes, read_object, stamp
+from ktformats.manifest import MANIFEST_FILE, REPORT_FILE, REPORT_FILES, Manifest, checksum
 from ktformats.storage import Storage
 
 _ALIGNMENT = 64
 _NUMPY_TYPES = {"U8": "u1", "I8": "i1", "I32": "<i4", "BF16": "<u2", "F16": "<f2", "F32": "<f4"}
-
-
-def map_file(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def view(mapping: mmap.mmap, placed: Placed) -> np.ndarray:
@@ -44,7 +41,13 @@ class Pack:
         self.description = self.manifest.description
         files = sorted({entry.file for entry in self.manifest.tensors.values()})
         headers = {file: read_header(path / file) for file in files}
-        self.mappings = {file: map_file(path / file) for file in files}
+        # These follow a file that is moved or unlinked, as its mapping does.
+        self._descriptors = {file: self._open(file) for file in files}
+        self.opened_stamps = self.stamps()
+        self.mappings = {
+            file: mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+            for file, descriptor in self._descriptors.items()
+        }
         self._parts = {
             name: self._view_parts(name, headers[entry.file])
             for name, entry in self.manifest.tensors.items()
@@ -55,6 +58,10 @@ class Pack:
     def nbytes(self) -> int:
         """Of the files that hold tensors."""
         return sum(len(mapping) for mapping in self.mappings.values())
+
+    def stamps(self) -> dict[str, Stamp]:
+        """Of the mapped files, as they are now."""
+        return {file: stamp(descriptor) for file, descriptor in self._descriptors.items()}
 
     def release(self) -> None:
         """Leaves the pages read so far to the page cache, so that they no longer count as ours."""
@@ -78,6 +85,17 @@ class Pack:
                     MANIFEST_FILE, f"tensor {name} is {found}, and by the config it is {wanted}"
                 )
 
+    def verify_small_files(self) -> None:
+        """The manifest, and the files that it lists."""
+        if not self.manifest.intact:
+            raise InputError(
+                f"{self.path / MANIFEST_FILE} does not match its checksum: it was edited or is "
+                "damaged. Copy the pack again, or change the source's settings and convert that."
+            )
+        for name in self.manifest.files:
+            if name not in REPORT_FILES or (self.path / name).exists():
+                self.read_file(name)
+
     def verify_tensor(self, name: str) -> None:
         """Reads all of the tensor, without holding the GIL."""
         entry = self.manifest.tensors[name]
@@ -94,9 +112,7 @@ class Pack:
         return content
 
     def report(self) -> dict[str, Any] | None:
-        """parity.json, if the pack has one."""
-        path = self.path / REPORT_FILE
-        return read_object(path) if path.exists() else None
+        return _report(self.path, self.manifest)
 
     def routing_counts(self) -> dict[int, list[int]]:
         """For each layer with routed experts, how many of the parity text's tokens chose each."""
@@ -111,6 +127,11 @@ class Pack:
             and len(counts) == entry.storage.experts
             and all(map(is_count, counts))
         }
+
+    def _open(self, file: str) -> int:
+        descriptor = os.open(self.path / file, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
 
     def _view_parts(self, name: str, header: Mapping[str, Placed]) -> dict[str, np.ndarray]:
         entry = self.manifest.tensors[name]
@@ -139,6 +160,20 @@ def _joined(whole: Array, cut: Mapping[str, Array], header: Mapping[str, Placed]
     ):
         return Placed(whole, first.offset)
     return None
+
+
+def _report(folder: Path, manifest: Manifest) -> dict[str, Any] | None:
+    """parity.json, if the pack has one. The verdict in the manifest outlives that file."""
+    report = read_object(folder / REPORT_FILE) if (folder / REPORT_FILE).exists() else None
+    return (report or {}) | {"verdict": manifest.verdict} if manifest.verdict else report
+
+
+def has_failed(folder: Path) -> bool:
+    """Whether the folder is known to hold a pack that failed its parity check."""
+    try:
+        return (_report(folder, _read_manifest(folder)) or {}).get("verdict") == "fail"
+    except InputError:
+        return False
 
 
 def refuse_if_failed(report: Mapping[str, Any], pack: Path) -> None:

@@ -1,24 +1,27 @@
-"""A pack is built beside its destination, and moved there only when it is whole."""
+"""Output is built aside, and moved to its destination only when it is whole."""
 
+import contextlib
 import fcntl
+import json
 import os
+import re
 import shutil
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Self
 
 from ktformats.errors import InputError
-from ktformats.manifest import PROBE_FILE, is_pack
+from ktformats.files import read_object, sync, write_whole
+
+SUFFIX = ".partial"
+INNER_FOLDER = f"ktconvert{SUFFIX}"
 
 _MARK = ".ktconvert-staging"
-
-
-def check_destination(destination: Path, replace: bool) -> None:
-    if not os.path.lexists(destination) or (destination.is_dir() and not os.listdir(destination)):
-        return
-    if not (is_pack(destination) and (destination / PROBE_FILE).exists()):
-        raise InputError(f"{destination} exists and is not a pack. Choose another place with -o.")
-    if not replace:
-        raise InputError(f"{destination} already holds a pack. Pass --force to replace it.")
+_MOVES = "moves.json"
+_REPLACED = "replaced"
+_OWN_NAME = re.compile(
+    r"(journal|moves)\.json(\.new)?|(pack|scratch)(-[0-9a-f]{16})?|archive|export|replaced"
+)
 
 
 def free_bytes(path: Path) -> int:
@@ -35,12 +38,26 @@ def require_room(destination: Path, nbytes: int) -> None:
         )
 
 
+def recover(destination: Path) -> None:
+    """Puts back what a replacement had moved when it was killed."""
+    staging = Staging(destination)
+    if (staging.folder / _MOVES).exists():
+        with staging:
+            staging.keep = True
+
+
 class Staging:
-    """Holds `DESTINATION.partial` against other writers. Leaving removes it, unless `keep`."""
+    """Holds a work folder against other writers. Leaving removes it, unless `keep`.
+
+    It is `DESTINATION.partial`, or lies inside a destination that is already a folder: that may be
+    a mount point, or the only place that we can write to, or be private.
+    """
 
     def __init__(self, destination: Path) -> None:
         self.destination = destination.resolve()
-        self.folder = self.destination.with_name(self.destination.name + ".partial")
+        self.folder = Path(f"{self.destination}{SUFFIX}")
+        if self.destination.is_dir() and not os.path.exists(self.folder / _MARK):
+            self.folder = self.destination / INNER_FOLDER
         self.keep = False
 
     def __enter__(self) -> Self:
@@ -59,37 +76,66 @@ class Staging:
             raise InputError(
                 f"Another conversion is writing {self.destination}. Wait for it, or stop it."
             ) from None
+        self._move_back()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self.keep:
-            self.clear()  # The mark goes last, so that a crash here leaves the folder ours.
-            shutil.rmtree(self.folder, ignore_errors=True)
+        # While moves are listed, this folder may hold the only copy of the old files.
+        if not (self.keep or (self.folder / _MOVES).exists()):
+            self.clear()
+            with contextlib.suppress(OSError):  # Somebody has put a file of their own in it.
+                if os.listdir(self.folder) == [_MARK]:
+                    (self.folder / _MARK).unlink()
+                    self.folder.rmdir()
         os.close(self._lock)
 
     def clear(self) -> None:
-        for path in self.folder.iterdir():
-            if path.is_dir():
+        for name in filter(_OWN_NAME.fullmatch, os.listdir(self.folder)):
+            if (path := self.folder / name).is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.name != _MARK:
+            else:
                 path.unlink()
 
-    def publish(self, pack: Path, replace: bool) -> None:
-        """Moves a folder from within to the destination."""
-        check_destination(self.destination, replace)
-        self.swap_in(pack)
+    def publish(self, built: Path, replaced: Collection[str], last: str) -> None:
+        """Moves a folder's files to the destination, in place of the `replaced` ones there.
 
-    def swap_in(self, pack: Path) -> None:
-        """The same, whatever the destination holds."""
-        # The old pack is unlinked, never overwritten, so a server that maps it runs on.
-        old = self.folder / "replaced"
-        shutil.rmtree(old, ignore_errors=True)
-        try:
-            if self.destination.exists():
-                self.destination.rename(old)
-            pack.rename(self.destination)
-        except BaseException:
-            if old.exists() and not self.destination.exists():
-                old.rename(self.destination)
-            raise
+        The file called `last` marks the output as whole, so it is the first out and the last in.
+        """
+        names = sorted(os.listdir(built), key=last.__eq__)
+        sync(*(built / name for name in names), built)
+        if self.destination.exists():
+            self._exchange(built, sorted(replaced, key=last.__ne__), names)
+        else:
+            built.rename(self.destination)
+            sync(self.destination.parent)
         self.keep = False
+
+    def _exchange(self, built: Path, old: list[str], new: list[str]) -> None:
+        """Old files are unlinked, never overwritten, so a server that maps them runs on."""
+        shutil.rmtree(self.folder / _REPLACED, ignore_errors=True)
+        (self.folder / _REPLACED).mkdir()
+        moves = {"built": built.name, "old": old, "new": new}
+        write_whole(self.folder / _MOVES, json.dumps(moves).encode())
+        try:
+            _move(old, self.destination, self.folder / _REPLACED)
+            _move(new, built, self.destination)
+            sync(self.destination)
+        except BaseException:
+            self._move_back()
+            raise
+        (self.folder / _MOVES).unlink()
+        sync(self.folder)
+
+    def _move_back(self) -> None:
+        if (path := self.folder / _MOVES).exists():
+            moves = read_object(path)
+            _move(reversed(moves["new"]), self.destination, self.folder / moves["built"])
+            _move(reversed(moves["old"]), self.folder / _REPLACED, self.destination)
+            path.unlink()
+
+
+def _move(names: Iterable[str], source: Path, target: Path) -> None:
+    """Overwrites nothing, and so can be repeated."""
+    for name in names:
+        if os.path.lexists(source / name) and not os.path.lexists(target / name):
+            shutil.move(source / name, target / name)

@@ -35,6 +35,7 @@ class PackWriter:
         for file, (header, _, size) in self._plans.items():
             with self._open(file, os.O_CREAT) as descriptor:
                 os.posix_fallocate(descriptor, 0, size)
+                os.ftruncate(descriptor, size)
                 write_at(descriptor, header, 0)
 
     def storage(self, name: str) -> Storage:
@@ -69,19 +70,21 @@ class PackWriter:
             )
 
     def add_file(self, name: str, content: bytes, listed: bool = True) -> None:
-        """A file that is not `listed` has no checksum, and may be replaced later."""
+        """The manifest has the checksum of each file that is `listed`."""
         with self._open(name, os.O_CREAT) as descriptor:
             write_at(descriptor, content, 0)
             os.fsync(descriptor)
         if listed:
             self._listed[name] = checksum([content])
 
-    def manifest(self, description: Description, checksums: Mapping[str, str]) -> Manifest:
+    def manifest(
+        self, description: Description, checksums: Mapping[str, str], verdict: str | None = None
+    ) -> Manifest:
         tensors = {
             name: TensorEntry(file, self.storage(name), checksums[name])
             for name, file in self._file_of.items()
         }
-        return Manifest(description, tensors, dict(self._listed))
+        return Manifest(description, tensors, dict(self._listed), verdict)
 
     @contextlib.contextmanager
     def _open(self, file: str, flags: int = 0) -> Iterator[int]:

@@ -1,16 +1,19 @@
 """Writes a marlin pack as a Hugging Face folder in compressed-tensors, for vLLM and SGLang."""
 
 import json
-import os
+from functools import partial
 from pathlib import Path
 
 from ktconvert.export.layout import plan_tensors
 from ktconvert.export.schemes import quantization_config
 from ktconvert.export.shards import Shards
 from ktconvert.export.spelling import SPELLINGS, model_config
-from ktconvert.packing.journal import write_whole
+from ktconvert.sources.metadata import CONFIG_FILE
+from ktconvert.sources.safetensors.shards import INDEX_FILE, read_index
 from ktconvert.verification import check_sums
+from ktformats.destination import replaced_files
 from ktformats.errors import InputError
+from ktformats.files import read_object
 from ktformats.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from ktformats.reader import Pack, refuse_if_failed
 from ktformats.staging import Staging, require_room
@@ -22,6 +25,7 @@ from ktrt.models import model_of
 __all__ = ["export"]
 
 _MARK = "exported_from"  # In config.json. Only a folder that has it is ever replaced.
+_SETTINGS_FILES = (CONFIG_FILE, "generation_config.json", "tokenizer_config.json")
 
 
 def export(path: Path, output: Path | None, threads: int | None, replace: bool) -> Path:
@@ -41,7 +45,6 @@ def export(path: Path, output: Path | None, threads: int | None, replace: bool) 
     output = output or Path(f"{path.resolve().name}-compressed-tensors")
     if path.resolve().is_relative_to(output.resolve()):
         raise InputError(f"{output} holds the pack itself. Choose another place with -o.")
-    _check_destination(output, replace)
 
     if model.predictor:
         notice("The MTP layer is left out: the pack has it only in the CPU's layout.")
@@ -50,6 +53,9 @@ def export(path: Path, output: Path | None, threads: int | None, replace: bool) 
     if quantization := quantization_config(tensors):
         config["quantization_config"] = quantization
     files, shards = _small_files(pack, config), Shards(tensors)
+    names = [*files, *shards.file_names]
+    check_destination = partial(replaced_files, output, replace, names, "an export", _own_files)
+    check_destination()
     require_room(output, shards.nbytes + sum(map(len, files.values())))
     check_sums(pack, threads)
     with Staging(output) as staging:
@@ -57,21 +63,20 @@ def export(path: Path, output: Path | None, threads: int | None, replace: bool) 
         (folder := staging.folder / "export").mkdir()
         shards.write(pack, folder, threads)
         for name, content in files.items():
-            write_whole(folder / name, content)
-        _check_destination(output, replace)
-        staging.swap_in(folder)
+            (folder / name).write_bytes(content)
+        staging.publish(folder, check_destination(), CONFIG_FILE)
     notice(f"Wrote {output} ({size_text(shards.nbytes)}).")
     return output
 
 
-def _check_destination(output: Path, replace: bool) -> None:
-    if not os.path.lexists(output) or (output.is_dir() and not os.listdir(output)):
-        return
-    config = output / "config.json"
-    if not (config.is_file() and f'"{_MARK}": "ktconvert'.encode() in config.read_bytes()):
-        raise InputError(f"{output} exists and is not an export. Choose another place with -o.")
-    if not replace:
-        raise InputError(f"{output} already holds an export. Pass --force to replace it.")
+def _own_files(folder: Path) -> set[str]:
+    try:
+        if not str(read_object(folder / CONFIG_FILE).get(_MARK)).startswith("ktconvert"):
+            return set()
+        shards = read_index(folder).values()
+    except InputError:
+        return set()
+    return {*_SETTINGS_FILES, TOKENIZER_FILE, TEMPLATE_FILE, INDEX_FILE, *shards}
 
 
 def _small_files(pack: Pack, config: dict[str, object]) -> dict[str, bytes]:
@@ -95,7 +100,7 @@ def _small_files(pack: Pack, config: dict[str, object]) -> dict[str, bytes]:
         "clean_up_tokenization_spaces": False,
     }
     objects = {
-        "config.json": config | ids,
+        CONFIG_FILE: config | ids,
         "generation_config.json": generation,
         "tokenizer_config.json": settings | special,
     }

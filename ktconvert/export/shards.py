@@ -1,14 +1,13 @@
 """Writes an export's safetensors files and their index, a few rows at a time."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ktconvert.export.layout import Exported, Member
-from ktconvert.packing.journal import write_whole
+from ktconvert.sources.safetensors.shards import INDEX_FILE
 from ktconvert.workers import Workers
 from ktformats import grouped, panels
 from ktformats.container import Array
@@ -37,6 +36,7 @@ class Shards:
             for number, run in enumerate(runs, 1)
         }
         self.nbytes = sum(map(_size, tensors))
+        self.file_names = [*self._files, INDEX_FILE]
 
     def write(self, pack: Pack, folder: Path, threads: int) -> None:
         with progress("Exporting", self.nbytes) as advance, Workers(threads) as workers:
@@ -44,7 +44,7 @@ class Shards:
                 _write_shard(pack, folder / file, tensors, workers, advance)
         names = {n: file for file, run in self._files.items() for t in run for n in t.arrays}
         index = {"metadata": {"total_size": self.nbytes}, "weight_map": names}
-        write_whole(folder / "model.safetensors.index.json", json.dumps(index, indent=2).encode())
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
 def _size(tensor: Exported) -> int:
@@ -92,7 +92,6 @@ def _write_shard(
             if (unreleased := unreleased + size) > _RELEASE_BYTES:
                 pack.release()
                 unreleased = 0
-        os.fsync(file.fileno())
 
 
 def _contents(

@@ -1,37 +1,22 @@
 """What a conversion has finished, kept so that the same command can go on from there."""
 
 import json
-import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ktformats.errors import InputError
-from ktformats.files import read_object
-from ktformats.manifest import checksum
+from ktformats.files import read_object, write_whole
+from ktformats.manifest import checksum, digest
 from ktformats.staging import Staging
 from ktrt.console import notice
 
 _FILE = "journal.json"
 
 
-def digest(value: object) -> str:
+def repr_digest(value: object) -> str:
     return checksum([repr(value).encode(errors="surrogateescape")])
-
-
-def file_stamps(files: Iterable[Path]) -> str:
-    """Changes whenever one of the files does. No copying tool can preserve a ctime."""
-    return digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)])
-
-
-def write_whole(path: Path, *contents: bytes | memoryview) -> None:
-    """After a crash the file is as before, or new and whole."""
-    partial = path.with_name(path.name + ".new")
-    with partial.open("wb") as file:
-        file.writelines(contents)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 class Journal:
@@ -65,6 +50,24 @@ class Journal:
             content = json.dumps({"identity": self._identity, "checksums": self.checksums})
             write_whole(self._staging.folder / _FILE, content.encode())
             self._staging.keep = True
+
+    def save_hidden(self, layer: int, hidden: np.ndarray) -> None:
+        """The calibration text's hidden state before that layer, in place of any earlier one."""
+        latest = self.scratch / f"hidden-{layer}"
+        write_whole(latest, checksum([hidden]).encode(), hidden.data)
+        for earlier in set(self.scratch.glob("hidden-*")) - {latest}:
+            earlier.unlink()
+
+    def restore_hidden(self, last_layer: int, hidden: np.ndarray) -> int:
+        """Returns the layer that it is the state before; 0, and untouched, if none is sound."""
+        for layer in range(last_layer, 0, -1):
+            if (path := self.scratch / f"hidden-{layer}").exists():
+                with path.open("rb") as file:
+                    claimed, content = file.read(len(checksum([]))), file.read()
+                if claimed == checksum([content]).encode():
+                    hidden[:] = np.frombuffer(content, np.float32).reshape(hidden.shape)
+                    return layer
+        return 0
 
     def _read(self) -> dict[str, Any]:
         try:

@@ -4,9 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from ktconvert.packing.journal import Journal, write_whole
+from ktconvert.packing.journal import Journal
 from ktconvert.packing.packer import Packer, Runner, Task, pieces
 from ktconvert.planning.encodings import calibrated_weights, weights_by_file
 from ktconvert.workers import Workers, torch_workers
@@ -83,18 +81,12 @@ class _Packing:
         predictor = self._model.predictor
         drafting = [weight for weight in predictor.weights if weight in wanted] if predictor else []
         needed += [len(layers)] if drafting or self._model.head in wanted else []
-        start = max(
-            (i for i in range(needed[0] + 1) if (scratch / f"hidden-{i}").exists()), default=0
-        )
-        if start:
-            hidden[:] = np.fromfile(scratch / f"hidden-{start}", np.float32).reshape(hidden.shape)
+        start = self._journal.restore_hidden(needed[0], hidden)
         for index, layer in list(enumerate(layers))[start : needed[-1] + 1]:
             calibration.pass_layer(layer, scratch / f"layer-{index}")
             self._journal.record(self._checksums([w for w in layer.weights if w in wanted]))
             if not any(following.borrows for following in layers[index + 1 : index + 2]):
-                write_whole(latest := scratch / f"hidden-{index + 1}", hidden.data)
-                for earlier in set(scratch.glob("hidden-*")) - {latest}:
-                    earlier.unlink()
+                self._journal.save_hidden(index + 1, hidden)
         calibration.pass_head()
         self._journal.record(self._checksums([w for w in [self._model.head] if w in wanted]))
         if predictor and drafting:

@@ -13,6 +13,18 @@ from ktformats.storage import Grouping
 from ktrt.models.decoder import Decoder
 
 
+@dataclass(frozen=True)
+class Extent:
+    """Where one array lies in a file."""
+
+    name: str
+    path: Path
+    offset: int
+    nbytes: int
+    shape: tuple[int, ...]
+    rounded: bool  # Whether weights that are merely small may be stored as zero bytes.
+
+
 class Tensor(ABC):
     """One tensor as its model means it, whatever arrays hold it. Safe to read from any thread.
 
@@ -31,6 +43,10 @@ class Tensor(ABC):
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
         """A new float32 array [stop - start, shape[-1]]."""
+
+    def extents(self) -> list[Extent]:
+        """Those of its values or codes, and of its scales."""
+        return []
 
     def read_codes(self, start: int, stop: int) -> Codes:
         """Only where there is a `grouping`."""

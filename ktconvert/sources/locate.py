@@ -2,8 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from ktconvert.sources.gguf_names import (
     GgufSet,
@@ -18,7 +20,7 @@ from ktformats.errors import InputError
 from ktformats.files import refuse_lfs_pointer
 from ktformats.manifest import is_pack
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w./-]+)?", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./+-]*))?(?::([\w./-]+))?", re.ASCII)
 # In the hub's cache, a model's folder is named by its commit and a file by its checksum.
 _CACHED = re.compile(r"/models--([^/]+?)--([^/]+)/(?:snapshots|blobs)/[0-9a-f]{40,64}$")
 _OLLAMA_BLOB = re.compile(r"(sha256)[-:]([0-9a-f]{12})[0-9a-f]{52}")
@@ -31,6 +33,39 @@ class Location:
     revision: str | None = None
     format: str = "safetensors"
     download_bytes: int = 0  # Only from `open_headers`: what a conversion would still fetch.
+    sha256: Mapping[Path, str] = field(default_factory=dict)  # Of the weights, by the hub.
+
+
+class HubId(NamedTuple):
+    """owner/name@revision:tag"""
+
+    name: str
+    revision: str = "main"
+    tag: str = ""
+
+    @classmethod
+    def parse(cls, source: str) -> Self:
+        found = _HUB_ID.fullmatch(source)
+        assert found
+        return cls(found[1], found[2] or "main", found[3] or "")
+
+    @property
+    def repository(self) -> str:
+        return f"{self.name}@{self.revision}"
+
+    def __str__(self) -> str:
+        return f"{self.repository}:{self.tag}" if self.tag else self.repository
+
+
+def with_revision(source: str, revision: str | None) -> str:
+    if revision is None:
+        return source
+    if not is_hub_id(source):
+        raise InputError(f"--revision is for a Hugging Face id, and {source} is not one.")
+    named = str(HubId.parse(source)._replace(revision=revision))
+    if "@" in source or not is_hub_id(named):
+        raise InputError(f"Give {source} one revision: a branch, a tag or a commit's full hash.")
+    return named
 
 
 def is_hub_id(source: str) -> bool:
@@ -42,7 +77,7 @@ def is_hub_id(source: str) -> bool:
 def source_name(source: str) -> str:
     """A hub id, or the name of the folder or file. Packs are named after it."""
     if is_hub_id(source):
-        repository, _, tag = source.partition(":")
+        repository, _, tag = HubId.parse(source)
         if not tag:
             return repository
         model = re.sub(r"(?i)[-_.]gguf$", "", repository)

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ktconvert.sources.agreement import differences
-from ktconvert.sources.checkpoint import Checkpoint, Tensor
+from ktconvert.sources.checkpoint import Checkpoint, Extent, Tensor
 from ktconvert.sources.locate import Location
 from ktformats.errors import InputError
 from ktformats.int4_exact import Codes
@@ -126,6 +126,9 @@ class Source:
         tensors = self._places[weight.name].tensors
         share = math.prod(weight.shape) / sum(math.prod(tensor.shape) for tensor in tensors)
         return round(share * sum(tensor.nbytes for tensor in tensors))
+
+    def extents(self, weight: Weight) -> list[Extent]:
+        return [each for tensor in self._places[weight.name].tensors for each in tensor.extents()]
 
     def exact_storage(self, weight: Weight) -> Storage | None:
         """The storage that keeps the checkpoint's own codes, if one can."""

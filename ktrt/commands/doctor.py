@@ -141,8 +141,7 @@ def _check_memory(pack: Pack, settings: Settings) -> str:
 
 
 def _check_files(pack: Pack, settings: Settings) -> str:
-    for name in pack.manifest.files:
-        pack.read_file(name)
+    pack.verify_small_files()
     residency.read_ahead(pack, usable_threads(settings.threads), True, lambda _: None)
     refuse_if_failed(report := pack.report() or {}, pack.path)
     return f"all match; the parity verdict is {report.get('verdict', 'not measured')}"

@@ -6,6 +6,9 @@
 
 namespace kt {
 
+// An order is checked at load, but its mapped file may be overwritten during a step.
+static uint32_t within(uint32_t input, uint32_t inputs) { return std::min(input, inputs - 1); }
+
 Grouping make_grouping(int inputs, Encoding scale, Grouping::Offset offset) {
   require(inputs > 0 && inputs <= kMaxInputs && inputs % kGroupInputs == 0 &&
               (scale == kF16 || scale == kBf16 || scale == kF32) && offset <= Grouping::kTwoLevel &&
@@ -74,7 +77,7 @@ Panels Matrix::slice(int expert, int first_panel, int count) const {
 void Matrix::read_row(int output, float* out) const {
   const Panels panel = slice(0, output / kPanelOutputs, 1);
   for (int k = 0; k < padded_inputs; ++k) {
-    out[order && k < inputs ? order[k] : k] =
+    out[order && k < inputs ? within(order[k], inputs) : k] =
         stored_weight(encoding, panel, output % kPanelOutputs, k);
   }
 }
@@ -126,7 +129,7 @@ RowScale PreparedRows::prepare(const Form& form, const float* x, int expert, uin
   float* work = machine_.scratch<float>(Machine::kOwn, worker);
   if (form.order) {
     const int32_t* order = form.order + size_t(expert) * inputs_;
-    for (int k = 0; k < inputs_; ++k) work[k] = x[order[k]];
+    for (int k = 0; k < inputs_; ++k) work[k] = x[within(order[k], inputs_)];
     x = work;
   }
   if (n != inputs_) {

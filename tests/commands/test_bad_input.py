@@ -55,6 +55,7 @@ def test_a_hub_id_that_cannot_be_fetched(refused, monkeypatch):
         raise ConnectionError("No route to the hub.\nA long explanation")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    monkeypatch.setattr(huggingface_hub, "model_info", offline)
     refused(
         ["ktconvert", "models/typo", "--to", "amxint8"], "models/typo is not a folder", "No route"
     )
@@ -189,7 +190,7 @@ def flip_last_byte(path):
         ("manifest.json", os.unlink, "not a pack"),
         (
             "manifest.json",
-            lambda path: edit_json(path, lambda m: m.update(version=2)),
+            lambda path: edit_json(path, lambda m: m.update(version=99)),
             "Upgrade ktrt",
         ),
     ],

@@ -143,10 +143,15 @@ def test_a_source_that_changes_meanwhile_gives_no_pack(refused, source, monkeypa
     assert os.listdir(tmp_path) == ["model"]
 
 
-@pytest.mark.parametrize("damaged", ["*/layer-000.safetensors", "journal.json"])
-def test_damaged_work_is_done_again(command, stopped, unbroken, tmp_path, damaged):
+@pytest.mark.parametrize("damaged", ["*/layer-000.safetensors", "journal.json", "*/hidden-1"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda was: was[:-9] + b"damaged!!", lambda was: was[:-4], lambda was: was + was],
+    ids=["changed", "truncated", "too long"],
+)
+def test_damaged_work_is_done_again(command, stopped, unbroken, tmp_path, damaged, damage):
     [path] = stopped.glob(damaged)
-    path.write_bytes(path.read_bytes()[:-9] + b"damaged!!")
+    path.write_bytes(damage(path.read_bytes()))
     assert command(*CONVERT).status == 0
     assert contents(tmp_path / "pack") == unbroken()
 

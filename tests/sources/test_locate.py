@@ -118,6 +118,11 @@ class Hub:
                 (snapshot / name).symlink_to(blob)
         return str(snapshot)
 
+    def model_info(self, repo, revision, timeout):
+        if not self.online:
+            raise ConnectionError("No route to the hub")
+        return huggingface_hub.ModelInfo(id=repo, sha=self.commit)
+
     def open(self, path, mode, revision, block_size):
         return io.BytesIO((self.root / path).read_bytes())
 
@@ -126,6 +131,7 @@ class Hub:
 def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
     monkeypatch.setattr(huggingface_hub, "list_repo_tree", hub.list_repo_tree)
     monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: hub)
     return hub

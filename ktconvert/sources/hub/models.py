@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ktconvert.sources.gguf_names import GgufSet, model_sets, with_tag
 from ktconvert.sources.hub.repository import Repository
-from ktconvert.sources.locate import Location, source_name
+from ktconvert.sources.locate import HubId, Location, source_name
 from ktconvert.sources.metadata import METADATA_FILES, read_model
 from ktconvert.sources.safetensors.quantization import read_schemes
 from ktconvert.sources.safetensors.shards import INDEX_FILE, read_index
@@ -25,9 +25,17 @@ class HubModel:
     def download_bytes(self) -> int:
         return self.repository.bytes_to_fetch(self.weights)
 
+    @property
+    def hashes(self) -> list[str]:
+        """They tell what the model holds without a download. The cache alone has only a commit."""
+        files, commit = self.repository.files, self.repository.commit
+        return [f"{files[n].blob or commit} {n}" for n in (*self.small_files, *self.weights)]
+
     def location_in(self, folder: Path) -> Location:
         path = folder / self.weights[0] if self.format == "gguf" else folder
-        return Location(path, self.name, self.repository.commit, self.format, self.download_bytes)
+        files, commit = self.repository.files, self.repository.commit
+        sha256 = {folder / name: blob for name in self.weights if (blob := files[name].blob)}
+        return Location(path, self.name, commit, self.format, self.download_bytes, sha256)
 
     def download(self) -> Location:
         self.repository.fetch(self.weights, show_progress=True)
@@ -36,8 +44,8 @@ class HubModel:
 
 def find_model(hub_id: str) -> HubModel:
     """With no tag, safetensors come before any GGUF beside them."""
-    name, _, tag = hub_id.partition(":")
-    repository = Repository(name)
+    name, revision, tag = HubId.parse(hub_id)
+    repository = Repository(name, revision)
     sets = model_sets(repository.files)
     present = [f for f in repository.files if f.endswith(".safetensors") and "/" not in f]
     if tag or (sets and not present):
@@ -56,7 +64,7 @@ def find_model(hub_id: str) -> HubModel:
 
 def fetch_config(hub_id: str) -> Path:
     """The folder of a model's config and tokenizer, without its weights."""
-    repository = Repository(hub_id)
+    repository = Repository(*HubId.parse(hub_id)[:2])
     repository.fetch(METADATA_FILES)
     return repository.folder
 

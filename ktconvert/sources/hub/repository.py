@@ -5,16 +5,18 @@ import glob
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import huggingface_hub
 from huggingface_hub import utils
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
 from ktformats.errors import InputError
-from ktrt.console import size_text
+from ktrt.console import notice, size_text
+from ktrt.hub import current_commit, passing_status, retried
 
 _RANGE_BYTES = 1 << 20
 
@@ -28,18 +30,23 @@ class _File:
 class Repository:
     """With no network, it is the files that the cache has."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str) -> None:
         self.name = name
         with self._explained(), _quietly():
-            self.folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[]))
+            latest = current_commit(name, revision)
+            self.folder = self._download(revision, [])
+            if latest and latest != self.folder.name:  # At a 503, the library takes what it has.
+                self.folder = self._download(latest, [])
         self.commit = self.folder.name
         try:
             with self._explained():
-                self.files, self.offline = self._on_the_hub(), False
+                self.files = retried(self._on_the_hub) if latest else self._on_the_hub()
+                self.offline = False
         except InputError:
             if not self.folder.exists():
                 raise
             self.files, self.offline = self._in_the_cache(), True
+            notice(f"The hub did not answer. Using commit {self.commit[:7]} of {name}, as cached.")
 
     def bytes_to_fetch(self, names: Iterable[str]) -> int:
         return sum(self.files[name].size for name in names if not self._cached(name))
@@ -56,9 +63,7 @@ class Repository:
             self._explained(),
             contextlib.nullcontext() if show_progress and needed else _quietly(),
         ):
-            huggingface_hub.snapshot_download(
-                self.name, revision=self.commit, allow_patterns=patterns
-            )
+            self._download(self.commit, patterns)
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
@@ -67,17 +72,20 @@ class Repository:
             with cached.open("rb") as file:
                 yield file
             return
+        opening = partial(huggingface_hub.HfFileSystem().open, f"{self.name}/{name}", "rb")
         with (
             self._explained(),
-            huggingface_hub.HfFileSystem().open(
-                f"{self.name}/{name}", "rb", revision=self.commit, block_size=_RANGE_BYTES
-            ) as remote,
+            retried(partial(opening, revision=self.commit, block_size=_RANGE_BYTES)) as remote,
         ):
             yield remote
 
     @property
     def _blobs(self) -> Path:
         return self.folder.parents[1] / "blobs"
+
+    def _download(self, revision: str, patterns: list[str]) -> Path:
+        download = partial(huggingface_hub.snapshot_download, self.name, revision=revision)
+        return Path(retried(partial(download, allow_patterns=patterns)))
 
     def _on_the_hub(self) -> dict[str, _File]:
         entries = huggingface_hub.list_repo_tree(self.name, revision=self.commit, recursive=True)
@@ -119,6 +127,10 @@ class Repository:
             cause = f"{detail}. Check the name, the network and `hf auth login`"
             if isinstance(error, GatedRepoError):
                 cause = "it is gated. Accept its terms on its page, then run `hf auth login`"
+            elif isinstance(error, RevisionNotFoundError):
+                cause = "it has no such revision. Name one of its branches, tags or commits"
+            elif status := passing_status(error):
+                cause = f"the hub keeps answering {status}. Try again later; what came is kept"
             raise InputError(
                 f"{self.name} is not a folder here, and could not be downloaded: {cause}."
             ) from None

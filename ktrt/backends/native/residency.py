@@ -5,7 +5,7 @@ import ctypes
 import mmap
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -19,8 +19,14 @@ from ktrt.backends.native.recorder import mapped_matrix
 _MIN_READERS = 4  # A disk wants several requests in flight, however few cores there are.
 
 
-def read_ahead(pack: Pack, threads: int, verify: bool, advance: Callable[[int], None]) -> None:
-    """Reads every tensor in parallel, checking it if asked. `advance` gets the bytes done."""
+def read_ahead(
+    pack: Pack,
+    threads: int,
+    verify: bool,
+    advance: Callable[[int], None],
+    names: Collection[str] = (),
+) -> None:
+    """Reads these tensors, or all, in parallel, checking each if asked. `advance` gets bytes."""
 
     def read(name: str) -> None:
         if verify:
@@ -32,7 +38,7 @@ def read_ahead(pack: Pack, threads: int, verify: bool, advance: Callable[[int], 
 
     executor = ThreadPoolExecutor(max(threads, _MIN_READERS))
     try:
-        list(executor.map(read, pack.manifest.tensors))
+        list(executor.map(read, names or pack.manifest.tensors))
     finally:
         executor.shutdown(cancel_futures=True)
 
