@@ -5,10 +5,12 @@ batch of sequences, or within one expert.
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,8 +48,14 @@ class Batch(ReferenceOps):
     mixed: Tensor | None = None  # The routed experts' sum for the whole text.
     watch: Callable[[slice, Tensor, Sequence[Weight]], None] | None = None
 
-    def __init__(self, source: Source, sequences: Sequence[Sequence[int]], first: int) -> None:
-        super().__init__(source, sequences)
+    def __init__(
+        self,
+        source: Source,
+        sequences: Sequence[Sequence[int]],
+        first: int = 0,
+        coordinates: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(source, sequences, coordinates)
         self.sequences = sequences
         self.rows = slice(first, first + sum(map(len, sequences)))
 
@@ -64,11 +72,16 @@ class Batch(ReferenceOps):
 
 class FloatWalk:
     def __init__(
-        self, source: Source, sequences: Sequence[Sequence[int]], workers: Workers
+        self,
+        source: Source,
+        sequences: Sequence[Sequence[int]],
+        workers: Workers,
+        batch: Callable[..., Batch] = Batch,
     ) -> None:
         self._source, self._workers, self.sequences = source, workers, sequences
-        self.batches = list(_batches(source, sequences))
-        self.hidden = source.model.embed(ReferenceOps(source, sequences))
+        self._batch = functools.partial(batch, source)
+        self.batches = list(self._batches())
+        self.hidden = source.model.embed(self._batch(sequences))
 
     def turn_to(self, predictor: Predictor) -> Tensor:
         """After the last layer. Each sequence loses its first token, and `hidden` becomes the
@@ -77,8 +90,8 @@ class FloatWalk:
         followed = torch.ones(len(self.hidden), dtype=torch.bool)
         followed[[end - 1 for end in ends]] = False
         self.sequences = [sequence[1:] for sequence in self.sequences]
-        self.batches = list(_batches(self._source, self.sequences))
-        ops = ReferenceOps(self._source, self.sequences)
+        self.batches = list(self._batches())
+        ops = self._batch(self.sequences)
         features = self._source.model.norm(ops, self.hidden[followed])
         self.hidden = predictor.embed(ops)
         return features
@@ -100,24 +113,20 @@ class FloatWalk:
         return Routed(x, moe.gated, Routing(*map(torch.cat, zip(*parts, strict=True))))
 
     @contextlib.contextmanager
-    def mixing(self, results: Iterable[tuple[Tensor, Tensor]]) -> Iterator[None]:
-        """Within it, routed experts give the sum of these (tokens, weighted outputs), in order."""
-        mixed = torch.zeros_like(self.hidden)
-        for tokens, outputs in results:
-            mixed.index_add_(0, tokens, outputs)
+    def mixing(self, mixed: Tensor) -> Iterator[None]:
+        """Within it, the routed experts' sum is this."""
         for batch in self.batches:
             batch.mixed = mixed
         yield
         for batch in self.batches:
             batch.mixed = None
 
-
-def _batches(source: Source, sequences: Sequence[Sequence[int]]) -> Iterator[Batch]:
-    group: list[Sequence[int]] = []
-    first = 0
-    for sequence in sequences:
-        if sum(map(len, group)) + len(sequence) > SEQUENCE_TOKENS:
-            yield (batch := Batch(source, group, first))
-            group, first = [], batch.rows.stop
-        group.append(sequence)
-    yield Batch(source, group, first)
+    def _batches(self) -> Iterator[Batch]:
+        group: list[Sequence[int]] = []
+        first = 0
+        for sequence in self.sequences:
+            if sum(map(len, group)) + len(sequence) > SEQUENCE_TOKENS:
+                yield (batch := self._batch(group, first))
+                group, first = [], batch.rows.stop
+            group.append(sequence)
+        yield self._batch(group, first)

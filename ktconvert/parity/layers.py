@@ -1,13 +1,15 @@
-"""Walks the float source and the packed model through a text, side by side."""
+"""Walks three models through a text, side by side: the float source, the pack, and the source
+with the pack's rounding applied, which gives the errors to expect."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ktconvert.parity.rounding import RoundedBatch, Rounding
 from ktconvert.sources import Source
 from ktconvert.walk import Batch, FloatWalk, Routed
 from ktconvert.workers import Workers
@@ -39,11 +41,20 @@ def _driving_inputs(routed: Routed, expert: int) -> Tensor:
     return routed.x[routed.margins(expert).topk(min(_DRIVING_TOKENS, len(routed.x))).indices]
 
 
+def _divergence(expected: Tensor, found: Tensor) -> Tensor:
+    return (expected - found).mul_(expected.exp()).sum(1)
+
+
+def _advance(walk: FloatWalk, half: Callable[[Batch, Tensor], Tensor]) -> None:
+    walk.each(lambda batch: walk.hidden[batch.rows].copy_(half(batch, walk.hidden[batch.rows])))
+
+
 class Walk:
     def __init__(
         self,
         source: Source,
         pack: Pack,
+        rounding: Rounding,
         device: Device,
         sequences: Sequence[Sequence[int]],
         workers: Workers,
@@ -51,6 +62,11 @@ class Walk:
         self._model, self._pack, self._device = model_of(pack), pack, device
         self._workers = workers
         self._float = FloatWalk(source, sequences, workers)
+        self._rounded = FloatWalk(
+            source, sequences, workers, functools.partial(RoundedBatch, rounding)
+        )
+        # These take the source's own inputs and choices.
+        self._guided = functools.partial(RoundedBatch, rounding, source)
         self._packed = np.vstack([self._native(b, self._model.embed).output for b in self._batches])
         self._own_choices = [Choices()] * len(self._batches)
 
@@ -60,26 +76,27 @@ class Walk:
 
     def layer(self, layer: Layer) -> dict[str, Any]:
         """Each half gets the source's own input and choices; drift is the pack's own way here."""
-        entry = self._half(layer.attention, "attention_error")
+        entry = self._half(layer.attention, "attention")
         errors, counts, agreement = list[float](), list[int](), None
         self._go_own_way(layer)
-        if routed := self._float.route(layer):
+        _advance(self._rounded, layer.attention)
+        routed, own = self._float.route(layer), self._rounded.route(layer)
+        if routed and own:
             chosen, count = routed.routing.chosen.numpy(), routed.weights.gate.experts
-            outputs = self._workers.map(
-                functools.partial(self._weighted, routed), np.unique(chosen)
-            )
-            with self._float.mixing(outputs):
-                entry |= self._half(layer.mlp, "experts_error", chosen)
-            for first in range(0, count, _DRIVEN_EXPERTS):
-                errors += self._drive(routed, range(first, min(first + _DRIVEN_EXPERTS, count)))
+            (exact, rounded, drifted), errors, expected = self._experts(routed, own)
+            with self._float.mixing(exact), self._rounded.mixing(drifted):
+                entry |= self._half(layer.mlp, "experts", chosen, rounded)
+                _advance(self._rounded, layer.mlp)
+            entry["expert_expected"] = expected
             if self._pack.storage(routed.weights.gate.name).layout == "kt":
                 rounding = functools.partial(self._input_rounding_error, routed)
                 entry["input_rounding_errors"] = list(self._workers.map(rounding, range(count)))
             counts = np.bincount(chosen.ravel(), minlength=count).tolist()
-            own = np.vstack([c.experts for c in self._own_choices if c.experts is not None])
-            agreement = float((own[:, :, None] == chosen[:, None]).any(axis=2).mean())
+            packs = np.vstack([c.experts for c in self._own_choices if c.experts is not None])
+            agreement = float((packs[:, :, None] == chosen[:, None]).any(axis=2).mean())
         else:
-            entry |= self._half(layer.mlp, "experts_error")
+            entry |= self._half(layer.mlp, "experts") | {"expert_expected": []}
+            _advance(self._rounded, layer.mlp)
         worst = np.argsort(np.nan_to_num(errors, nan=np.inf))[::-1][:_WORST_EXPERTS].tolist()
         return entry | {
             "drift": relative_error(self._packed, self._float.hidden),
@@ -92,33 +109,38 @@ class Walk:
     def predictor(self, predictor: Predictor) -> dict[str, Any]:
         """The walk ends with this. Both start from the source's features, so that the entry shows
         only what the MTP layer adds."""
-        entry = {"projection_error": self._project(predictor), **self.layer(predictor.layer)}
+        entry = self._project(predictor) | self.layer(predictor.layer)
         return entry | {"logits": self.logits(predictor)}
 
     def logits(self, owner: Decoder | Predictor) -> dict[str, float]:
         """Over every token that has a next one."""
         following = np.concatenate([[*sequence[1:], -1] for sequence in self._float.sequences])
         # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
-        results = torch.empty(4, len(following))
-        for batch in self._batches:
-            batch.spread = self._workers.map
+        results = torch.empty(5, len(following))
+        for batch, twin in zip(self._batches, self._rounded.batches, strict=True):
+            batch.spread = twin.spread = self._workers.map
             source_logits = owner.logits(batch, self._float.hidden[batch.rows])
-            batch.spread = map
+            rounded_logits = owner.logits(twin, self._rounded.hidden[batch.rows])
+            batch.spread = twin.spread = map
             scored = np.flatnonzero(following[batch.rows] >= 0)
             for rows in np.split(scored, range(_LOGIT_TOKENS, len(scored), _LOGIT_TOKENS)):
-                expected, rows = source_logits[rows].log_softmax(1), rows + batch.rows.start
+                expected = source_logits[rows].log_softmax(1)
+                explained = _divergence(expected, rounded_logits[rows].log_softmax(1))
+                rows = rows + batch.rows.start
                 packed = self._apart(on(owner.logits, self._packed[rows]), len(rows))
                 found = torch.from_numpy(packed).log_softmax(1)
                 truth = torch.arange(len(rows)), torch.from_numpy(following[rows])
-                divergence = (expected - found).mul_(expected.exp()).sum(1)
                 same = (expected.argmax(1) == found.argmax(1)).float()
-                results[:, rows] = torch.stack([divergence, same, expected[truth], found[truth]])
-            del source_logits
-        divergence, same, source_logs, pack_logs = results[
+                results[:, rows] = torch.stack(
+                    [_divergence(expected, found), explained, same, expected[truth], found[truth]]
+                )
+            del source_logits, rounded_logits
+        divergence, explained, same, source_logs, pack_logs = results[
             :, torch.from_numpy(following >= 0)
         ].double()
         return {
             "kl_mean": float(divergence.mean()),
+            "kl_expected": float(explained.mean()),
             "kl_p99": float(divergence.quantile(0.99)),
             "kl_max": float(divergence.max()),
             "top1_agreement": float(same.mean()),
@@ -126,33 +148,58 @@ class Walk:
             "perplexity_pack": float(pack_logs.mean().neg().exp()),
         }
 
-    def _project(self, predictor: Predictor) -> float:
+    def _project(self, predictor: Predictor) -> dict[str, float]:
         features = self._float.turn_to(predictor)
-        hidden = self._float.hidden
-        self._float.each(
-            lambda b: hidden[b.rows].copy_(predictor.project(b, hidden[b.rows], features[b.rows]))
-        )
+        self._rounded.turn_to(predictor)
+        for walk in self._float, self._rounded:
+            _advance(walk, lambda batch, x: predictor.project(batch, x, features[batch.rows]))
         parts = ((b, on(predictor.enter, features[b.rows].numpy())) for b in self._batches)
         self._packed = np.vstack([self._native(*each).output for each in parts])
         self._own_choices = [Choices()] * len(self._batches)
-        return relative_error(self._packed, hidden)
+        return {
+            "projection_error": relative_error(self._packed, self._float.hidden),
+            "projection_expected": relative_error(self._rounded.hidden.numpy(), self._float.hidden),
+        }
 
-    def _half(self, half: Residual, key: str, chosen: np.ndarray | None = None) -> dict[str, Any]:
-        """Moves the source past it, and returns the pack's error there."""
+    def _half(
+        self,
+        half: Residual,
+        name: str,
+        chosen: np.ndarray | None = None,
+        mixed: Tensor | None = None,
+    ) -> dict[str, Any]:
+        """Moves the source past it, and returns the pack's error there, and that to expect.
+
+        `mixed` is the sum of the rounded routed experts.
+        """
         hidden = self._float.hidden
-        change, found = torch.empty_like(hidden), np.empty_like(self._packed)
-        self._float.each(lambda b: change[b.rows].copy_(half.change(b, hidden[b.rows])))
-        index_errors = []
-        for batch in self._batches:
+        change, rounded = torch.empty_like(hidden), torch.empty_like(hidden)
+
+        def run_floats(batch: Batch) -> Tensor | None:
+            change[batch.rows] = half.change(batch, hidden[batch.rows])
+            twin = self._guided(batch.sequences, batch.rows.start)
+            twin.guide, twin.mixed = batch, mixed
+            rounded[batch.rows] = half.change(twin, hidden[batch.rows])
+            return twin.index_scores
+
+        rounded_scores = list(self._workers.map(run_floats, self._batches))
+        found, index_errors = np.empty_like(self._packed), []
+        for batch, scores in zip(self._batches, rounded_scores, strict=True):
             selected = None if batch.selected is None else batch.selected.numpy()
             forced = Choices(None if chosen is None else chosen[batch.rows], selected)
             result = self._native(batch, on(half.change, hidden[batch.rows].numpy()), forced)
             found[batch.rows] = result.output
-            if result.index_scores is not None and batch.index_scores is not None:
-                index_errors.append(relative_error(result.index_scores, batch.index_scores))
+            if not (result.index_scores is None or batch.index_scores is None or scores is None):
+                both = result.index_scores, scores.numpy()
+                index_errors.append([relative_error(each, batch.index_scores) for each in both])
         hidden.add_(change, alpha=half.scale)
-        indexer = {"indexer_error": float(np.mean(index_errors))} if index_errors else {}
-        return {key: relative_error(found, change), **indexer}
+        entry = {
+            f"{name}_error": relative_error(found, change),
+            f"{name}_expected": relative_error(rounded.numpy(), change),
+        }
+        if index_errors:
+            entry["indexer_error"], entry["indexer_expected"] = np.mean(index_errors, 0).tolist()
+        return entry
 
     def _go_own_way(self, layer: Layer) -> None:
         for index, batch in enumerate(self._batches):
@@ -160,12 +207,38 @@ class Walk:
             result = self._native(batch, on(layer, self._packed[batch.rows]), lent)
             self._packed[batch.rows], self._own_choices[index] = result.output, result.choices
 
-    def _weighted(self, routed: Routed, expert: int) -> tuple[Tensor, Tensor]:
-        tokens, shares = routed.tokens_of(expert)
-        outputs = self._batches[0].expert(routed.x[tokens], routed.weights, int(expert))
-        return tokens, outputs.mul_(shares[:, None])
+    def _experts(
+        self, routed: Routed, own: Routed
+    ) -> tuple[list[Tensor], list[float], list[float]]:
+        """The routed experts' sums: exact, rounded, and rounded on the rounded walk's `own` tokens.
+        Then each expert's error in the pack, and that to expect."""
+        exact_ops, rounded_ops = self._batches[0], self._rounded.batches[0]
 
-    def _drive(self, routed: Routed, experts: range) -> list[float]:
+        def run(expert: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor, float]:
+            """All of its tokens go together, since reading its weights takes the longest."""
+            ours, theirs = routed.tokens_of(expert), own.tokens_of(expert)
+            inputs = [_driving_inputs(routed, expert), routed.x[ours[0]], own.x[theirs[0]]]
+            sizes = list(map(len, inputs))
+            exact = exact_ops.expert(torch.cat(inputs[:2]), routed.weights, expert).split(sizes[:2])
+            rounded = rounded_ops.expert(torch.cat(inputs), routed.weights, expert).split(sizes)
+            outputs = zip((ours, ours, theirs), (exact[1], *rounded[1:]), strict=True)
+            weighted = [(tokens, y.mul_(shares[:, None])) for (tokens, shares), y in outputs]
+            return weighted, exact[0].clone(), relative_error(rounded[0].numpy(), exact[0])
+
+        sums, driven, expected = [torch.zeros_like(routed.x) for _ in range(3)], [], []
+        for weighted, output, error in self._workers.map(run, range(routed.weights.gate.experts)):
+            for total, (tokens, values) in zip(sums, weighted, strict=True):
+                total.index_add_(0, tokens, values)
+            driven.append(output)
+            expected.append(error)
+        errors = [
+            relative_error(found, driven[expert])
+            for first in range(0, len(driven), _DRIVEN_EXPERTS)
+            for expert, found in self._drive(routed, range(len(driven))[first:][:_DRIVEN_EXPERTS])
+        ]
+        return sums, errors, expected
+
+    def _drive(self, routed: Routed, experts: range) -> Iterator[tuple[int, np.ndarray]]:
         inputs = [_driving_inputs(routed, expert) for expert in experts]
         tokens = len(inputs[0])
 
@@ -176,13 +249,7 @@ class Walk:
             return ops.experts(given, routed.weights, Routing(ones, ops.given(chosen), ones))
 
         found = np.split(self._apart(part, len(experts) * tokens), len(experts))
-
-        def error(at: int) -> float:
-            return relative_error(
-                found[at], self._batches[0].expert(inputs[at], routed.weights, experts[at])
-            )
-
-        return list(self._workers.map(error, range(len(experts))))
+        return zip(experts, found, strict=True)
 
     def _input_rounding_error(self, routed: Routed, expert: int) -> float:
         """What the source's own weights lose to KTransformers' int8 inputs."""

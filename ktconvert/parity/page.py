@@ -89,7 +89,7 @@ def _layer_share(layer: Record) -> float:
     return max(
         _share(layer["attention_error"], layer["attention_limit"]),
         _share(layer["experts_error"], layer["experts_limit"]),
-        *(_share(error, layer["expert_limit"]) for error in layer["expert_errors"]),
+        *map(_share, layer["expert_errors"], layer["expert_limits"]),
     )
 
 
@@ -179,7 +179,7 @@ def _heat_map(layers: Sequence[Record]) -> Record:
     for row, layer in enumerate(layers):
         cells = layer["expert_errors"]
         errors[row, : len(cells)] = [error if _finite(error) else math.nan for error in cells]
-        shares[row, : len(cells)] = [_share(error, layer["expert_limit"]) for error in cells]
+        shares[row, : len(cells)] = list(map(_share, cells, layer["expert_limits"]))
 
     # Only sound cells set the scale, so that a fault does not wash out the rest.
     sound = errors[(shares > 0) & (shares <= 1)]
@@ -222,11 +222,10 @@ def _readout(layer: Record) -> Record:
     def short(value: float) -> float | None:
         return float(f"{100 * value:.3g}") if _finite(value) and _finite(100 * value) else None
 
-    errors, limit = layer["expert_errors"], layer["expert_limit"]
     return {
         "index": layer["index"],
-        "limit": short(limit),
-        "errors": [short(error) for error in errors],
+        "limit": short(min(filter(_finite, layer["expert_limits"]), default=math.nan)),
+        "errors": list(map(short, layer["expert_errors"])),
         "tokens": [count if _finite(count) else None for count in layer["expert_tokens"]],
     }
 

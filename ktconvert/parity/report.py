@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ktconvert import texts
 from ktconvert.parity.layers import Walk
 from ktconvert.parity.page import render_page
+from ktconvert.parity.rounding import Rounding
 from ktconvert.parity.tensors import measure_tensors
 from ktconvert.parity.tower import measure_tower
 from ktconvert.parity.verdict import Judge
@@ -38,34 +40,37 @@ def measure(
     tower = model.tower if source.model.tower else None
     if predictor and max(map(len, sequences)) < 3:
         raise InputError(f"{text} is too short to test an MTP layer. Give at least three tokens.")
+    kinds = source_kinds(source)
+    # If not, the errors include those of the rounded source that the pack was made from.
+    own_source = pack.description.origin.get("kinds", kinds) == kinds
+    rounding = Rounding(pack, foreign=not own_source)
     layers, tensors, mtp, vision = [], [], None, None
     with (
         progress("Parity", len(model.layers) + 1 + bool(predictor) + bool(tower)) as advance,
         torch_workers(device.threads) as workers,
     ):
-        walk = Walk(source, pack, device, sequences, workers)
+        walk = Walk(source, pack, rounding, device, sequences, workers)
+        compare = partial(measure_tensors, source, pack, rounding, workers)
         for index, layer in enumerate(model.layers):
-            tensors += measure_tensors(source, pack, layer.weights, index, workers)
+            tensors += compare(layer.weights, index)
             layers.append({"index": index, **walk.layer(layer)})
             pack.release()
             advance(1)
-        tensors += measure_tensors(source, pack, model.outer_weights, None, workers)
+        tensors += compare(model.outer_weights)
         logits = walk.logits(model)
         advance(1)
         if predictor:
-            tensors += measure_tensors(source, pack, predictor.weights, None, workers)
+            tensors += compare(predictor.weights)
             mtp = walk.predictor(predictor)
             pack.release()
             advance(1)
         if tower:
-            tensors += measure_tensors(source, pack, tower.weights, None, workers)
-            vision = measure_tower(source, pack, device, tower, workers)
+            tensors += compare(tower.weights)
+            vision = measure_tower(source, pack, rounding, device, tower, workers)
             advance(1)
-    kinds = source_kinds(source)
     report = {
         "source": source.location.name,
-        # If not, the errors include those of the rounded source that the pack was made from.
-        "own_source": pack.description.origin.get("kinds", kinds) == kinds,
+        "own_source": own_source,
         "target": pack.description.target,
         "family": source.family,
         "kernels": device.kernels,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ktconvert.packing.packer import Piece, pieces
+from ktconvert.parity.rounding import Rounding
 from ktconvert.quantize.encode import rotated
 from ktconvert.sources import Source
 from ktconvert.workers import Workers
@@ -17,22 +18,29 @@ from ktformats.storage import PANEL_OUTPUTS, round_up
 from ktrt.ops import Weight
 
 _WORST_ROWS = 3
+_FLOAT_ERROR = 2.0**-22  # Of decoding in float32.
 
 
 @dataclass(frozen=True)
 class _Compared:
     squared_error: float
     squared_size: float
-    worst_rows: list[tuple[float, int, int]]  # error, expert, row
+    squared_explained: float
+    worst_rows: list[tuple[float, float, float, int, int]]  # ratio, error, explained, expert, row
     largest_steps: float  # int8 only: the largest error of one weight, in its row's steps.
     misread: bool
 
 
 def measure_tensors(
-    source: Source, pack: Pack, weights: Sequence[Weight], layer: int | None, workers: Workers
+    source: Source,
+    pack: Pack,
+    rounding: Rounding,
+    workers: Workers,
+    weights: Sequence[Weight],
+    layer: int | None = None,
 ) -> list[dict[str, Any]]:
     work = list(pieces(weights))
-    compared = list(workers.map(lambda piece: _compare(source, pack, piece), work))
+    compared = list(workers.map(lambda piece: _compare(source, pack, rounding, piece), work))
     entries = []
     for weight in weights:
         own = [
@@ -40,6 +48,7 @@ def measure_tensors(
         ]
         worst = heapq.nlargest(_WORST_ROWS, (row for result in own for row in result.worst_rows))
         error, size = sum(r.squared_error for r in own), sum(r.squared_size for r in own)
+        explained = sum(result.squared_explained for result in own)
         stacked = len(weight.shape) == 3
         entries.append(
             {
@@ -48,9 +57,10 @@ def measure_tensors(
                 "encoding": pack.storage(weight.name).encoding,
                 "shape": list(weight.shape),
                 "error": (error / max(size, 1e-60)) ** 0.5,
+                "expected": (explained / max(size, 1e-60)) ** 0.5,
                 "worst_rows": [
-                    {"expert": expert if stacked else None, "row": row, "error": row_error}
-                    for row_error, expert, row in worst
+                    {"expert": expert if stacked else None, "row": row, "error": e, "expected": x}
+                    for _, e, x, expert, row in worst
                 ],
                 "largest_steps": float(np.max([result.largest_steps for result in own])),
                 "misread": any(result.misread for result in own),
@@ -59,7 +69,7 @@ def measure_tensors(
     return entries
 
 
-def _compare(source: Source, pack: Pack, piece: Piece) -> _Compared:
+def _compare(source: Source, pack: Pack, rounding: Rounding, piece: Piece) -> _Compared:
     weight, expert, rows = piece.weight, piece.expert, piece.rows
     storage, parts = pack.storage(weight.name), pack.parts(weight.name)
     expected = source.read(weight, expert, rows)
@@ -94,18 +104,21 @@ def _compare(source: Source, pack: Pack, piece: Piece) -> _Compared:
             in_words = marlin.unpack_words(parts["words"][expert], storage.bits, rows)
             found[(in_words[:, : in_tiles.shape[1]] != in_tiles).any(axis=1)] = np.inf
 
+    explained = rounding.squared_errors(weight, expected)
     with np.errstate(all="ignore"):
         found -= expected
         errors, sizes = (np.einsum("ij,ij->i", x, x).astype(np.float64) for x in (found, expected))
         # A row of almost nothing is judged by the size of the others.
-        relative = np.sqrt(errors / np.maximum(sizes, 1e-4 * sizes.mean() + 1e-60))
-        relative = np.nan_to_num(relative, nan=np.inf, posinf=np.inf)
+        judged = np.maximum(sizes, 1e-4 * sizes.mean() + 1e-36)
+        explained += _FLOAT_ERROR**2 * judged
+        relative = np.nan_to_num(np.sqrt(errors / judged), nan=np.inf, posinf=np.inf)
+        allowed = np.sqrt(explained / judged)
         largest_steps = 0.0
         if steps is not None and storage.encoding == "int8":
             peaks = np.maximum(found.max(axis=1), -found.min(axis=1))
             largest_steps = float(np.max(peaks / np.maximum(np.abs(steps), 1e-29)))
     worst = [
-        (float(relative[i]), expert, rows.start + int(i))
-        for i in np.argsort(relative)[-_WORST_ROWS:]
+        (relative[i] / allowed[i], relative[i], allowed[i], expert, rows.start + int(i))
+        for i in np.argsort(relative / allowed)[-_WORST_ROWS:]
     ]
-    return _Compared(float(errors.sum()), float(sizes.sum()), worst, largest_steps, misread)
+    return _Compared(errors.sum(), sizes.sum(), explained.sum(), worst, largest_steps, misread)

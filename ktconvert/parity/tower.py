@@ -7,6 +7,7 @@ import torch
 
 from ktconvert.parity import picture
 from ktconvert.parity.layers import relative_error
+from ktconvert.parity.rounding import RoundedBatch, Rounding
 from ktconvert.sources import Source
 from ktconvert.workers import Workers
 from ktformats.reader import Pack
@@ -17,7 +18,7 @@ from ktrt.models.vision import Stage, Tower
 
 
 def measure_tower(
-    source: Source, pack: Pack, device: Device, tower: Tower, workers: Workers
+    source: Source, pack: Pack, rounding: Rounding, device: Device, tower: Tower, workers: Workers
 ) -> dict[str, Any]:
     """Each stage gets the source's own input; drift is the pack's own way here."""
     coordinates = tower.coordinates(*picture.PARITY_GRID)
@@ -26,7 +27,12 @@ def measure_tower(
         part, places = on(stage.block, x), coordinates if stage.whole else None
         return run_isolated(device, pack, [[0] * len(x)], part, coordinates=places).output
 
-    hidden = packed = picture.patches(tower, *picture.PARITY_GRID)
+    def rounded(stage: Stage, x: np.ndarray) -> np.ndarray:
+        ops = RoundedBatch(rounding, source, [[0] * len(x)], 0, coordinates)
+        ops.spread = workers.map
+        return stage.block(ops, torch.from_numpy(x)).numpy()
+
+    hidden = packed = drifted = picture.patches(tower, *picture.PARITY_GRID)
     stages = []
     for stage in tower.stages:
         given = stage.inputs(hidden)
@@ -35,12 +41,19 @@ def measure_tower(
         expected = stage.block(ops, torch.from_numpy(given))
         found, packed = native(stage, given), native(stage, stage.inputs(packed))
         kept = given if stage.residual else np.zeros_like(found)
+        change, drifted = expected - torch.from_numpy(kept), rounded(stage, stage.inputs(drifted))
         stages.append(
             {
                 "name": stage.name,
-                "error": relative_error(found - kept, expected - torch.from_numpy(kept)),
+                "error": relative_error(found - kept, change),
+                "expected": relative_error(rounded(stage, given) - kept, change),
                 "drift": relative_error(packed, expected),
             }
         )
         hidden = expected.numpy()
-    return {"patches": len(coordinates), "stages": stages, "output_error": stages[-1]["drift"]}
+    return {
+        "patches": len(coordinates),
+        "stages": stages,
+        "output_error": stages[-1]["drift"],
+        "output_expected": relative_error(drifted, torch.from_numpy(hidden)),
+    }

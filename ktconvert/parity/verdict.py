@@ -1,12 +1,11 @@
-"""The thresholds, and the findings that follow from them. docs/parity.md explains both."""
+"""The limits, and the findings that follow from them. docs/parity.md explains both."""
 
+import statistics
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from ktconvert.targets import ENCODINGS
 from ktformats.reader import Pack
-from ktformats.storage import Storage
 from ktrt.models import FAMILIES
 from ktrt.models.decoder import Decoder
 from ktrt.models.layer import Layer
@@ -16,38 +15,25 @@ from ktrt.ops import Weight
 
 Entry = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Limits:
-    """Past one of these a pack fails, and past WARN_SHARE of it, it warns."""
-
-    tensor: float
-    row: float
-    block: float  # A layer's attention, or its experts together.
-    expert: float
-    kl: float
-
-
-LIMITS = {
-    "kt-int4": Limits(tensor=0.6, row=1.7, block=0.7, expert=1.0, kl=0.4),
-    "int4": Limits(tensor=0.35, row=0.6, block=0.4, expert=0.6, kl=0.4),
-    "kt-int8": Limits(tensor=0.08, row=0.3, block=0.15, expert=0.3, kl=0.1),
-    "int8": Limits(tensor=0.04, row=0.1, block=0.15, expert=0.2, kl=0.1),
-    "int4-kept": Limits(tensor=1e-3, row=4e-3, block=0.15, expert=0.2, kl=0.1),  # Scales to f16.
-    "int4-exact": Limits(tensor=1e-6, row=1e-6, block=0.15, expert=0.2, kl=0.1),
-    "bf16": Limits(tensor=0.008, row=0.008, block=0.04, expert=0.04, kl=0.01),
-    "f32": Limits(tensor=1e-7, row=1e-7, block=0.04, expert=0.04, kl=0.01),
-}
-WARN_SHARE = 0.6
+# Each limit is a multiple of the error that plain rounding explains, which rounding.py simulates.
+# Calibration moves weights further, to bring outputs closer.
+WEIGHTS_FACTOR = 2.4
+OUTPUTS_FACTOR = 2.0
+EXPERT_FACTOR = 2.5  # One expert is measured on few tokens.
+KL_FACTOR = 2.5
+WARN_SHARE = 0.75
 INT8_STEPS = 0.501  # Rounding to nearest errs by half a step.
 ABSURD_PERPLEXITY = 100.0
+ABSURD_KL = 0.4  # Even where rounding explains it, this is no longer the same model.
+ABSURD_INPUT_ROUNDING = 0.3
+
+_ROW_SPREAD = 4  # Over the root of a row's length: a short row strays further by chance.
+_FLOAT_ERROR = 2e-4  # Sums in another order, and the kernels' own exponentials.
+_STRAY_KL = 0.5  # In all: the least difference can send a token to other experts.
 
 
-def _kind(storage: Storage) -> str:
-    """Its key in LIMITS."""
-    if storage.layout == "kt":
-        return f"kt-int{storage.bits}"
-    return "int4-kept" if storage.source_codes else storage.encoding.removesuffix("-grouped")
+def _limit(expected: float, factor: float = OUTPUTS_FACTOR) -> float:
+    return factor * max(expected, _FLOAT_ERROR)
 
 
 def _severity(value: float, limit: float) -> str | None:
@@ -102,23 +88,20 @@ class Judge:
             yield _finding("fail" if perplexity_fails else "warn", None, None, message, fix)
 
     def _tensor(self, entry: Entry) -> Iterator[Entry]:
-        name, limits, worst = (
-            entry["name"],
-            self._limits_of(_kind(self._pack.storage(entry["name"]))),
-            entry["worst_rows"][0],
-        )
-        entry["limit"] = limits.tensor
+        name, worst = entry["name"], entry["worst_rows"][0]
+        limit = entry["limit"] = WEIGHTS_FACTOR * entry["expected"]
+        row_limit = (WEIGHTS_FACTOR + _ROW_SPREAD / entry["shape"][-1] ** 0.5) * worst["expected"]
         row = f"row {worst['row']}"
         if worst["expert"] is not None:
             row += f" of expert {worst['expert']}"
         checks = [
             (
-                _severity(entry["error"], limits.tensor),
-                f"errs by {entry['error']:.3g}, where the limit is {limits.tensor}",
+                _severity(entry["error"], limit),
+                f"is off by {entry['error']:.3g}, where the limit is {limit:.3g}",
             ),
             (
-                _severity(worst["error"], limits.row),
-                f"errs by {worst['error']:.3g} in {row}, where the limit is {limits.row}",
+                None if worst["error"] <= row_limit else "fail",
+                f"is off by {worst['error']:.3g} in {row}, where the limit is {row_limit:.3g}",
             ),
             (
                 None if entry["largest_steps"] <= INT8_STEPS or not self._own_source else "fail",
@@ -135,46 +118,35 @@ class Judge:
     def _layer(self, entry: Entry, layer: Layer, index: int | None) -> Iterator[Entry]:
         """With no `index`, it is the MTP layer."""
         attention, mlp = layer.attention.block.weights, layer.mlp.block.weights
-        entry["attention_limit"] = self._limits(attention).block
-        entry["experts_limit"] = self._limits(mlp).block
-        entry["expert_limit"] = self._limits(mlp).expert
-        checks = [
-            ("attention", entry["attention_error"], entry["attention_limit"], attention),
-            ("indexer", entry.get("indexer_error", 0.0), entry["attention_limit"], attention),
-            (
-                "experts" if entry["expert_errors"] else "MLP",
-                entry["experts_error"],
-                entry["experts_limit"],
-                mlp,
-            ),
-        ]
         place = "the MTP layer" if index is None else f"layer {index}"
-        for what, error, limit, weights in checks:
-            yield from self._block(f"the {what} of {place}", error, limit, weights, index)
+        for key, what, weights in (
+            ("attention", "attention", attention),
+            ("indexer", "indexer", attention),
+            ("experts", "experts" if entry["expert_errors"] else "MLP", mlp),
+        ):
+            if (error := entry.get(f"{key}_error")) is not None:
+                limit = entry[f"{key}_limit"] = _limit(entry[f"{key}_expected"])
+                yield from self._block(f"the {what} of {place}", error, limit, weights, index)
         yield from self._experts(entry, mlp, place, index)
 
     def _experts(
         self, entry: Entry, weights: list[Weight], place: str, layer: int | None
     ) -> Iterator[Entry]:
-        """The worst that the pack answers for, and the worst that KTransformers' inputs explain."""
-        errors, limit = entry["expert_errors"], entry["expert_limit"]
-        rounding = entry.get("input_rounding_errors", [0.0] * len(errors))
-        explained = [
-            expert
-            for expert, error in enumerate(errors)
-            if _severity(error, limit) and not _severity(error - rounding[expert], limit)
-        ]
-        others = [expert for expert in range(len(errors)) if expert not in explained]
-        if others:
-            worst = max(others, key=lambda expert: _nan_as_infinity(errors[expert]))
+        """The worst against its limit, and the worst that KTransformers' inputs spoil."""
+        errors, expected = entry["expert_errors"], entry["expert_expected"]
+        usual = statistics.median(expected or [0.0])
+        limits = entry["expert_limits"] = [_limit(max(e, usual), EXPERT_FACTOR) for e in expected]
+        if errors:
+            worst = max(range(len(errors)), key=lambda e: _nan_as_infinity(errors[e] / limits[e]))
             what = f"the expert numbered {worst} of {place}"
-            yield from self._block(what, errors[worst], limit, weights, layer)
-        if explained:
-            worst = max(explained, key=errors.__getitem__)
+            yield from self._block(what, errors[worst], limits[worst], weights, layer)
+        rounding = entry.get("input_rounding_errors", [0.0])
+        if max(rounding) > ABSURD_INPUT_ROUNDING:
+            worst = rounding.index(max(rounding))
             message = (
-                f"The error of the expert numbered {worst} of {place} is {errors[worst]:.3g}, "
-                f"where the limit is {limit}. KTransformers' rounding of inputs gives "
-                f"{rounding[worst]:.3g} even with the source's own weights."
+                f"The error of the expert numbered {worst} of {place} is {errors[worst]:.3g}. "
+                f"KTransformers' rounding of inputs gives {rounding[worst]:.3g} even with the "
+                "source's own weights."
             )
             fix = "No kt target avoids that. amxint8, which ktrt serves, rotates its inputs first."
             yield _finding("warn", layer, None, message, fix)
@@ -185,7 +157,7 @@ class Judge:
         if severity := _severity(error, limit):
             suspect = self._suspect(weights)
             message = (
-                f"The error of {what} is {error:.3g}, where the limit is {limit}. "
+                f"The error of {what} is {error:.3g}, where the limit is {limit:.3g}. "
                 f"Its least exact tensor is {suspect}."
             )
             block = suspect.rpartition(".")[0]
@@ -194,17 +166,17 @@ class Judge:
 
     def _predictor(self, entry: Entry, predictor: Predictor) -> Iterator[Entry]:
         projection, logits = [predictor.projection], entry["logits"]
-        limit = entry["projection_limit"] = self._limits(projection).block
+        limit = entry["projection_limit"] = _limit(entry["projection_expected"])
         yield from self._block(
             "the MTP layer's projection", entry["projection_error"], limit, projection
         )
         yield from self._layer(entry, predictor.layer, None)
-        limit = self._limits([*predictor.weights, self._model.head]).kl
+        limit = self._kl_limit(logits)
         if severity := _severity(logits["kl_mean"], limit):
             suspect = self._suspect(predictor.weights)
             message = (
                 f"The MTP layer's mean KL divergence is {logits['kl_mean']:.3g}, where the limit "
-                f"is {limit}. Its least exact tensor is {suspect}."
+                f"is {limit:.3g}. Its least exact tensor is {suspect}."
             )
             yield _finding(severity, None, suspect, message, self._fix("mtp.*", suspect))
         # Bad drafts cost only time, so this is no reason to refuse the pack.
@@ -219,52 +191,50 @@ class Judge:
 
     def _tower(self, entry: Entry, tower: Tower) -> Iterator[Entry]:
         for own, stage in zip(entry["stages"], tower.stages, strict=True):
-            own["limit"] = self._limits(stage.weights).block
+            own["limit"] = _limit(own["expected"])
             yield from self._block(stage.name, own["error"], own["limit"], stage.weights)
-        # Errors build up over the stages, by a factor that depends on the model: this only warns.
-        error, limit = entry["output_error"], self._limits(tower.weights).block
-        if not error <= limit:
+        error, limit = entry["output_error"], _limit(entry["output_expected"])
+        if severity := _severity(error, limit):
             suspect = self._suspect(tower.weights)
-            message = f"The error of the vision tower's output is {error:.3g}, past {limit}."
-            yield _finding("warn", None, suspect, message, self._fix("vision.*", suspect))
+            message = (
+                f"The error of the vision tower's output is {error:.3g}, "
+                f"where the limit is {limit:.3g}."
+            )
+            yield _finding(severity, None, suspect, message, self._fix("vision.*", suspect))
 
     def _logits(self) -> Iterator[Entry]:
-        divergence, limit = (
-            self._report["logits"]["kl_mean"],
-            self._limits(self._model.main_weights).kl,
-        )
+        logits = self._report["logits"]
+        divergence, limit = logits["kl_mean"], self._kl_limit(logits)
         if severity := _severity(divergence, limit):
             drifts = [0.0, *(entry["drift"] for entry in self._report["layers"])]
             index = max(range(len(drifts) - 1), key=lambda i: drifts[i + 1] - drifts[i])
             suspect = self._suspect(self._model.layers[index].weights)
             message = (
-                f"The mean KL divergence is {divergence:.3g}, where the limit is {limit}. The "
+                f"The mean KL divergence is {divergence:.3g}, where the limit is {limit:.3g}. The "
                 f"drift grows most in layer {index}, whose least exact tensor is {suspect}."
             )
             yield _finding(
                 severity, index, suspect, message, self._fix(f"layers.{index}.*", suspect)
             )
 
-    def _limits(self, weights: Iterable[Weight]) -> Limits:
-        """Those of the narrowest encoding."""
-        used = {_kind(self._pack.storage(weight.name)) for weight in weights}
-        return self._limits_of(next(encoding for encoding in LIMITS if encoding in used))
-
-    def _limits_of(self, encoding: str) -> Limits:
-        return LIMITS[encoding if self._own_source or encoding == "kt-int4" else "int4"]
+    def _kl_limit(self, logits: Entry) -> float:
+        explained = KL_FACTOR * (logits["kl_expected"] + _STRAY_KL / self._report["tokens"])
+        logits["kl_limit"] = min(explained, ABSURD_KL)
+        return float(logits["kl_limit"])
 
     def _suspect(self, weights: Iterable[Weight]) -> str:
         errors = {weight.name: self._tensors[weight.name]["error"] for weight in weights}
         return max(errors, key=lambda name: _nan_as_infinity(errors[name]))
 
     def _fix(self, pattern: str, tensor: str) -> str:
-        encoding = _kind(self._pack.storage(tensor))
+        storage = self._pack.storage(tensor)
+        encoding = storage.encoding.removesuffix("-grouped")
         if not self._own_source:
             return "The loss may be that of the pack's own source. Convert this one instead."
-        if encoding == "kt-int4":
+        if storage.layout == "kt" and storage.bits == 4:
             return "KTransformers has one encoding for all experts. Convert --to kt-int8."
-        if encoding in ("int4-exact", "int4-kept"):  # Only its inputs are rounded.
+        if encoding == "int4-exact" or storage.source_codes:  # Only its inputs are rounded.
             return f"Convert again with --set '{pattern}=bf16'."
-        if encoding not in ENCODINGS[:-1]:
+        if encoding not in ENCODINGS[:-1] or storage.layout == "kt":
             return "No wider encoding helps. Check the source, and convert again."
         return f"Convert again with --set '{pattern}={ENCODINGS[ENCODINGS.index(encoding) + 1]}'."

@@ -48,7 +48,10 @@ class Calibration:
             return
         inputs, tasks = self._plan_experts(routed, scratch)
         del routed  # Its rows are in a file now.
-        with self.walk.mixing(self._expert_outputs(inputs, tasks)):
+        mixed = torch.zeros_like(self.walk.hidden)
+        for tokens, outputs in self._expert_outputs(inputs, tasks):
+            mixed.index_add_(0, tokens, outputs)
+        with self.walk.mixing(mixed):
             self._pass_half(layer.mlp)
         shutil.rmtree(scratch, ignore_errors=True)
 

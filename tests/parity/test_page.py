@@ -53,7 +53,7 @@ def make_report(layers=4, experts=8, dense=0):
                 "drift": 0.02 * (index + 1) ** 0.5,
                 "routing_agreement": rng.uniform(0.9, 0.99) if count else None,
                 "expert_errors": errors,
-                "expert_limit": 0.4,
+                "expert_limits": [0.4] * count,
                 "expert_tokens": [rng.randrange(200) for _ in errors],
                 "worst_experts": [{"expert": e, "error": errors[e]} for e in worst],
             }
@@ -154,7 +154,7 @@ def test_the_worst_comes_first():
     text = Page(failing_report()).text
     assert "Layer 0 layers.0.mlp.up Too coarse. Fix: --set 'layers.0.mlp.*=bf16'" in text
     assert text.index("Too coarse.") < text.index("Long tail.")
-    assert "Their limit 0 " in text
+    assert "Worst experts / limit 0 " in text
     assert "Worst rows layers.0.mlp.up int8 1024 × 1024 77.7% / 3%" in text
 
 
@@ -187,7 +187,6 @@ def test_hostile_strings_stay_text():
         *(f"layers.1.{a}_{b}" for a in ("attention", "experts") for b in ("error", "limit")),
         "layers.1.drift",
         "layers.1.routing_agreement",
-        "layers.1.expert_limit",
         "layers.1.worst_experts.0.error",
         "tensors.2.error",
         "tensors.2.limit",

@@ -1,0 +1,153 @@
+"""What a pack's encodings explain: the float source, with only their rounding applied.
+
+Nothing here reads the pack's weights, or uses the code that rounded them.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ktconvert.quantize.encode import rotated
+from ktconvert.sources import Source
+from ktconvert.walk import Batch
+from ktformats.reader import Pack
+from ktformats.storage import GROUP_INPUTS, Storage
+from ktrt.backends.native.repack import native_storage
+from ktrt.ops import KvState, Latent, RowState, Weight
+
+_F16_SMALLEST, _F16_PRECISION = 2.0**-24, 2.0**-10
+_SUBSCALES = 16
+
+
+class Rounding:
+    """If the pack was made from another, `foreign` form of the model, that rounded it too."""
+
+    def __init__(self, pack: Pack, foreign: bool) -> None:
+        self._pack, self._foreign_bits = pack, 0
+        if foreign:
+            kinds = str(pack.description.origin.get("kinds"))
+            self._foreign_bits = int(min(["4", *re.findall(r"Q(\d)", kinds)]))
+
+    def storage(self, weight: Weight) -> Storage:
+        return self._pack.storage(weight.name)
+
+    def squared_errors(self, weight: Weight, values: np.ndarray) -> np.ndarray:
+        """For each row of the source, which is rotated as it is stored.
+
+        Rounding to the nearest step leaves an error that is uniform, with a variance of step² / 12.
+        """
+        storage, rows = self.storage(weight), torch.from_numpy(values)
+        errors = (_to_floats(rows, storage) - rows).double().square().sum(1)
+        if grid := self._grid(storage, rows):
+            run, steps = grid
+            errors += steps.double().square().sum(1) * min(run, rows.shape[1]) / 12
+        return errors.numpy()
+
+    def weights(self, weight: Weight, values: np.ndarray) -> Tensor:
+        storage = self.storage(weight)
+        if storage.layout == "plain":
+            return torch.from_numpy(values)
+        rows = _rotated(torch.from_numpy(values), storage)
+        if grid := self._grid(storage, rows):
+            rows = _to_steps(rows, *grid)
+        return _to_floats(_rotated(rows, storage)[:, : values.shape[1]], native_storage(storage))
+
+    def inputs(self, weight: Weight, x: Tensor) -> Tensor:
+        """As the CPU's kernels round them."""
+        storage = native_storage(self.storage(weight))
+        if not storage.tiled:
+            return x
+        rows = _rotated(x, storage)
+        run = GROUP_INPUTS if storage.grouping else storage.padded_shape[-1]
+        return _rotated(_to_steps(rows, run, _peaks(rows, run) / 127), storage)[:, : x.shape[1]]
+
+    def _grid(self, storage: Storage, rows: Tensor) -> tuple[int, Tensor] | None:
+        """How many inputs share a step, and the steps [rows, runs]. None if no code is rounded."""
+        if storage.layout == "plain":
+            return None
+        coarser_than_any_source = storage.layout == "kt" and storage.bits == 4
+        if self._foreign_bits and not coarser_than_any_source:
+            return GROUP_INPUTS, _peaks(rows, GROUP_INPUTS) / 2 ** (self._foreign_bits - 1)
+        if storage.layout == "panel" or storage.encoding == "int4-exact":
+            return None
+        run = GROUP_INPUTS if storage.bits == 4 else rows.shape[1]
+        run = storage.grouping.inputs if storage.grouping else run
+        peaks = _peaks(rows, run)
+        if storage.source_codes:  # Only the scales are rounded, to float16.
+            return run, (peaks * _F16_PRECISION).clamp_min(8 * _F16_SMALLEST)
+        # Only KTransformers' 4 bits leave the lowest code unused.
+        steps = peaks / (127 if storage.bits == 8 else 7 if storage.layout == "kt" else 8)
+        if storage.encoding == "int4":
+            return run, steps.maximum(steps.amax(1, keepdim=True) / _SUBSCALES)
+        return run, steps.clamp_min(_F16_SMALLEST) if storage.layout == "marlin" else steps
+
+
+class RoundedBatch(Batch):
+    """With a `guide`, it attends to the tokens that the guide selected."""
+
+    guide: Batch | None = None
+
+    def __init__(
+        self,
+        rounding: Rounding,
+        source: Source,
+        sequences: Sequence[Sequence[int]],
+        first: int = 0,
+        coordinates: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(source, sequences, first, coordinates)
+        self._rounding = rounding
+
+    def read(self, weight: Weight, expert: int = 0, rows: slice = slice(None)) -> Tensor:
+        return self._rounding.weights(weight, self._weights.read(weight, expert, rows))
+
+    def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
+        return super().multiply(self._rounding.inputs(weight, x), weight, expert)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
+        return super().attention(q, _cached(k), _cached(v), state, scale)
+
+    def latent_attention(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, how: Latent
+    ) -> Tensor:
+        if self.guide:
+            self._attended = self.guide._attended
+        heads = q.reshape(-1, how.keys.shape[-1])  # The kernels multiply these by the keys' matrix.
+        q = self._rounding.inputs(how.keys, heads).reshape(q.shape)
+        return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how)
+
+    def select_tokens(
+        self, q: Tensor, k: Tensor, shares: Tensor, keys: RowState, top_k: int
+    ) -> None:
+        super().select_tokens(q, _cached(k), shares, keys, top_k)
+
+
+def _cached(x: Tensor) -> Tensor:
+    return x.half().float()
+
+
+def _rotated(rows: Tensor, storage: Storage) -> Tensor:
+    """The rotation is its own inverse."""
+    return torch.from_numpy(rotated(rows.numpy(), storage)) if storage.block else rows
+
+
+def _to_floats(rows: Tensor, storage: Storage) -> Tensor:
+    return rows.bfloat16().float() if storage.encoding == "bf16" else rows
+
+
+def _runs(rows: Tensor, run: int) -> Tensor:
+    short = -rows.shape[1] % run
+    return (functional.pad(rows, (0, short)) if short else rows).unflatten(1, (-1, run))
+
+
+def _peaks(rows: Tensor, run: int) -> Tensor:
+    return _runs(rows, run).abs().amax(2)
+
+
+def _to_steps(rows: Tensor, run: int, steps: Tensor) -> Tensor:
+    steps = steps.clamp_min(1e-36)[..., None]
+    return (_runs(rows, run) / steps).round_().mul_(steps).flatten(1)[:, : rows.shape[1]]
