@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ktformats.errors import CheckError, InputError
+from ktrt.cancellation import check_cancelled
 from ktrt.chat.dialects import Dialect
 from ktrt.chat.json_values import children, require_json
 from ktrt.chat.lark import reply_grammar
 from ktrt.chat.tokenizer import Tokenizer
 from ktrt.chat.tools import Tool
+from ktrt.confined.pool import LimitError, call
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -25,6 +27,9 @@ MAX_SCHEMA_BYTES = 256 * 1024
 MAX_PROPERTIES = 1000
 MAX_PATTERN_LENGTH = 4096
 MAX_REFERENCE_LEVELS = 1000
+MAX_COMPILE_SECONDS = 2.0
+# An optional property takes four items.
+_LIMITS: dict[str, Any] = {"max_items_in_row": 8 * MAX_PROPERTIES, "verbose_errors": False}
 _MAX_ERROR_LENGTH = 300
 _STACK_BYTES = 64 * 2**20  # The references allowed overflow 2 MiB, which may be all a thread has.
 _stack_size_lock = threading.Lock()
@@ -36,6 +41,10 @@ class GrammarConstraint:
     def __init__(self, matcher: LLMatcher, stop_tokens: Sequence[int]) -> None:
         self._matcher = matcher
         self._stop_tokens = list(stop_tokens)
+
+    def copy(self) -> GrammarConstraint:
+        """For another reply. It costs next to nothing, unlike compiling."""
+        return GrammarConstraint(self._matcher.deep_copy(), self._stop_tokens)
 
     def mask(self, logits: np.ndarray) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -91,10 +100,18 @@ class Grammars:
             raise InputError("The schema must be a JSON object.", "response_format")
         _require_modest(schema, "response_format")
         for tool in tools:
+            check_cancelled()
             _require_modest(tool.parameters, "tools")
 
         reasoning = dialect.reasoning_after(prompt)
         grammar = reply_grammar(reasoning, dialect.syntax, schema, tools, forced, single)
+        try:  # In this process nothing could stop it.
+            call("grammars:try_compiling", grammar, _LIMITS, seconds=MAX_COMPILE_SECONDS)
+        except LimitError as error:
+            raise InputError(
+                f"A schema in {field} is too complex to compile: {error}. Simplify it.", field
+            ) from None
+        check_cancelled()
         matcher = _compile(self._vocabulary(dialect.markers), grammar)
         if matcher.is_error():
             if tools and field != "tools":
@@ -138,8 +155,7 @@ class _ShownTokens:
 def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
-    # An optional property takes four items.
-    limits = LLParserLimits(max_items_in_row=8 * MAX_PROPERTIES, verbose_errors=False)
+    limits = LLParserLimits(**_LIMITS)
     with ThreadPoolExecutor(1) as thread, _stack_size_lock:
         usual = threading.stack_size(_STACK_BYTES)
         try:

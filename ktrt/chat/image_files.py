@@ -12,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from ktformats.errors import InputError
+from ktrt.cancellation import check_cancelled
 from ktrt.chat.messages import ImagePart
 
 MAX_PIXELS = 80_000_000  # A3 at 600 dpi has 70 million.
@@ -55,6 +56,7 @@ class ImageFile:
         with self._refusals():
             self.data = _data(part.url)
             with _header_turn:
+                check_cancelled()
                 self.width, self.height, self._orientation = _header(self.data)
 
     def pixels(self) -> Image.Image:

@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ktformats.errors import InputError
+from ktrt.cancellation import check_cancelled
 from ktrt.chat import json_values
 
 Schema = Mapping[str, Any]
+
+MAX_UNION_KEYWORDS = 20_000  # Each member of a union gets a copy of the keywords beside it.
 
 _TYPE_NAMES = {
     str: "string",
@@ -39,14 +43,23 @@ def alternatives(schema: object, root: Schema) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = []
     pending = [schema]
     expanded: set[int] = set()  # References may form a cycle.
+    keywords = 0
+
+    def counted(option: dict[str, Any]) -> dict[str, Any]:
+        nonlocal keywords
+        if (keywords := keywords + 1 + len(option)) > MAX_UNION_KEYWORDS:
+            raise InputError("A parameter has too many alternatives. Simplify its schema.", "tools")
+        return option
+
+    check_cancelled()
     while pending:
         option = resolved(pending.pop(), root)
         union = option.pop("anyOf", None) or option.pop("oneOf", None)
         if not isinstance(union, list):
-            found += [option | {"type": name} for name in _own_types(option)]
+            found += [counted(option | {"type": name}) for name in _own_types(option)]
         elif id(union) not in expanded:
             expanded.add(id(union))
-            pending += [option | resolved(member, root) for member in reversed(union)]
+            pending += [counted(option | resolved(member, root)) for member in reversed(union)]
     return found
 
 
@@ -55,7 +68,10 @@ def parameter_types(parameters: Schema, key: str) -> set[str]:
     properties = whole.get("properties")
     known = properties if isinstance(properties, Mapping) else {}
     schema = known.get(key, whole.get("additionalProperties"))
-    return {option["type"] for option in alternatives(schema, parameters)}
+    try:
+        return {option["type"] for option in alternatives(schema, parameters)}
+    except InputError:  # The reply is under way, so the client is left to judge the value.
+        return set(_TYPE_NAMES.values())
 
 
 def typed_value(text: str, types: set[str]) -> object:

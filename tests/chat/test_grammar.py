@@ -43,7 +43,7 @@ class Draw(Strict):
 
 
 MODELS = {"draw": Draw, "draw_nothing": Strict}
-TOOLS = [Tool(name, "", model.model_json_schema()) for name, model in MODELS.items()]
+TOOLS = [Tool(name, "", model.model_json_schema(), strict=True) for name, model in MODELS.items()]
 DRAWN = {"text": "a\n<b>", "text_colour": "1", "note": None, "size": 12, "points": [{"x": 1}]}
 
 
@@ -247,6 +247,29 @@ def chain(length):
 def test_a_schema_has_limits(schema):
     with pytest.raises(InputError, match="response_format"):
         model(None).allows("", schema=schema)
+
+
+def test_a_schema_that_would_compile_for_minutes_is_stopped(monkeypatch):
+    monkeypatch.setattr("ktrt.chat.grammar.MAX_COMPILE_SECONDS", 0.2)
+    patterns = {f"^a{i}x.*$": {"type": "string"} for i in range(3000)}
+    with pytest.raises(InputError, match="response_format is too complex"):
+        model(None).allows("", schema={"type": "object", "patternProperties": patterns})
+
+
+def test_a_union_that_would_take_gigabytes_is_refused():
+    union = {f"{i}": 0 for i in range(10_000)} | {"anyOf": [{}] * 30_000}
+    tools = [Tool("f", "", {"properties": {"a": union}})]
+    with pytest.raises(InputError, match="too many alternatives"):
+        model("qwen3-coder").allows("", tools=tools, forced=True)
+
+
+def test_copies_go_their_own_ways():
+    plain = model(None)
+    first = plain.grammars.constraint(None, "", schema={"enum": [12, 34]})
+    for constraint, (written, following) in (first.copy(), "12"), (first.copy(), "34"):
+        constraint.advance(plain.tokenizer.token_id(written))
+        constraint.mask(logits := np.zeros(plain.size, np.float32))
+        assert np.flatnonzero(logits == 0).tolist() == [plain.tokenizer.token_id(following)]
 
 
 def test_the_longest_chain_of_references_works():
