@@ -1,6 +1,7 @@
 """A prompt's images: what they are to the prefix cache, to RoPE and to the embedding."""
 
 from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -13,16 +14,24 @@ from ktrt.models.vision import Tower
 from ktrt.ops import AXES, Span
 
 _ROWS_AT_ONCE = 2048  # For the tower's stages that treat each row alone.
+_PAUSE_SECONDS = 0.005
 
 
 class Encoder:
     def __init__(self, device: Device, pack: Pack, tower: Tower) -> None:
         self._device, self._pack, self._tower = device, pack, tower
         self.format = tower.format
+        self._decoder = ThreadPoolExecutor(1, "ktrt-pixels")  # A large file takes seconds.
 
     def encode(self, image: Image) -> Generator[None, None, np.ndarray]:
         """Returns a row for each of its tokens. It pauses often, so that other requests go on."""
-        rows, coordinates = image.patches(), self._tower.coordinates(image.rows, image.columns)
+        patches = self._decoder.submit(image.patches)
+        try:
+            while wait([patches], _PAUSE_SECONDS).not_done:
+                yield
+        finally:
+            patches.cancel()
+        rows, coordinates = patches.result(), self._tower.coordinates(image.rows, image.columns)
         for stage in self._tower.stages:
             rows, outputs = stage.inputs(rows), []
             cuts = [] if stage.whole else range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)

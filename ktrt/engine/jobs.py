@@ -1,6 +1,7 @@
 """The kinds of work that the engine does with a sequence's logits."""
 
 import random
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -77,9 +78,11 @@ class Generate(Job):
 
     def _draw(self, logits: np.ndarray) -> int:
         rules = self._request.sampling
+        started = time.thread_time()
         self._penalties.apply(logits)
         if self._request.constraint:
             self._request.constraint.mask(logits)
+        self.mask_seconds = time.thread_time() - started
         top_k, uniform = min(rules.top_k, len(logits)), self._random.random()
         token = self._sampler(logits, rules.temperature, top_k, rules.top_p, rules.min_p, uniform)
         if token < 0:

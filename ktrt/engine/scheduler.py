@@ -10,6 +10,8 @@ from ktrt.engine.states import Page, States
 from ktrt.ops import Span
 
 _LAST_BOUNDARIES = 3
+_SLOW_MASK_SECONDS = 0.002
+_STEP_MASK_SECONDS = 0.02
 
 
 @dataclass(eq=False)
@@ -31,6 +33,8 @@ class Sequence:
     latest: Page | None = None  # Has a snapshot that is worth keeping only until the next.
     draft: list[int] = field(default_factory=list)  # What may follow its tokens.
     draft_slots: list[int] = field(default_factory=list)  # During a step.
+    mask_seconds: float = 0  # What its grammar and biases took for its last token.
+    rested: int = 0  # The steps that it has sat out for that since.
 
     @property
     def remaining(self) -> int:
@@ -76,9 +80,11 @@ class Scheduler(Generic[AnySequence]):
     def next_batch(self) -> list[tuple[AnySequence, Span]]:
         self._make_room()
         lone = [each for each in self.running if each.computed < each.alone_until][:1]
+        resting = self._resting()
+        ready = [each for each in self.running if each not in resting]
         batch = []
         budget = self._batch_tokens
-        for sequence in lone or sorted(self.running, key=lambda sequence: sequence.remaining > 1):
+        for sequence in lone or sorted(ready, key=lambda sequence: sequence.remaining > 1):
             if length := self._length(sequence, budget):
                 outputs = length if sequence.all_logits else int(length == sequence.remaining)
                 span = Span(sequence.computed, length, outputs, sequence.numbers, sequence.slot)
@@ -126,6 +132,19 @@ class Scheduler(Generic[AnySequence]):
                 states.snapshot(page, sequence.slot) and sequence.computed not in sequence.marks
             )
             sequence.latest = page if passing else None
+
+    def _resting(self) -> set[AnySequence]:
+        """Every sequence waits for the masks of all, so slow ones take turns while others run."""
+        slow = [each for each in self.running if each.mask_seconds > _SLOW_MASK_SECONDS]
+        resting, seconds = set(), 0.0
+        for sequence in sorted(slow, key=lambda each: -each.rested):
+            if seconds < _STEP_MASK_SECONDS or len(slow) == len(self.running):
+                seconds += sequence.mask_seconds
+                sequence.rested = 0
+            else:
+                sequence.rested += 1
+                resting.add(sequence)
+        return resting
 
     def _with_draft(self, sequence: AnySequence, span: Span, budget: int) -> Span:
         sequence.draft = sequence.draft[:budget]
