@@ -158,6 +158,20 @@ def ktrt() -> None:
 @click.option(
     "--cors-origin", metavar="ORIGIN", multiple=True, help="Let pages from there call the API."
 )
+@click.option(
+    "--allowed-host",
+    metavar="NAME",
+    multiple=True,
+    help="Answer to this name too, such as a proxy's. With a key, any name is answered.",
+)
+@click.option(
+    "--shutdown-timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(0, 86400),
+    default=20,
+    show_default=True,
+    help="How long replies may go on after SIGTERM or SIGINT.",
+)
 @click.option("--max-running-requests", type=click.IntRange(1, 1024), default=64, show_default=True)
 @click.option(
     "--max-queued-requests", type=_COUNT, default=256, show_default=True, help="More get a 429."
@@ -172,7 +186,13 @@ def ktrt() -> None:
 @_options(*launch.options())
 @_model_options
 def serve(
-    host: str, port: int, api_key: str | None, cors_origin: tuple[str, ...], **options: Any
+    host: str,
+    port: int,
+    api_key: str | None,
+    cors_origin: tuple[str, ...],
+    allowed_host: tuple[str, ...],
+    shutdown_timeout: float,
+    **options: Any,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page.
 
@@ -181,10 +201,11 @@ def serve(
     """
     from ktrt import server
 
-    access = server.Access(api_key, cors_origin)
+    access = server.Access(api_key, cors_origin, allowed_host)
     server.listen(host, port).close()  # A taken port should not wait for a long load.
+    queued = options["max_queued_requests"]
     with _load(**launch.translate(options)) as model:
-        server.serve(model, host, port, access)
+        server.serve(model, host, port, access, queued, shutdown_timeout)
 
 
 @ktrt.command()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
@@ -10,8 +11,10 @@ from typing import TYPE_CHECKING
 from ktformats.errors import CheckError, InputError
 from ktrt.api.budget import ReasoningBudget
 from ktrt.api.generation import Generation
+from ktrt.api.lengths import require_tokens
 from ktrt.api.options import Conversation, Options
 from ktrt.api.prompts import Prompt, PromptBuilder, offered_tools
+from ktrt.cancellation import check_cancelled
 from ktrt.chat import (
     ChatTemplate,
     Detokenizer,
@@ -19,9 +22,9 @@ from ktrt.chat import (
     Tokenizer,
     message_boundaries,
 )
-from ktrt.chat.grammar import Grammars
+from ktrt.chat.grammar import GrammarConstraint, Grammars
 from ktrt.chat.syntax import THINK_CLOSE
-from ktrt.engine.request import Constraint, Event, Request, Sampling
+from ktrt.engine.request import Event, Request, Sampling
 
 if TYPE_CHECKING:
     from ktrt.engine.engine import Engine
@@ -44,16 +47,45 @@ class Pipeline(PromptBuilder):
         self._stop_tokens = stop_tokens
         self._grammars = Grammars(tokenizer, engine.runner.vocab_size, stop_tokens)
 
+    def chat_prompt(
+        self, conversation: Conversation, add_special_tokens: bool = False, any_length: bool = False
+    ) -> Prompt:
+        """A template takes seconds over a flood of messages, and each takes at least a token."""
+        if isinstance(conversation.messages, list) and not any_length:
+            most = self.engine.max_model_len - 1
+            require_tokens(len(conversation.messages), most, ", at one for each message")
+        return super().chat_prompt(conversation, add_special_tokens, any_length)
+
     def prepare(
         self, prompts: Sequence[Prompt], options: Options, on_event: Callable[[int, Event], None]
     ) -> list[Generation]:
         """`options.n` for each prompt in turn. `on_event` is told a generation's place."""
         self.require_known(options.stop_token_ids, "stop_token_ids")
-        return [
-            self._generation(prompt, options, draw, partial(on_event, place * options.n + draw))
-            for place, prompt in enumerate(prompts)
-            for draw in range(options.n)
-        ]
+        silent = options.echo and options.max_tokens == 0
+        own_stops = frozenset() if options.ignore_eos else self._stop_tokens
+        stop_tokens = own_stops.union(options.stop_token_ids)
+        generations: list[Generation] = []
+        for prompt in prompts:
+            # What is slow is done once for all of a prompt's choices.
+            grammar = self._grammar(prompt, options)
+            is_chat = prompt.conversation is not None
+            boundaries = message_boundaries(self.tokenizer, prompt.token_ids) if is_chat else ()
+            for draw in range(options.n):
+                check_cancelled()
+                request = Request(
+                    prompt.token_ids,
+                    partial(on_event, len(generations)),
+                    max_tokens=1 if silent else options.max_tokens,
+                    sampling=options.sampling(self._sampling, draw),
+                    stop_tokens=stop_tokens,
+                    constraint=grammar and grammar.copy(),
+                    logprobs=options.logprobs,
+                    score_prompt=options.echo and options.logprobs is not None,
+                    boundaries=boundaries,
+                    images=prompt.images,
+                )
+                generations.append(self._generation(request, prompt, options, silent))
+        return generations
 
     def submit(self, generations: Sequence[Generation]) -> None:
         if not self.engine.alive:
@@ -62,11 +94,11 @@ class Pipeline(PromptBuilder):
 
     def stream(self, prompt: Prompt, options: Options) -> Generator[list[Part], None, None]:
         """Submits at the first `next`, which yields nothing. Closing it cancels the request."""
+        self.require_room(prompt)
         events: SimpleQueue[Event] = SimpleQueue()
         [generation] = self.prepare([prompt], options, lambda _, event: events.put(event))
-        if len(prompt.token_ids) < self.engine.max_model_len:  # Otherwise the engine refuses it.
-            for file in prompt.files:
-                file.check()
+        for file in prompt.files:
+            file.check()
         try:
             self.submit([generation])
             yield []
@@ -75,26 +107,19 @@ class Pipeline(PromptBuilder):
         finally:
             generation.request.cancel()
 
+    def require_room(self, prompt: Prompt) -> int:
+        """Returns how many tokens the prompt leaves for a reply."""
+        require_tokens(len(prompt.token_ids), self.engine.max_model_len - 1)
+        return self.engine.max_model_len - len(prompt.token_ids)
+
     def require_known(self, token_ids: Sequence[int], field: str) -> None:
         size = self.engine.runner.vocab_size
         if not all(0 <= token < size for token in token_ids):
             raise InputError(f"{field} must hold token ids from 0 to {size - 1}.", field)
 
     def _generation(
-        self, prompt: Prompt, options: Options, draw: int, on_event: Callable[[Event], None]
+        self, request: Request, prompt: Prompt, options: Options, silent: bool
     ) -> Generation:
-        silent = options.echo and options.max_tokens == 0
-        stop_tokens = frozenset() if options.ignore_eos else self._stop_tokens
-        request = Request(
-            prompt.token_ids,
-            on_event,
-            max_tokens=1 if silent else options.max_tokens,
-            sampling=options.sampling(self._sampling, draw),
-            stop_tokens=stop_tokens.union(options.stop_token_ids),
-            logprobs=options.logprobs,
-            score_prompt=options.echo and options.logprobs is not None,
-            images=prompt.images,
-        )
         if prompt.conversation is not None:
             return self._chat_generation(request, prompt.text, prompt.conversation, options)
         detokenizer = Detokenizer(self.tokenizer, prompt.token_ids)
@@ -103,18 +128,14 @@ class Pipeline(PromptBuilder):
     def _chat_generation(
         self, request: Request, text: str, conversation: Conversation, options: Options
     ) -> Generation:
-        request.boundaries = message_boundaries(self.tokenizer, request.prompt)
-        request.constraint = self._constraint(conversation, text)
-        if request.constraint and options.ignore_eos:
-            raise InputError(
-                "A reply with a schema or a forced call has to end. Remove ignore_eos.",
-                "ignore_eos",
-            )
         context = request.prompt if conversation.ending == "open" else ()
         if not conversation.separated:
             return Generation(request, Detokenizer(self.tokenizer, context), options.stop)
         dialect = self._chat_template().dialect
         tools = offered_tools(conversation.tool_use)
+        if conversation.tool_use.choice == "required" or conversation.schema is not None:
+            # The grammar holds every call, so the reader must not take a value's text for a slip.
+            tools = [replace(tool, strict=True) for tool in tools]
         new_detokenizer = partial(Detokenizer, self.tokenizer, context, dialect.markers)
         new_reader = partial(dialect.reader, text, tools, bool(tools))
         if dialect.reasons and conversation.reasoning_budget:
@@ -133,14 +154,20 @@ class Pipeline(PromptBuilder):
             single_call=not conversation.tool_use.parallel,
         )
 
-    def _constraint(self, conversation: Conversation, prompt: str) -> Constraint | None:
+    def _grammar(self, prompt: Prompt, options: Options) -> GrammarConstraint | None:
+        conversation = prompt.conversation
+        if conversation is None or not needs_grammar(conversation):
+            return None
         use = conversation.tool_use
         tools = [tool for tool in offered_tools(use) if use.only in (None, tool.name)]
         forced = use.choice == "required"
         if forced and not tools:
             raise InputError("tool_choice asks for a tool that is not in tools.", "tool_choice")
-        if conversation.schema is None and not forced and not any(tool.strict for tool in tools):
-            return None
+        if options.ignore_eos:
+            raise InputError(
+                "A reply with a schema or a forced call has to end. Remove ignore_eos.",
+                "ignore_eos",
+            )
         if conversation.ending == "open":
             raise InputError(
                 "A message that is already begun cannot be held to a schema or a forced call.",
@@ -148,9 +175,15 @@ class Pipeline(PromptBuilder):
             )
         return self._grammars.constraint(
             self._chat_template().dialect,
-            prompt,
+            prompt.text,
             schema=conversation.schema,
             tools=tools,
             forced=forced,
             single=not use.parallel or use.only is not None,
         )
+
+
+def needs_grammar(conversation: Conversation) -> bool:
+    use = conversation.tool_use
+    strict = any(tool.strict for tool in offered_tools(use))
+    return conversation.schema is not None or use.choice == "required" or strict

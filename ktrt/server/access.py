@@ -1,4 +1,4 @@
-"""Who may call the server: the API key, and the origins of other sites' pages."""
+"""Who may call the server: the API key, and the sites and names that are let in."""
 
 import hashlib
 import hmac
@@ -16,6 +16,9 @@ from ktrt.server.errors import ApiError
 class Access:
     api_key: str | None = field(default=None, repr=False)
     cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    own_name: str = "localhost"  # As --host gives it.
+    exposed: bool = False  # Whether other machines can connect.
 
     def __post_init__(self) -> None:
         # An empty key is usually an unset shell variable, and must not open the server.
@@ -26,6 +29,12 @@ class Access:
                 raise InputError(
                     f"--cors-origin {origin!r} is no origin. "
                     "Write it as https://chat.example.com, with no path, or as *."
+                )
+        for name in self.allowed_hosts:
+            if not re.fullmatch(r"\*|[\w.-]+", name, re.ASCII):
+                raise InputError(
+                    f"--allowed-host {name!r} is no host name. "
+                    "Write it as llm.example.com, with no scheme or port, or as *."
                 )
 
 

@@ -1,10 +1,8 @@
 """The routes."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -13,7 +11,10 @@ from starlette.middleware.cors import CORSMiddleware
 
 from ktformats.errors import CheckError, InputError
 from ktrt.api import Model
-from ktrt.chat.image_files import ImageFile
+from ktrt.api.options import Options
+from ktrt.api.pipeline import needs_grammar
+from ktrt.api.prompts import Prompt
+from ktrt.engine.engine import MAX_WAITING
 from ktrt.engine.request import BusyError
 from ktrt.server.access import OPEN, Access, KeyCheck
 from ktrt.server.apis.chat import ChatParameters
@@ -27,14 +28,17 @@ from ktrt.server.apis.embeddings import (
 from ktrt.server.apis.messages import CountParameters, MessagesParameters
 from ktrt.server.apis.responses import ResponsesParameters
 from ktrt.server.apis.tokens import DetokenizeParameters, TokenizeParameters
-from ktrt.server.body import LARGE_BODY_BYTES, BodyBudget, parse_object, read_body
+from ktrt.server.body import BodyBudget, parse_object, read_body
 from ktrt.server.delivery import GenerationResponse, Inbox, json_response
-from ktrt.server.errors import CLIENT_LEFT, ApiError, error_response
+from ktrt.server.errors import ApiError, error_response
 from ktrt.server.metrics import Metrics, RequestCounter
 from ktrt.server.openapi import document
 from ktrt.server.page import page_routes
 from ktrt.server.parameters import GenerationParameters, Parameters
 from ktrt.server.reply import Exchange, Reply
+from ktrt.server.shutdown import CutShort
+from ktrt.server.sites import APP_ORIGINS, SiteCheck
+from ktrt.server.workers import Lane, Lanes, while_connected
 
 _P = TypeVar("_P", bound=Parameters)
 _R = TypeVar("_R")
@@ -54,14 +58,14 @@ _POSTS: dict[str, type[GenerationParameters | EmbeddingParameters | _Query]] = {
 }
 
 
-def create_app(model: Model, access: Access = OPEN) -> FastAPI:
+def create_app(model: Model, access: Access = OPEN, max_queued: int = MAX_WAITING) -> FastAPI:
     """The ASGI application that serves `model`. Closing the model is left to the caller."""
     # No generated documentation: its pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, InputError, CheckError, BusyError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     metrics = Metrics(model._pipeline.engine)
-    routes = _Routes(model, metrics)
+    routes = _Routes(model, metrics, max_queued)
     open_routes = {"/health": routes.health, **page_routes()}
     for path, route in open_routes.items():
         app.api_route(path, methods=["GET", "HEAD"])(route)
@@ -77,26 +81,30 @@ def create_app(model: Model, access: Access = OPEN) -> FastAPI:
 
     # The last one added runs first. A browser's preflight carries no key.
     app.add_middleware(BodyBudget)
+    app.add_middleware(CutShort)
     if access.api_key:
         app.add_middleware(KeyCheck, access.api_key, frozenset(open_routes))
-    if access.cors_origins:
-        app.add_middleware(
-            CORSMiddleware, access.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
-        )
+    app.add_middleware(
+        CORSMiddleware,
+        access.cors_origins,
+        allow_origin_regex=APP_ORIGINS,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+    )
+    if not access.api_key:  # No page knows the key.
+        app.add_middleware(SiteCheck, access)
     app.add_middleware(RequestCounter, metrics)
     return app
 
 
 class _Routes:
-    def __init__(self, model: Model, metrics: Metrics) -> None:
+    def __init__(self, model: Model, metrics: Metrics, max_queued: int) -> None:
         self._name = model.name
         self._pipeline = model._pipeline
         self._engine = model._pipeline.engine
         self._metrics = metrics
-        # Tokenizing takes many times a text's size in memory, so large ones take turns.
-        self._large_turn = asyncio.Lock()
-        # A small file can decode to a gigabyte. Those that wait here hold no thread.
-        self._image_turn = ThreadPoolExecutor(1, "ktrt-images")
+        self._max_queued = max_queued
+        self._lanes = Lanes(max_queued)
         self._description = {
             "id": model.name,
             "object": "model",
@@ -118,91 +126,89 @@ class _Routes:
         return json_response(self._description)
 
     def post(self, schema: type[GenerationParameters | EmbeddingParameters | _Query]) -> _Route:
+        async def answer(request: Request) -> Response:
+            if not issubclass(schema, _Query):
+                self._require_place(1)
+            body = await read_body(request)
+            return await while_connected(request.receive, self._answer(schema, body))
+
+        return answer
+
+    async def _answer(
+        self, schema: type[GenerationParameters | EmbeddingParameters | _Query], body: bytearray
+    ) -> Response:
+        """Works off the loop: a large prompt takes seconds, and streams must go on."""
+        lane = self._lanes.for_body(len(body))
         if issubclass(schema, GenerationParameters):
-            return self._generation(schema)
+            return await self._generate(schema, body, lane)
         if issubclass(schema, EmbeddingParameters):
-            return self._embedding(schema)
-        return self._query(schema)
+            return await self._embed(schema, body, lane)
+        _, response = await self._read(
+            schema, body, lane, lambda asked: json_response(asked.answer(self._pipeline))
+        )
+        return response
 
-    def _generation(self, schema: type[GenerationParameters]) -> _Route:
-        async def generate(request: Request) -> Response:
-            inbox = Inbox(self._metrics.first_tokens.observe)
-            parameters, prepared = await self._read(
-                request, schema, lambda parameters: self._prepare(parameters, inbox)
-            )
-            reply, files = prepared
-            await self._check_images(files, request)
+    async def _generate(
+        self, schema: type[GenerationParameters], body: bytearray, lane: Lane
+    ) -> Response:
+        inbox = Inbox(self._metrics.first_tokens.observe)
+        parameters, asked = await self._read(schema, body, lane, self._prompts)
+        prompts, options = asked
+        self._require_place(len(prompts) * options.n)
+
+        def prepare() -> Reply:
+            generations = self._pipeline.prepare(prompts, options, inbox.put)
+            return parameters.reply(Exchange(self._name, self._pipeline, generations))
+
+        if any(prompt.conversation and needs_grammar(prompt.conversation) for prompt in prompts):
+            lane = self._lanes.grammars
+        with parameters.own_errors():
+            reply = await lane.run(prepare)
+            for file in (file for prompt in prompts for file in prompt.files):
+                await self._lanes.images.run(file.check)
             self._require_engine()
-            with parameters.own_errors():
-                self._pipeline.submit(reply.generations)
-            return GenerationResponse(inbox, reply, parameters.stream)
+            try:  # The engine checks and copies the prompt of each choice.
+                await asyncio.to_thread(self._pipeline.submit, reply.generations)
+            except asyncio.CancelledError:
+                for generation in reply.generations:
+                    generation.request.cancel()
+                raise
+        return GenerationResponse(inbox, reply, parameters.stream)
 
-        return generate
-
-    def _query(self, schema: type[_Query]) -> _Route:
-        async def answer(request: Request) -> Response:
-            _, response = await self._read(
-                request, schema, lambda asked: json_response(asked.answer(self._pipeline))
-            )
-            return response
-
-        return answer
-
-    def _embedding(self, schema: type[EmbeddingParameters]) -> _Route:
-        async def answer(request: Request) -> Response:
-            parameters, inputs = await self._read(
-                request, schema, lambda asked: asked.token_lists(self._pipeline)
-            )
-            self._require_engine()
-            with parameters.own_errors():
-                vectors = await embed(self._engine, inputs, request.receive)
-            tokens = sum(map(len, inputs))
-            return await asyncio.to_thread(
-                lambda: json_response(parameters.answer(self._name, vectors, tokens))
-            )
-
-        return answer
+    async def _embed(
+        self, schema: type[EmbeddingParameters], body: bytearray, lane: Lane
+    ) -> Response:
+        parameters, inputs = await self._read(
+            schema, body, lane, lambda asked: asked.token_lists(self._pipeline)
+        )
+        self._require_engine()
+        with parameters.own_errors():
+            vectors = await embed(self._engine, inputs, parameters.dimensions)
+        tokens = sum(map(len, inputs))
+        return await asyncio.to_thread(
+            lambda: json_response(parameters.answer(self._name, vectors, tokens))
+        )
 
     async def _read(
-        self, request: Request, schema: type[_P], work: Callable[[_P], _R]
+        self, schema: type[_P], body: bytearray, lane: Lane, work: Callable[[_P], _R]
     ) -> tuple[_P, _R]:
-        """Parses and works off the loop: a large prompt takes seconds, and streams must go on."""
-        body = await read_body(request)
-
         def parse_and_work() -> tuple[_P, _R]:
             parameters = schema.parse(parse_object(body))
             self._require_model(parameters.model)
             with parameters.own_errors():
                 return parameters, work(parameters)
 
-        async with self._large_turn if len(body) > LARGE_BODY_BYTES else contextlib.nullcontext():
-            return await asyncio.to_thread(parse_and_work)
+        return await lane.run(parse_and_work)
 
-    async def _check_images(self, files: Sequence[ImageFile], request: Request) -> None:
-        for file in files:
-            await asyncio.wrap_future(self._image_turn.submit(file.check))
-            if await request.is_disconnected():
-                raise ApiError(CLIENT_LEFT, "The client has gone.")
-
-    def _prepare(
-        self, parameters: GenerationParameters, inbox: Inbox
-    ) -> tuple[Reply, list[ImageFile]]:
+    def _prompts(self, parameters: GenerationParameters) -> tuple[list[Prompt], Options]:
         prompts = parameters.prompts(self._pipeline)
-        longest = max(len(prompt.token_ids) for prompt in prompts)
-        context = self._engine.max_model_len
-        if longest >= context:
-            # Agents know this code and these words, and shorten their history when they see them.
-            raise ApiError(
-                400,
-                f"The prompt is too long: {longest} tokens > {context - 1} maximum. "
-                "Shorten it, or raise --max-model-len.",
-                parameters.own_names().get("prompt", "prompt"),
-                "context_length_exceeded",
-            )
-        options = parameters.options(context - longest)
-        generations = self._pipeline.prepare(prompts, options, inbox.put)
-        reply = parameters.reply(Exchange(self._name, self._pipeline, generations))
-        return reply, [file for prompt in prompts for file in prompt.files]
+        return prompts, parameters.options(min(map(self._pipeline.require_room, prompts)))
+
+    def _require_place(self, choices: int) -> None:
+        """The engine would refuse a full queue too, but only after the work of preparing."""
+        waiting = self._engine.status().waiting
+        if waiting and waiting + choices > self._max_queued:
+            raise BusyError(f"{waiting} requests are waiting already. Try again shortly.")
 
     def _require_engine(self) -> None:
         if not self._engine.alive:

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktformats.errors import InputError
+from ktrt.api.lengths import require_characters
 from ktrt.chat.tokenizer import require_unicode
 from ktrt.engine.request import BusyError
 from ktrt.server.errors import ApiError
@@ -56,13 +57,13 @@ class BodyBudget:
 
 
 async def read_body(request: Request) -> bytearray:
+    _require_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(MAX_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise _too_large(MAX_BODY_BYTES, "Send fewer or smaller images")
+                _require_size(len(body))
     except TimeoutError:
         raise ApiError(408, f"The request body took over {MAX_BODY_SECONDS} seconds.") from None
     except ClientDisconnect:
@@ -82,11 +83,35 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError("The request body must be a JSON object.")
     _check_nesting(value)
+    if len(body) > MAX_PLAIN_BYTES:  # Text can look like base64 too.
+        require_characters(_text_length(value))
     try:  # Far quicker than the walk, which only a faulty body needs.
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         _refuse_unwritable(value, "")
     return value
+
+
+def _require_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise _too_large(MAX_BODY_BYTES, "Send fewer or smaller images")
+
+
+def _text_length(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(
+            len(key) + _text_length(child)
+            for key, child in value.items()
+            if not _is_image(value, key)
+        )
+    if isinstance(value, list):
+        return sum(map(_text_length, value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _is_image(parent: dict[str, Any], key: str) -> bool:
+    has_its_place = key in ("url", "image_url") or (key, parent.get("type")) == ("data", "base64")
+    return has_its_place and isinstance(parent[key], str) and parent[key].isascii()
 
 
 def _plain_bytes(body: bytearray) -> int:

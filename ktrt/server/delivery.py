@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from ktformats.errors import CheckError
 from ktrt.chat import Part
 from ktrt.engine.request import Event, Failure
-from ktrt.server.errors import as_api_error
+from ktrt.server.errors import ApiError, as_api_error, shutting_down
 from ktrt.server.reply import Block, Reply, add_part, to_json
 
 _log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 _GATHER_SECONDS = 0.04
 # A long prefill is silent for minutes, and clients and proxies drop a silent connection.
 HEARTBEAT_SECONDS = 15
+MAX_REPLY_LOGPROBS = 2**22  # Each takes a few hundred bytes until the reply is sent.
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -109,7 +110,10 @@ class GenerationResponse(Response):
         self._generations = reply.generations
         self._unfinished = len(reply.generations)
         # Logprobs can run to megabytes, which other streams should not wait for.
-        self._bulky = reply.generations[0].request.logprobs is not None
+        top = reply.generations[0].request.logprobs
+        self._bulky = top is not None
+        self._logprobs_of_a_token = 0 if top is None else top + 1
+        self._logprobs = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_for_disconnect(receive))
@@ -134,6 +138,14 @@ class GenerationResponse(Response):
             generation.request.cancel()
 
     def _read(self, events: _Events, on_step: Callable[[int, list[Part]], None]) -> None:
+        self._logprobs += len(events) * self._logprobs_of_a_token
+        if self._logprobs > MAX_REPLY_LOGPROBS:
+            raise ApiError(
+                400,
+                f"The reply has grown past the limit of {MAX_REPLY_LOGPROBS:,} logprobs. "
+                "Ask for fewer choices, tokens or logprobs.",
+                "logprobs",
+            )
         for index, event in events:
             generation = self._generations[index]
             if generation.finish_reason is None:
@@ -153,7 +165,7 @@ class GenerationResponse(Response):
         try:
             while self._unfinished:
                 self._read(await self._inbox.take(), collect)
-        except CheckError as error:
+        except (ApiError, CheckError) as error:
             return as_api_error(error).response(path)
         return await asyncio.to_thread(build) if self._bulky else build()
 
@@ -183,8 +195,11 @@ class GenerationResponse(Response):
             unsent.append(self._reply.closing())
         except ClientDisconnect:
             raise
+        except asyncio.CancelledError:  # Only the shutdown cancels a request's task.
+            self._cancel()
+            unsent.append(self._reply.failure(shutting_down()))
         except Exception as error:  # The status is sent, so only an event can say so.
-            if not isinstance(error, CheckError):  # The engine logs its own.
+            if not isinstance(error, ApiError | CheckError):  # The engine logs its own.
                 _log.exception("A reply failed")
             self._cancel()
             unsent.append(self._reply.failure(as_api_error(error)))

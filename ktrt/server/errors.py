@@ -8,11 +8,12 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from ktformats.errors import CheckError, InputError
+from ktrt.chat.errors import TooLongError
 from ktrt.engine.request import BusyError
 
 CLIENT_LEFT = 499  # The status that nginx logs for it.
 
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large"}
 _ROUTE_ADVICE = {
     "openai": "The base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's. "
@@ -71,6 +72,10 @@ class ApiError(Exception):
         return f"{self.param}: {message}" if self.param and self.param not in message else message
 
 
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Send the request again when it is back.")
+
+
 def error_style(path: str) -> Literal["openai", "anthropic", "ollama"]:
     if path.startswith("/v1/messages"):
         return "anthropic"
@@ -81,6 +86,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case TooLongError():
+            return ApiError(400, str(error), error.field, "context_length_exceeded")
         case InputError():
             return ApiError(400, str(error), error.field)
         case BusyError():

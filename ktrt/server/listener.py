@@ -7,31 +7,61 @@ import ipaddress
 import logging
 import signal
 import socket
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import uvicorn
 
 from ktformats.errors import CheckError, InputError
 from ktrt.api import Model
 from ktrt.console import notice
+from ktrt.engine.engine import MAX_WAITING
 from ktrt.server.access import OPEN, Access
 from ktrt.server.app import create_app
+from ktrt.server.connections import IDLE_SECONDS, Connection, allow_many_connections
+from ktrt.server.shutdown import exit_within
 
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep theirs, so that none sends into a closing one.
+SHUTDOWN_SECONDS = 20  # Kubernetes waits 30 before it kills, and systemd 90.
 _FAILED_DRAIN_SECONDS = 5
+_LAST_WORDS_SECONDS = 1  # For the errors of the replies that are cut short.
+_EXIT_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, model: Model) -> None:
+    def __init__(self, config: uvicorn.Config, model: Model, shutdown_timeout: float) -> None:
         super().__init__(config)
         self._engine = model._pipeline.engine
+        self._shutdown_timeout = shutdown_timeout
 
     async def on_tick(self, counter: int) -> bool:
         if self._engine.failure:
             # Every reply has its error by now, and a stalled client must not delay a restart.
-            self.config.timeout_graceful_shutdown = _FAILED_DRAIN_SECONDS
+            self._shutdown_timeout = min(self._shutdown_timeout, _FAILED_DRAIN_SECONDS)
             return True
+        if counter % 10 == 0:
+            for connection in self._connections():
+                connection.close_if_stuck()
         return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own timeout would drop the replies without a word to their clients."""
+        drained = asyncio.create_task(super().shutdown(sockets))
+        deadline = time.monotonic() + self._shutdown_timeout
+        while not (drained.done() or self.force_exit or time.monotonic() > deadline):
+            await asyncio.wait([drained], timeout=0.1)
+        if requests := list(self.server_state.tasks):
+            if not self.force_exit:
+                notice(f"The shutdown timeout has passed. Requests cut short: {len(requests)}.")
+            for request in requests:
+                request.cancel()
+            await asyncio.wait(requests, timeout=_LAST_WORDS_SECONDS)
+        for connection in self._connections():
+            connection.transport.abort()
+        await drained
+
+    def _connections(self) -> list[Connection]:
+        return [each for each in self.server_state.connections if isinstance(each, Connection)]
 
 
 @contextlib.contextmanager
@@ -47,36 +77,59 @@ def _stopped_by_signals(server: uvicorn.Server) -> Iterator[None]:
         yield
 
 
-def serve(model: Model, host: str, port: int, access: Access = OPEN) -> None:
+def serve(
+    model: Model,
+    host: str,
+    port: int,
+    access: Access = OPEN,
+    max_queued: int = MAX_WAITING,
+    shutdown_timeout: float = SHUTDOWN_SECONDS,
+) -> None:
     """Serve until SIGINT or SIGTERM, then finish the replies under way. Port 0 picks a free one.
 
-    Raises CheckError if the engine dies. Call it on the main thread.
+    Raises CheckError if the engine dies. Call it on the main thread, as the process's last work:
+    the process is ended soon afterwards.
     """
+    engine = model._pipeline.engine
+
+    async def run() -> None:
+        await server.serve([listener])
+        exit_within(_EXIT_SECONDS, 1 if engine.failure else 0)  # The loop waits for threads too.
+
+    allow_many_connections()
     with listen(host, port) as listener:
-        server = create_server(model, access)
         address, port = listener.getsockname()[:2]
+        exposed = not ipaddress.ip_address(address).is_loopback
+        access = replace(access, own_name=host, exposed=exposed)
+        server = create_server(model, access, max_queued, shutdown_timeout)
         with _stopped_by_signals(server):
             notice(announcement(model.name, address, port, access))
-            server.run([listener])
-    if failure := model._pipeline.engine.failure:
-        raise CheckError(failure)
+            asyncio.run(run())
+    if engine.failure:
+        raise CheckError(engine.failure)
 
 
-def create_server(model: Model, access: Access = OPEN) -> uvicorn.Server:
+def create_server(
+    model: Model,
+    access: Access = OPEN,
+    max_queued: int = MAX_WAITING,
+    shutdown_timeout: float = SHUTDOWN_SECONDS,
+) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(model, access),
+        create_app(model, access, max_queued),
+        http=Connection,
         log_level="warning",
         access_log=False,
         lifespan="off",
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
     )
     logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
-    return _Server(config, model)
+    return _Server(config, model, shutdown_timeout)
 
 
 def _is_no_cancellation(record: logging.LogRecord) -> bool:
-    """A second Ctrl-C cancels the replies under way, which uvicorn would log as crashes."""
+    """The shutdown cancels the replies under way, which uvicorn would log as crashes."""
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 

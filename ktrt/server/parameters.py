@@ -7,7 +7,14 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 
 from ktformats.errors import InputError
 from ktrt.api.options import Options
@@ -17,6 +24,15 @@ from ktrt.server.reply import Exchange, Reply
 
 _T = TypeVar("_T")
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
+
+
+def _stop_at_first_error(schema: object) -> None:
+    """A list of millions of wrong items would otherwise give gigabytes of errors."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        for child in schema.values():
+            _stop_at_first_error(child)
 
 
 class Section(BaseModel):
@@ -30,6 +46,12 @@ class Section(BaseModel):
         if isinstance(given, dict):
             return {name: value for name, value in given.items() if value is not None}
         return given
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
 
 
 class Parameters(Section):
@@ -70,8 +92,8 @@ class Parameters(Section):
                 raise
             # A plain word such as "prompt" is a field's name only where it opens the message.
             mention = re.escape(field) if "_" in field else f"^{re.escape(field)}"
-            message = re.sub(mention, own, str(error))
-            raise InputError(message, own) from error
+            error.args, error.field = (re.sub(mention, own, str(error)),), own
+            raise
 
     @classmethod
     def _require_neutral(cls, name: str, value: object) -> None:

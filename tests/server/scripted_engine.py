@@ -46,6 +46,15 @@ CALLS_REPLAYED = (
     '<tool_call>weather{"city": "北京"}</tool_call><tool_call>weather{"city": "Oslo"}</tool_call>'
     "[tool]Sun[tool]Snow[assistant]"
 )
+HELLO = [{"role": "user", "content": "Hello"}]
+GENERATING = {
+    "/v1/chat/completions": {"messages": HELLO, "n": 3},
+    "/v1/completions": {"prompt": ["a", "b"], "n": 2},
+    "/v1/responses": {"input": "x"},
+    "/v1/messages": {"messages": HELLO},
+}
+EMBEDDING = {"/v1/embeddings": {"input": ["a", "b"]}, "/api/embed": {"input": ["a"] * 100}}
+EVERY = GENERATING | EMBEDDING
 PATIENCE = 10  # Seconds after which a test has hung.
 
 BYTES, IMAGE_BYTES = byte_tokenizer(), byte_tokenizer()

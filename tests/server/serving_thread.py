@@ -1,6 +1,8 @@
 """A real uvicorn on a loopback port, and the clients that call it."""
 
 import contextlib
+import json
+import socket
 import threading
 
 import anthropic
@@ -13,9 +15,9 @@ from server.scripted_engine import PATIENCE
 
 
 @contextlib.contextmanager
-def served(model, access=OPEN):
+def served(model, access=OPEN, **limits):
     """Yields the port."""
-    server = create_server(model, access)
+    server = create_server(model, access, **limits)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -24,6 +26,14 @@ def served(model, access=OPEN):
         finally:
             server.should_exit = True
             thread.join(PATIENCE)
+
+
+def connect(port, route, body, missing=0):
+    text = json.dumps(body)
+    head = f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(text) + missing}"
+    connection = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    connection.sendall(f"{head}\r\n\r\n{text}".encode())
+    return connection
 
 
 def openai_client(port, key="unused"):

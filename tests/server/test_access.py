@@ -65,7 +65,14 @@ def test_cors_is_off_unless_asked_for(http, guarded):
 
 
 @pytest.mark.parametrize(
-    ("flag", "value"), [("--api-key", ""), ("--api-key", "密"), ("--cors-origin", f"{ORIGIN}/")]
+    ("flag", "value"),
+    [
+        ("--api-key", ""),
+        ("--api-key", "密"),
+        ("--cors-origin", f"{ORIGIN}/"),
+        ("--allowed-host", ORIGIN),
+        ("--shutdown-timeout", "-1"),
+    ],
 )
 def test_bad_flags_are_refused_before_loading(refused, flag, value):
     refused(["ktrt", "serve", "nothing", "--port=0", flag, value], flag)
@@ -76,4 +83,4 @@ def test_the_key_may_come_from_the_environment(command, tiny_pack, monkeypatch):
     monkeypatch.setattr("ktrt.server.serve", lambda *arguments: calls.append(arguments))
     monkeypatch.setenv("KTRT_API_KEY", KEY)
     assert command("ktrt", "serve", tiny_pack("granitemoe", "bf16"), "--port=0").status == 0
-    assert calls[0][-1] == Access(KEY)
+    assert calls[0][3] == Access(KEY)

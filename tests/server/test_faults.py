@@ -1,31 +1,11 @@
 """Failures, a full queue, long waits and clients that leave."""
 
-import json
-import socket
-
 import openai
 import pytest
 
 from ktrt.chat import ReplyReader
-from server.scripted_engine import NAME, PATIENCE, wait_until
-
-HELLO = [{"role": "user", "content": "Hello"}]
-GENERATING = {
-    "/v1/chat/completions": {"messages": HELLO, "n": 3},
-    "/v1/completions": {"prompt": ["a", "b"], "n": 2},
-    "/v1/responses": {"input": "x"},
-    "/v1/messages": {"messages": HELLO},
-}
-EMBEDDING = {"/v1/embeddings": {"input": ["a", "b"]}, "/api/embed": {"input": ["a"] * 100}}
-EVERY = GENERATING | EMBEDDING
-
-
-def connect(port, route, body, missing=0):
-    text = json.dumps(body)
-    head = f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(text) + missing}"
-    connection = socket.create_connection(("127.0.0.1", port), PATIENCE)
-    connection.sendall(f"{head}\r\n\r\n{text}".encode())
-    return connection
+from server.scripted_engine import EMBEDDING, EVERY, GENERATING, HELLO, NAME, PATIENCE, wait_until
+from server.serving_thread import connect
 
 
 @pytest.mark.parametrize("route", EVERY)

@@ -179,7 +179,7 @@ def test_limits_come_before_decoding(seeing, engine, monkeypatch):
     assert "limit of 256" in refusal(seeing.post(CHAT, json=asking(CHAT, *[TALL] * 257)))
     system = {"messages": [{"role": "system", "content": [image_part(WIDE)]}]}
     assert "a user's or a tool's" in refusal(seeing.post(CHAT, json=system))
-    with pytest.raises(InputError, match="does not fit"):
+    with pytest.raises(InputError, match="too long"):
         scripted_model(ScriptedEngine(sees=True)).generate(large["messages"])
 
 

@@ -13,13 +13,15 @@ from ktformats.errors import InputError
 from ktrt.server import Access, serve
 from ktrt.server.listener import announcement
 from server.scripted_engine import NAME, PATIENCE, ScriptedEngine, scripted_model, wait_until
+from server.serving_thread import connect
 
 # A line on stdin ends the reply under way, or the engine.
 SERVE = """
-import os, threading, click
+import os, sys, threading, click
 from ktrt.console import run_command
 from ktrt.engine.request import Failure, Token
 from ktrt.server import serve
+from ktrt.server.apis.choices import ChoiceReply
 from server.scripted_engine import ScriptedEngine, scripted_model
 
 engine = ScriptedEngine()
@@ -31,7 +33,12 @@ def obey():
     engine.requests[0].on_event(Failure(engine.failure) if engine.failure else Token(0, "length"))
 
 threading.Thread(target=obey, daemon=True).start()
-main = click.command()(lambda: serve(scripted_model(engine), "127.0.0.1", 0))
+timeout = float(sys.argv[1])
+if timeout < 1:  # A thread that never ends, and more text than a client's buffers hold.
+    threading.Thread(target=threading.Event().wait).start()
+    ChoiceReply.opening = lambda reply: ":" * 2**24 * (len(reply.generations) - 1)
+model = scripted_model(engine)
+main = click.command()(lambda: serve(model, "127.0.0.1", 0, shutdown_timeout=timeout))
 run_command(main, "ktrt", [])
 """
 
@@ -49,10 +56,10 @@ assert signal.getsignal(number) == signal.SIG_IGN
 
 
 @pytest.fixture
-def streaming():
+def streaming(request):
     """A server's process, its port, and the lines of a reply that it has begun."""
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    command = [sys.executable, "-c", SERVE]
+    command = [sys.executable, "-c", SERVE, getattr(request, "param", "60")]
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], text=True, **pipes) as process:
         try:
             ready = process.stderr.readline()
@@ -81,12 +88,30 @@ def test_a_signal_drains_and_nothing_is_logged(streaming, number):
 
 
 def test_a_second_interrupt_cuts_the_reply_short_and_nothing_is_logged(streaming):
-    process, port, _ = streaming
+    process, port, lines = streaming
     process.send_signal(signal.SIGINT)
     wait_until(lambda: refuses_connections(port))
     process.send_signal(signal.SIGINT)
     assert process.wait(PATIENCE) == 0
     assert process.stderr.read() == ""
+    assert "shutting down" in "".join(lines)
+
+
+@pytest.mark.parametrize("streaming", ["0.2"], indirect=True)
+def test_the_shutdown_ends_whatever_clients_and_threads_do(streaming):
+    process, port, lines = streaming
+    route, body = "/v1/completions", {"prompt": "x", "max_tokens": 99}
+    with (
+        connect(port, route, body) as whole,
+        connect(port, route, body, missing=1) as unfinished,
+        connect(port, route, body | {"n": 2, "stream": True}) as stalled,
+    ):
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+        assert whole.recv(12) == unfinished.recv(12) == b"HTTP/1.1 503"
+    assert "shutting down" in "".join(lines)
+    assert process.stderr.read() == "The shutdown timeout has passed. Requests cut short: 4.\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -109,3 +109,12 @@ def test_the_page_asks_for_the_key(page):
         page.get_by_label("API key").fill("sk-right")
         send(page, "One")
         expect(page.locator(".content")).to_have_text(REPLY)
+
+
+def test_a_page_from_another_origin_cannot_use_the_model(page, port, seeing_port, engine):
+    page.goto(f"http://127.0.0.1:{seeing_port}/health")
+    url = f"http://127.0.0.1:{port}/v1/completions"
+    request = {"method": "POST", "mode": "no-cors", "body": '{"prompt": "x"}'}
+    with page.expect_response(url) as response:
+        page.evaluate("([url, request]) => { fetch(url, request) }", [url, request])
+    assert (response.value.status, engine.requests) == (403, [])

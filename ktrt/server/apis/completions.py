@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field
 
 from ktformats.errors import InputError
+from ktrt.api.lengths import MAX_CHARACTERS
 from ktrt.api.options import Options
 from ktrt.api.pipeline import Pipeline
 from ktrt.api.prompts import Prompt
@@ -46,7 +47,10 @@ class CompletionParameters(ChoiceParameters):
         batch = self.batch()
         if len(batch) * self.n > MAX_CHOICES:
             raise InputError(f"n times the count of prompts must be at most {MAX_CHOICES}.", "n")
-        prompts = [pipeline.text_prompt(given, self.add_special_tokens) for given in batch]
+        prompts = []
+        for given in batch:
+            prompts.append(pipeline.text_prompt(given, self.add_special_tokens))
+            pipeline.require_room(prompts[-1])
         if self.echo and self.logprobs is not None:
             count = sum(len(prompt.token_ids) for prompt in prompts) * self.n * (self.logprobs + 1)
             if count > MAX_ECHOED_LOGPROBS:
@@ -59,6 +63,17 @@ class CompletionParameters(ChoiceParameters):
 
     def batch(self) -> list[str | list[int]]:
         return texts_or_token_ids(self.prompt, "prompt", MAX_CHOICES)
+
+    def echoes(self, tokenizer: Tokenizer) -> list[str]:
+        texts, size = [], 0
+        for given in self.batch():
+            texts.append(given if isinstance(given, str) else decode(tokenizer, given, "prompt"))
+            if (size := size + len(texts[-1]) * self.n) > MAX_CHARACTERS:
+                raise InputError(
+                    f"This echo has over {MAX_CHARACTERS:,} characters. Ask for fewer choices.",
+                    "echo",
+                )
+        return texts
 
     def options(self, room: int) -> Options:
         return self._choice_options(16, logprobs=self.logprobs, echo=self.echo)
@@ -115,8 +130,7 @@ class _CompletionReply(ChoiceReply):
         self._scores = [_Scores(self._tokenizer) for _ in indexes]
         self._unsent_echoes: dict[int, str] = {}
         if parameters.echo:
-            batch = parameters.batch()
-            texts = [p if isinstance(p, str) else decode(self._tokenizer, p) for p in batch]
+            texts = parameters.echoes(self._tokenizer)
             self._unsent_echoes = {index: texts[index // self._n] for index in indexes}
 
     def step(self, index: int, parts: list[Part]) -> str:

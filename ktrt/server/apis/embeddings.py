@@ -9,12 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from starlette.types import Receive
 
 from ktformats.errors import InputError
+from ktrt.api.lengths import encode_start, require_tokens
 from ktrt.api.pipeline import Pipeline
-from ktrt.server.delivery import disconnect
-from ktrt.server.errors import CLIENT_LEFT, ApiError
+from ktrt.cancellation import check_cancelled
 from ktrt.server.parameters import Parameters, texts_or_token_ids
 
 if TYPE_CHECKING:
@@ -30,27 +29,24 @@ class EmbeddingParameters(Parameters):
 
     def token_lists(self, pipeline: Pipeline) -> list[Sequence[int]]:
         batch = texts_or_token_ids(self.input, "input", MAX_INPUTS)
-        context = pipeline.engine.max_model_len
-        inputs = [self._fitted(pipeline.text_prompt(given).token_ids, context) for given in batch]
-        for index, tokens in enumerate(inputs):
-            if not 1 <= len(tokens) <= context:
-                raise InputError(
-                    f"input[{index}] has {len(tokens)} tokens, and needs from 1 to {context}.",
-                    "input",
-                )
+        inputs = []
+        for index, given in enumerate(batch):
+            check_cancelled()
+            if not (tokens := self._tokens(pipeline, given)):
+                raise InputError(f"input[{index}] is empty. Give at least one token.", "input")
+            require_tokens(len(tokens), pipeline.engine.max_model_len, f" in input[{index}]")
             pipeline.require_known(tokens, "input")
+            inputs.append(tokens)
         return inputs
 
     def answer(self, model_name: str, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
-        if self.dimensions not in (None, width := len(vectors[0])):
-            raise InputError(f"dimensions can only be this model's {width}.", "dimensions")
         return {"model": model_name, **self._members(vectors, tokens)}
 
     def own_names(self) -> Mapping[str, str]:
         return {"prompt": "input"}
 
-    def _fitted(self, tokens: Sequence[int], context: int) -> Sequence[int]:
-        return tokens
+    def _tokens(self, pipeline: Pipeline, given: str | list[int]) -> Sequence[int]:
+        return pipeline.text_prompt(given).token_ids
 
     @abstractmethod
     def _members(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]: ...
@@ -78,33 +74,30 @@ class OllamaEmbeddingParameters(EmbeddingParameters):
 
     truncate: bool = True
 
-    def _fitted(self, tokens: Sequence[int], context: int) -> Sequence[int]:
-        return tokens[:context] if self.truncate else tokens
+    def _tokens(self, pipeline: Pipeline, given: str | list[int]) -> Sequence[int]:
+        if not self.truncate:
+            return super()._tokens(pipeline, given)
+        context = pipeline.engine.max_model_len
+        if isinstance(given, str):
+            return encode_start(pipeline.tokenizer, given, context)
+        return given[:context]
 
     def _members(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
         return {"embeddings": [v.tolist() for v in vectors], "prompt_eval_count": tokens}
 
 
-async def embed(engine: Engine, inputs: list[Sequence[int]], receive: Receive) -> list[np.ndarray]:
-    """Drops the rest of the work if the client leaves, or if one input fails."""
-    work = asyncio.create_task(_embed_in_turns(engine, inputs))
-    watcher = asyncio.create_task(disconnect(receive))
-    try:
-        await asyncio.wait((work, watcher), return_when=asyncio.FIRST_COMPLETED)
-        if not work.done():
-            raise ApiError(CLIENT_LEFT, "The client has gone.")
-        return work.result()
-    finally:
-        work.cancel()
-        watcher.cancel()
-
-
-async def _embed_in_turns(engine: Engine, inputs: list[Sequence[int]]) -> list[np.ndarray]:
+async def embed(
+    engine: Engine, inputs: list[Sequence[int]], dimensions: int | None
+) -> list[np.ndarray]:
+    """Drops the rest of the work if it is cancelled, or if one input fails."""
     vectors = []
     for start in range(0, len(inputs), _AT_ONCE):
         futures = engine.embed(*inputs[start : start + _AT_ONCE])
         try:
-            vectors += [await asyncio.wrap_future(future) for future in futures]
+            for future in futures:
+                vectors.append(await asyncio.wrap_future(future))
+                if dimensions not in (None, width := len(vectors[0])):
+                    raise InputError(f"dimensions can only be this model's {width}.", "dimensions")
         finally:
             for future in futures:
                 future.cancel()

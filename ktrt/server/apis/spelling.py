@@ -2,7 +2,12 @@
 
 from collections.abc import Sequence
 
+from ktformats.errors import InputError
+from ktrt.api.lengths import MAX_CHARACTERS
+from ktrt.cancellation import check_cancelled
 from ktrt.chat import Detokenizer, Tokenizer
+
+_TOKENS_AT_ONCE = 4096
 
 
 class _Everything(frozenset[str]):
@@ -30,6 +35,13 @@ def speller(tokenizer: Tokenizer) -> Detokenizer:
     return Detokenizer(tokenizer, shown=_SPECIAL_TOKENS)
 
 
-def decode(tokenizer: Tokenizer, token_ids: Sequence[int]) -> str:
-    detokenizer = speller(tokenizer)
-    return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
+def decode(tokenizer: Tokenizer, token_ids: Sequence[int], field: str) -> str:
+    detokenizer, parts, size = speller(tokenizer), [], 0
+    for start in range(0, len(token_ids), _TOKENS_AT_ONCE):
+        check_cancelled()
+        parts.append("".join(map(detokenizer.push, token_ids[start : start + _TOKENS_AT_ONCE])))
+        if (size := size + len(parts[-1])) > MAX_CHARACTERS:
+            raise InputError(
+                f"{field} stands for over {MAX_CHARACTERS:,} characters. Send fewer tokens.", field
+            )
+    return "".join(parts) + detokenizer.flush()

@@ -1,5 +1,6 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
+from functools import cache, partial
 from typing import Any
 
 from ktformats.errors import InputError
@@ -18,13 +19,15 @@ class TokenizeParameters(Parameters, ChatInput):
         if (self.prompt is None) == (self.messages is None):
             raise InputError("Give either prompt or messages.", "prompt")
         if self.prompt is not None:
-            prompt = pipeline.text_prompt(self.prompt, self.add_special_tokens is not False)
+            special = self.add_special_tokens is not False
+            prompt = pipeline.text_prompt(self.prompt, special, any_length=True)
         else:
-            prompt = pipeline.chat_prompt(self.conversation(), bool(self.add_special_tokens))
+            special = bool(self.add_special_tokens)
+            prompt = pipeline.chat_prompt(self.conversation(), special, any_length=True)
         tokens = prompt.token_ids
         names = None
         if self.return_token_strs:
-            names = [token_name(pipeline.tokenizer, token) for token in tokens]
+            names = list(map(cache(partial(token_name, pipeline.tokenizer)), tokens))
         return {
             "tokens": tokens,
             "count": len(tokens),
@@ -38,4 +41,4 @@ class DetokenizeParameters(Parameters):
 
     def answer(self, pipeline: Pipeline) -> dict[str, Any]:
         pipeline.require_known(self.tokens, "tokens")
-        return {"prompt": decode(pipeline.tokenizer, self.tokens)}
+        return {"prompt": decode(pipeline.tokenizer, self.tokens, "tokens")}

@@ -18,7 +18,7 @@ _HEADERS = {
         "require-trusted-types-for 'script'; trusted-types 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",  # With none at all, a browser may hide the Origin too.
     "Cache-Control": "no-cache",
 }
 
