@@ -68,7 +68,7 @@ class Generation:
         if self._reader is None:
             return [Content(text)]
         parts = self._reader.push(text)
-        return [*parts, *self._reader.finish()] if token.finish else parts
+        return [*parts, *self._reader.finish(token.finish)] if token.finish else parts
 
     def _release(self, part: Part, released: list[Part]) -> bool:
         """Returns whether the reply goes on."""

@@ -130,7 +130,7 @@ _GRANITE = CallSyntax(
     bare_start="[",
 )
 _MISTRAL = replace(_GRANITE, section_open="[TOOL_CALLS][", other_trigger="", bare_start="")
-_LLAMA_3 = CallSyntax(arguments_key="parameters", bare_start="{", parallel=False)
+_LLAMA_3 = CallSyntax(arguments_key="parameters", separator="; ", bare_start="{", parallel=False)
 
 # The first whose signs are all in the template's text is chosen.
 _SIGNS: list[tuple[tuple[str, ...], Dialect]] = [

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Literal
 
 from ktrt.chat.calls import CallParser
+from ktrt.chat.drafts import Drafts
 from ktrt.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
 from ktrt.chat.scanner import Scanner, Step
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax
@@ -22,6 +24,8 @@ class ReplyReader:
         self._scanner = Scanner()
         self._syntax = syntax or CallSyntax()
         self._calls = CallParser(self._scanner, self._syntax, tools, self._emit)
+        self._drafts = Drafts(self._scanner, self._syntax, tools, self._text)
+        self._is_cut_off = False
         self._parts: list[Part] = []
         self._kind: type[Content | Reasoning] = Content
         self._spaces: list[str] = []  # Held until what follows shows whose they are.
@@ -35,9 +39,10 @@ class ReplyReader:
         parts, self._parts = self._parts, []
         return _joined(parts)
 
-    def finish(self) -> list[Part]:
+    def finish(self, reason: Literal["stop", "length"] | None = None) -> list[Part]:
         """End the reply, releasing what was held back."""
         self._scanner.ended = True
+        self._scanner.stopped, self._is_cut_off = reason == "stop", reason == "length"
         return self.push("")
 
     def _reply(self, reasoning: str) -> Step[None]:
@@ -46,22 +51,25 @@ class ReplyReader:
             self._spaces.append((yield from scanner.spaces()))
             if (yield from scanner.accept(THINK_OPEN)) or reasoning == "open":
                 yield from self._reasoning()
+            elif (yield from scanner.accept(THINK_CLOSE)):
+                self._switch(Content)
         if syntax.bare_start:
             self._spaces.append((yield from scanner.spaces()))
             if (yield from scanner.peek(syntax.bare_start)):
                 self._text((yield from self._calls.section()))
-        while (yield from scanner.until(syntax.triggers, self._text)):
+        while (yield from scanner.until(syntax.openers, self._text)):
             self._text((yield from self._calls.section()))
         if not self._after_markup:
             self._show("")
 
     def _reasoning(self) -> Step[None]:
         self._switch(Reasoning)
-        ends = (THINK_CLOSE, *(self._syntax.triggers if self._syntax.ends_reasoning else ()))
-        while (yield from self._scanner.until(ends, self._text)):
-            if (yield from self._scanner.accept(THINK_CLOSE)):
-                break
-            self._text((yield from self._calls.section()))
+        yield from self._drafts.read()
+        yield from self._scanner.accept(THINK_CLOSE)
+        yield from self._scanner.spaces()
+        is_last = (yield from self._scanner.is_over()) and not self._is_cut_off
+        for part in self._drafts.settle(are_calls=is_last):
+            self._emit(part)
         self._switch(Content)
 
     def _switch(self, kind: type[Content | Reasoning]) -> None:

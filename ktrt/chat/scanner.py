@@ -1,8 +1,8 @@
 """Steps for a parser whose text arrives in pieces.
 
 A step is a generator that yields when it needs more text, so that a parser made of them reads like
-one with the whole text at hand. No step goes back, or decides before the text does: parsing is
-linear, and does not depend on where the text was cut.
+one with the whole text at hand. No step decides before the text does, and none looks ahead past a
+few tags: parsing is linear, and does not depend on where the text was cut.
 """
 
 import re
@@ -27,6 +27,7 @@ class Scanner:
         self._position = 0
         self._taken: list[str] = []
         self.ended = False
+        self.stopped = False  # Whether the writer chose to end it, and was not cut off.
 
     def feed(self, text: str) -> None:
         self._text = self._text[self._position :] + text
@@ -37,13 +38,32 @@ class Scanner:
         text, self._taken = "".join(self._taken), []
         return text
 
+    def put_back(self, text: str) -> None:
+        """Undoes the consuming of `text`, which came last."""
+        if len(text) > self._position:
+            self._text, self._position = text + self._text[self._position :], len(text)
+        self._position -= len(text)
+
+    def ahead(self, step: Step[_Result]) -> Step[_Result]:
+        """The result of `step`, with nothing consumed."""
+        count = len(self._taken)
+        result = yield from step
+        self.put_back("".join(self._taken[count:]))
+        del self._taken[count:]
+        return result
+
+    def is_over(self) -> Step[bool]:
+        while self._position == len(self._text) and not self.ended:
+            yield
+        return self._position == len(self._text)
+
     def peek(self, *options: str) -> Step[str]:
         """The option that comes next, or "". None may be the start of another."""
         while True:
             for option in options:
                 if self._text.startswith(option, self._position):
                     return option
-            rest = self._text[self._position : self._position + max(map(len, options))]
+            rest = self._text[self._position : self._position + max(map(len, options), default=0)]
             if self.ended or not any(option.startswith(rest) for option in options):
                 return ""
             yield

@@ -51,7 +51,7 @@ class CallSyntax:
     numbered_prefix: str = ""  # NAME is then this prefix, the name, a colon and a count.
     other_trigger: str = ""  # Models write this in place of `trigger` too.
     bare_start: str = ""  # A reply that starts so may be calls with no trigger.
-    ends_reasoning: bool = False  # Whether models call without closing their reasoning.
+    ends_reasoning: bool = False  # Whether a grammar lets a call end the reasoning.
     parallel: bool = True
 
     @property
@@ -62,6 +62,20 @@ class CallSyntax:
     @property
     def triggers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.trigger, self.other_trigger)))
+
+    @property
+    def inner_trigger(self) -> str:
+        """The tag that opens a call after the trigger. Models do leave the trigger out."""
+        second = words(self.section_open + self.call_open)[1:2]
+        return next((word for word in second if word.startswith("<")), "")
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (*self.triggers, self.inner_trigger)))
+
+    @property
+    def closers(self) -> tuple[str, ...]:
+        return words(self.call_close + self.section_close)
 
     def head(self, name: str) -> tuple[str, str]:
         """What comes before a call's arguments, in two parts: a count may go between them."""

@@ -99,10 +99,10 @@ def conversation(calls, content=None):
     ]
 
 
-def read(reader, pieces):
+def read(reader, pieces, reason=None):
     """The reasoning, the content, and each call's name and arguments, as a client joins them."""
     texts, calls = {Reasoning: "", Content: ""}, []
-    for part in [part for piece in pieces for part in reader.push(piece)] + reader.finish():
+    for part in [part for piece in pieces for part in reader.push(piece)] + reader.finish(reason):
         if isinstance(part, CallStart):
             assert part.index == len(calls)
             calls.append([part.name, ""])

@@ -72,7 +72,7 @@ def test_a_long_file_streams_and_is_left_open_if_cut_off(name):
         ("<think>\n", "A</think>B</think>", "A", "B</think>"),
         ("<think>\n", "<think>A</think>B", "A", "B"),
         ("<think>", "A </thi", "A </thi", ""),
-        ("<think>", f"<tool_call>{NOW}</tool_call>", f"<tool_call>{NOW}</tool_call>", ""),
+        ("", "\n</think>\n\nA", "", "A"),
         ("<think>\n\n</think>\n\n", "<think>A", "", "<think>A"),
         ("", " Write <think>A</think> ", "", " Write <think>A</think> "),
         ("", " <thin", "", " <thin"),
@@ -153,12 +153,6 @@ def test_bare_values_take_the_type_in_the_schema(schema, text, value):
     reply = f'<minimax:tool_call><invoke name="f"><parameter name="a">{text}</parameter></invoke>'
     found = read(dialect("minimax-m2").reader("", [tool], True), [reply])[2]
     assert found == [["f", json.dumps({"a": value})]]
-
-
-@pytest.mark.parametrize("name", ["qwen3-coder", "kimi-k2"])
-def test_some_families_call_without_closing_their_reasoning(name):
-    reader = dialect(name).reader("<think>", TOOLS, True)
-    assert read(reader, "Hm.\n" + written(name, {})) == ("Hm.", "", [["write_file", "{}"]])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from ktformats.errors import InputError
 from ktrt.api.options import Conversation, Options, ToolUse
 from ktrt.api.pipeline import Pipeline
 from ktrt.api.prompts import Prompt
-from ktrt.chat import ImagePart, Part
+from ktrt.chat import ImagePart, Part, json_values
 from ktrt.server.apis.conversations import (
     Effort,
     History,
@@ -115,7 +115,9 @@ class CountParameters(Parameters):
     def _conversation(self) -> Conversation:
         history = History()
         for block, field in _blocks(self.system, "system"):
-            if (text := _text(block, field)) and not text.startswith(_BILLING_LINE):
+            if (text := _text(block, field)).startswith(_BILLING_LINE):
+                text = text.partition("\n")[2].lstrip("\n")
+            if text:
                 history.add_content("system", text)
         if not self.messages:
             raise InputError("messages must be a list of at least one message.", "messages")
@@ -181,7 +183,7 @@ def _add_message(history: History, message: Mapping[str, Any], place: str) -> No
             case "assistant", "thinking":
                 history.add_reasoning(member(block, "thinking", str, field))
             case "assistant", "redacted_thinking":
-                pass  # Only the model that wrote it can read it.
+                history.add_content(role, "")  # Only the model that wrote it can read it.
             case "assistant", "tool_use":
                 arguments = json.dumps(member(block, "input", dict, field), ensure_ascii=False)
                 call_id, name = member(block, "id", str, field), member(block, "name", str, field)
@@ -244,8 +246,11 @@ class _MessagesReply(BlockReply):
         }
 
     def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
-        content = [_content_block(block, block.text) for block in blocks[0]]
-        return {**self._header, "content": content, **self._ending(), "usage": self._usage()}
+        kept, ending = [_as_text(b) if _is_broken(b) else b for b in blocks[0]], self._ending()
+        if ending["stop_reason"] == "tool_use" and not any(block.call for block in kept):
+            ending["stop_reason"] = "end_turn"
+        content = [_content_block(block, block.text) for block in kept]
+        return {**self._header, "content": content, **ending, "usage": self._usage()}
 
     def step(self, index: int, parts: list[Part]) -> str:
         events = super().step(index, parts)
@@ -306,17 +311,24 @@ def _delta_event(place: int, delta: dict[str, str]) -> str:
 
 def _content_block(block: Block, text: str) -> dict[str, Any]:
     if call := block.call:
-        return {"type": "tool_use", "id": call.id, "name": call.name, "input": _input(text)}
+        return {
+            "type": "tool_use",
+            "id": call.id,
+            "name": call.name,
+            "input": json.loads(text or "{}"),
+        }
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     return {"type": "text", "text": text}
 
 
-def _input(arguments: str) -> dict[str, Any]:
-    """Empty if the call was cut off or is malformed: this API has no place for raw text."""
+def _is_broken(block: Block) -> bool:
     try:
-        value = json.loads(arguments)
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+        return bool(block.call) and not isinstance(json_values.load(block.text), dict)
+    except ValueError:
+        return True
+
+
+def _as_text(block: Block) -> Block:
+    """This API has no place for arguments that are not JSON, and empty ones could be run."""
+    return Block("content", texts=[f"{block.call and block.call.name} ", *block.texts])
