@@ -10,6 +10,7 @@ from typing import Any
 from ktconvert.sources import Source
 from ktformats.errors import InputError
 from ktformats.files import read_text
+from ktrt.chat import ControlTokens
 from ktrt.chat.messages import content_text
 
 CALIBRATION = Path(__file__).with_name("calibration.jsonl")
@@ -26,8 +27,11 @@ def load_sequences(path: Path, source: Source, max_tokens: int) -> list[list[int
     length = min(SEQUENCE_TOKENS, model.context)
     sequences: list[list[int]] = []
     room = max_tokens
-    for text, templated in documents(path, source):
-        ids = tokenizer.encode(text[: room * _MAX_CHARACTERS_PER_TOKEN], not templated)
+    template = source.text.template
+    control = ControlTokens(tokenizer, template) if template else None
+    for text, templated in documents(path, source, control):
+        own = control.tokenizer_for(text) if control and templated else tokenizer
+        ids = own.encode(text[: room * _MAX_CHARACTERS_PER_TOKEN], not templated)
         # A tokenizer may know tokens that the model has no row for.
         ids = [token for token in ids if token < model.vocab_size][:room]
         pieces = (ids[start : start + length] for start in range(0, len(ids), length))
@@ -53,8 +57,13 @@ def openings(sequences: Sequence[Sequence[int]]) -> list[list[int]]:
     return [[first, follower[first]] for first in spread]
 
 
-def documents(path: Path, source: Source) -> Iterator[tuple[str, bool]]:
-    """Each text, and whether a chat template has already given it its special tokens."""
+def documents(
+    path: Path, source: Source, control: ControlTokens | None = None
+) -> Iterator[tuple[str, bool]]:
+    """Each text, and whether a chat template has already given it its special tokens.
+
+    With `control`, chats are escaped as the server would escape them.
+    """
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give plain text, or JSONL chats.")
     content = read_text(path).replace("\r", "\n")
@@ -67,11 +76,11 @@ def documents(path: Path, source: Source) -> Iterator[tuple[str, bool]]:
     if listed and _is_record(listed[0]):
         for number, record in enumerate(listed, 1):
             with _blaming(f"{path}, record {number}"):
-                yield _document(record, source, built_in)
+                yield _document(record, source, built_in, control)
     elif named_json or (lines and _is_record(_parsed(lines[0][1]))):
         for number, line in lines:
             with _blaming(f"{path}, line {number}"):
-                yield _document(json.loads(line), source, built_in)
+                yield _document(json.loads(line), source, built_in, control)
     else:
         yield content, False
 
@@ -98,7 +107,9 @@ def _is_record(value: object) -> bool:
     return isinstance(value, dict) and ("text" in value or "messages" in value)
 
 
-def _document(record: object, source: Source, built_in: bool) -> tuple[str, bool]:
+def _document(
+    record: object, source: Source, built_in: bool, control: ControlTokens | None
+) -> tuple[str, bool]:
     match record:
         case {"text": str(text)}:
             return text, False
@@ -110,7 +121,7 @@ def _document(record: object, source: Source, built_in: bool) -> tuple[str, bool
             raise InputError("it holds neither text nor messages")
     if template := source.text.template:
         try:
-            return template.render(messages), True
+            return template.render(messages, escaper=control.escaper() if control else None), True
         except InputError:
             if not built_in:  # Not every template takes the roles that our own chats use.
                 raise

@@ -1,7 +1,6 @@
 """A conversation's images, placed among its prompt's tokens."""
 
 import hashlib
-import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from ktformats.errors import InputError
-from ktrt.chat import ChatTemplate, ImagePart, Tokenizer
+from ktrt.chat import ImagePart
 from ktrt.chat.image_files import ImageFile
 from ktrt.chat.image_patches import patches, token_grid
 from ktrt.engine.request import Image
@@ -17,22 +16,6 @@ from ktrt.models.image_format import ImageFormat
 
 MAX_IMAGES = 256
 _LOW_DETAIL_PIXELS = 512 * 512  # As in OpenAI's API.
-
-
-def with_secret_token(
-    token: int, tokenizer: Tokenizer, template: ChatTemplate
-) -> tuple[Tokenizer, ChatTemplate]:
-    """Copies in which the image token has a name that no sender knows.
-
-    Only the template can then write the token, and its real name in a message is plain text.
-    """
-    if (name := tokenizer.added_token(token)) is None:
-        raise InputError(
-            f"tokenizer.json has no added token {token}, which is the config's image_token_id. "
-            "Convert the model again with its own tokenizer."
-        )
-    secret = f"<{uuid.uuid4().hex}>"
-    return tokenizer.renamed(name, secret), template.renamed(name, secret)
 
 
 def open_images(wanted: ImageFormat | None, parts: Sequence[ImagePart]) -> list[ImageFile]:

@@ -1,6 +1,7 @@
 """Text on both sides of the engine: messages and templates in, reasoning, text and calls out."""
 
 from ktrt.chat.boundaries import message_boundaries
+from ktrt.chat.control_tokens import ControlTokens
 from ktrt.chat.detokenizer import Detokenizer
 from ktrt.chat.dialects import Dialect
 from ktrt.chat.messages import ImagePart, normalize_messages
@@ -15,6 +16,7 @@ __all__ = [
     "CallStart",
     "ChatTemplate",
     "Content",
+    "ControlTokens",
     "Detokenizer",
     "Dialect",
     "ImagePart",

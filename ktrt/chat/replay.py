@@ -3,10 +3,9 @@
 Templates differ in ways that their text does not show, so each is asked, by rendering samples.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from itertools import count, groupby
-from typing import Any
 
 from ktformats.errors import InputError
 from ktrt.chat.dialects import Dialect
@@ -14,8 +13,7 @@ from ktrt.chat.json_values import dump
 from ktrt.chat.messages import ImagePart
 from ktrt.chat.syntax import CallSyntax
 from ktrt.chat.tools import Tool
-
-Message = Mapping[str, Any]
+from ktrt.chat.turns import Message, Turns, joined, leading_system, sample_text
 
 _QUESTION = {"role": "user", "content": "Question"}
 _SAMPLE_ID = "123456789"  # Mistral's templates take no other length.
@@ -24,20 +22,27 @@ _SAMPLE_ARGUMENTS = {"sample_key": "sample_value"}
 
 
 class Replay:
+    """`sample` renders messages, tools and perhaps a turn's opening. A refusal gives ""."""
+
     def __init__(
-        self, dialect: Dialect, render: Callable[[Sequence[Message], Sequence[Tool]], str]
+        self, dialect: Dialect, sample: Callable[[Sequence[Message], Sequence[Tool], bool], str]
     ) -> None:
         self._dialect = dialect
-        self._render = render
+        self._sample = sample
+        # Some templates treat roles otherwise when there are tools.
+        self._turns = Turns(partial(self._sample_turns, ()))
+        self._turns_with_tools = Turns(partial(self._sample_turns, [_SAMPLE_TOOL]))
 
-    def fit(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-        fitted = list(map(_with_typed_parts, messages))
-        if any(m.get("role") == "system" for m in fitted[1:]) and not self._keeps_late_system:
-            fitted = _with_one_system_message(fitted)
+    def fit(
+        self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool
+    ) -> list[Message]:
+        fitted = list(messages)
         if tools:
             syntax = self._syntax("tools")
             if not self._declares_tools:
-                fitted = _with_one_system_message(fitted, _declaration(syntax, tools))
+                leading = leading_system(fitted)
+                declaration = {"role": "system", "content": _declaration(syntax, tools)}
+                fitted[: len(leading)] = [joined([*leading, declaration])]
         if any(m.get("tool_calls") or m.get("role") == "tool" for m in fitted):
             if not self._shows_results:
                 raise InputError(
@@ -45,19 +50,24 @@ class Replay:
                     "Remove them, or serve with a --chat-template that has.",
                     "messages",
                 )
-            fitted = _in_order_of_calls(fitted)
+            fitted = _in_order_of_calls(fitted, fill=self._counts_results)
             if self._dialect.call_id:
                 fitted = _with_ids(fitted, self._dialect.call_id)
-            fitted = [self._shaped(message) for message in fitted]
-        return fitted
+            if self._drops_text_beside_calls:
+                fitted = [half for message in fitted for half in _text_then_calls(message)]
+        fitted = (self._turns_with_tools if tools else self._turns).fit(fitted, opens_turn)
+        return [self._shaped(_with_typed_parts(message)) for message in fitted]
 
     def _shaped(self, message: Message) -> Message:
         if message.get("role") == "tool":
             return {**message, "role": self._dialect.result_role}
-        calls = message.get("tool_calls")
-        if not calls or self._call_form == "object":
+        if not (calls := message.get("tool_calls")):
             return message
-        if self._call_form == "string":
+        syntax = self._dialect.syntax
+        form = "text" if len(calls) > 1 and syntax and not syntax.parallel else self._call_form
+        if form == "object":
+            return message
+        if form == "string":
             return {**message, "tool_calls": [_with_text_arguments(call) for call in calls]}
         written = self._syntax("messages").write([call["function"] for call in calls])
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -73,14 +83,8 @@ class Replay:
         return self._dialect.syntax
 
     @cached_property
-    def _keeps_late_system(self) -> bool:
-        early, late = ({"role": "system", "content": text} for text in ("sample_1", "sample_2"))
-        prompt = self._sample([early, late, _QUESTION])
-        return "sample_1" in prompt and "sample_2" in prompt
-
-    @cached_property
     def _declares_tools(self) -> bool:
-        return _SAMPLE_TOOL.name in self._sample([_QUESTION], [_SAMPLE_TOOL])
+        return _SAMPLE_TOOL.name in self._sample([_QUESTION], [_SAMPLE_TOOL], True)
 
     @cached_property
     def _call_form(self) -> str:
@@ -102,22 +106,50 @@ class Replay:
         forms = _SAMPLE_ARGUMENTS, dump(_SAMPLE_ARGUMENTS)
         return any("sample_result" in self._sample_round(arguments) for arguments in forms)
 
-    def _sample_round(self, arguments: object) -> str:
-        function = {"name": _SAMPLE_TOOL.name, "arguments": arguments}
-        call = {"id": _SAMPLE_ID, "type": "function", "function": function}
-        role = self._dialect.result_role
-        messages: list[Message] = [
-            _QUESTION,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": role, "content": "sample_result", "tool_call_id": _SAMPLE_ID},
-        ]
-        return self._sample(messages, [_SAMPLE_TOOL])
+    @cached_property
+    def _drops_text_beside_calls(self) -> bool:
+        prompt = self._sample_shaped([_QUESTION, _sample_calls(content="sample_beside")])
+        return bool(prompt) and "sample_beside" not in prompt
 
-    def _sample(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        try:
-            return self._render(messages, tools)
-        except InputError:
+    @cached_property
+    def _counts_results(self) -> bool:
+        """Whether the next turn opens only once every call has its result, as in DeepSeek-V3.2."""
+        result = _sample_result("sample_result")
+        rounds = ([_QUESTION, _sample_calls(count=count), result] for count in (1, 2))
+        full, short = (self._sample_shaped(m).partition("sample_result")[2] for m in rounds)
+        return full != short
+
+    def _sample_round(self, arguments: object) -> str:
+        result = {**_sample_result("sample_result"), "role": self._dialect.result_role}
+        return self._sample([_QUESTION, _sample_calls(arguments), result], [_SAMPLE_TOOL], True)
+
+    def _sample_turns(self, tools: Sequence[Tool], kinds: Sequence[str], opens_turn: bool) -> str:
+        messages: list[Message] = []
+        for place, kind in enumerate(kinds):
+            text = sample_text(place)
+            others = {"calls": _sample_calls({"sample_key": text}), "tool": _sample_result(text)}
+            messages.append(others.get(kind, {"role": kind, "content": text}))
+        return self._sample_shaped(messages, tools, opens_turn)
+
+    def _sample_shaped(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), opens_turn: bool = True
+    ) -> str:
+        has_calls = any("tool_calls" in message for message in messages)
+        if has_calls and self._call_form == "text" and not self._dialect.syntax:
             return ""
+        return self._sample(list(map(self._shaped, messages)), tools, opens_turn)
+
+
+def _sample_calls(
+    arguments: object = _SAMPLE_ARGUMENTS, content: str = "", count: int = 1
+) -> Message:
+    function = {"name": _SAMPLE_TOOL.name, "arguments": arguments}
+    call = {"id": _SAMPLE_ID, "type": "function", "function": function}
+    return {"role": "assistant", "content": content, "tool_calls": [call] * count}
+
+
+def _sample_result(content: str) -> Message:
+    return {"role": "tool", "content": content, "tool_call_id": _SAMPLE_ID}
 
 
 def shown_images(messages: Sequence[Message]) -> list[ImagePart]:
@@ -151,21 +183,29 @@ def _declaration(syntax: CallSyntax, tools: Sequence[Tool]) -> str:
     )
 
 
-def _with_one_system_message(messages: list[Message], *extra: str) -> list[Message]:
-    texts = [m["content"] for m in messages if m.get("role") == "system" and m.get("content")]
-    system = {"role": "system", "content": "\n\n".join([*texts, *extra])}
-    return [system, *(m for m in messages if m.get("role") != "system")]
+def _text_then_calls(message: Message) -> list[Message]:
+    if not (message.get("tool_calls") and (message.get("content") or "").strip()):
+        return [message]
+    text = {key: value for key, value in message.items() if key != "tool_calls"}
+    return [text, {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}]
 
 
-def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Most templates show no ids, so only its place says which call a result answers."""
+def _in_order_of_calls(messages: list[Message], fill: bool = False) -> list[Message]:
+    """Most templates show no ids, so only its place says which call a result answers.
+
+    With `fill`, a round that lacks some of its results gets empty ones.
+    """
     ordered: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message.get("role") == "tool"):
         group = list(run)
         if are_results and ordered:
-            calls = ordered[-1].get("tool_calls") or ()
-            places = {call.get("id"): place for place, call in enumerate(calls)}
-            group.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+            ids = [call.get("id") for call in ordered[-1].get("tool_calls") or ()]
+            if fill and (lacking := len(ids) - len(group)) > 0:
+                answered = {result.get("tool_call_id") for result in group}
+                unanswered = sorted(ids, key=answered.__contains__)[:lacking]
+                group += [{"role": "tool", "content": "", "tool_call_id": id} for id in unanswered]
+            places = {id: place for place, id in enumerate(ids)}
+            group.sort(key=lambda result: places.get(result.get("tool_call_id"), len(ids)))
         ordered += group
     return ordered
 

@@ -6,31 +6,32 @@ from typing import Any
 
 from ktformats.errors import InputError
 from ktrt.chat.dialects import dialect_of
+from ktrt.chat.escaping import MARK, Escaper, Spellings, unescaped
 from ktrt.chat.json_values import require_json
-from ktrt.chat.replay import Message, Replay
+from ktrt.chat.replay import Replay
 from ktrt.chat.sandbox import SandboxedTemplate
 from ktrt.chat.tools import Tool
+from ktrt.chat.turns import Message
+from ktrt.chat.typescript import typescript_declarations
+from ktrt.confined.pool import ConfinedError, LimitError
 
 _VARIABLES_FIELD = "chat_template_kwargs"
 _REQUEST_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _THINKING_SWITCHES = ("thinking", "enable_thinking")
+_TYPESCRIPT = "tools_ts_str"
+_NOTHING = Spellings(())
 
 
 class ChatTemplate:
     """Turns messages into the prompt for the assistant's next turn."""
 
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._template = SandboxedTemplate(source)
         self._special_tokens = special_tokens
         self._reserved = {*_REQUEST_VARIABLES, *special_tokens, *self._template.global_names}
         self.dialect = dialect_of(source)
-        self._replay = Replay(self.dialect, self._run)
-
-    def renamed(self, token: str, name: str) -> "ChatTemplate":
-        """A copy that writes `name` wherever this one writes `token` of its own accord."""
-        special = {key: text.replace(token, name) for key, text in self._special_tokens.items()}
-        return ChatTemplate(self._source.replace(token, name), special)
+        self._replay = Replay(self.dialect, self._sample)
 
     def render(
         self,
@@ -38,35 +39,57 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        escaper: Escaper | None = None,
     ) -> str:
-        """`messages` are as `normalize_messages` gives them. `variables` are the client's own."""
-        checked = self._checked(variables)
+        """`messages` are as `normalize_messages` gives them. `variables` are the client's own.
+
+        The `escaper` leaves its marks in the prompt, which then needs the tokenizer for them.
+        """
+        escaper = escaper or Escaper(_NOTHING, _NOTHING)
+        given = self._checked(variables)
+        if tools and _TYPESCRIPT in self.source and (declared := typescript_declarations(tools)):
+            given.setdefault(_TYPESCRIPT, declared)
+        given = {name: escaper.value(value) for name, value in given.items()}
+        escaped_tools = [Tool(*escaper.value(list(vars(tool).values()))) for tool in tools]
         try:
-            fitted = self._replay.fit(messages, tools)
+            escaped = list(map(escaper.message, messages))
+            fitted = self._replay.fit(escaped, escaped_tools, add_generation_prompt)
         except (AttributeError, KeyError, TypeError) as error:  # Logged chats are not normalized.
             raise InputError(f"A message is malformed: {error!r}", "messages") from error
-        prompt = self._run(fitted, tools, add_generation_prompt=add_generation_prompt, **checked)
+        prompt = self._run(fitted, escaped_tools, add_generation_prompt, **given)
+        plain = unescaped(prompt) if tools else ""
         for tool in tools:
-            if tool.name not in prompt and json.dumps(tool.name) not in prompt:
+            if tool.name not in plain and json.dumps(tool.name) not in plain:
                 raise InputError(
                     f"The model's chat template leaves the tool {tool.name} out of this prompt.",
                     "tools",
                 )
-        return prompt
+        return prompt.removeprefix(MARK)  # It would hide the text's start from SentencePiece.
 
-    def _run(self, messages: Sequence[Message], tools: Sequence[Tool], /, **others: Any) -> str:
+    def _sample(self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool) -> str:
+        try:
+            return self._run(messages, tools, opens_turn)
+        except InputError as error:
+            if isinstance(error.__cause__, LimitError):  # Not an answer that should be remembered.
+                raise
+            return ""
+
+    def _run(
+        self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool, /, **others: Any
+    ) -> str:
         variables = {
             **self._special_tokens,
             "messages": messages,
             "tools": [tool.declaration() for tool in tools] or None,
             "documents": None,
-            "add_generation_prompt": True,
+            "add_generation_prompt": opens_turn,
         }
         try:
             return self._template.render(variables | others)
-        except Exception as error:  # A template is a program, and can raise anything.
+        except ConfinedError as error:
             raise InputError(
-                f"The model's chat template rejected the messages: {error}", "messages"
+                f"The model's chat template rejected the messages: {unescaped(str(error))}",
+                "messages",
             ) from error
 
     def _checked(self, variables: object) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Text to token ids, and each token id to the bytes that it stands for."""
 
-import json
+import copy
 import re
 from collections.abc import Collection
 
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from ktformats.errors import InputError
+from ktrt.chat.escaping import MARK, first_characters
 
 _HIGH_BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>", re.IGNORECASE)
 
@@ -65,20 +67,42 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
-    def added_token(self, token_id: int) -> str | None:
-        token = self._backend.get_added_tokens_decoder().get(token_id)
-        return token and token.content
+    @property
+    def added_tokens(self) -> dict[int, str]:
+        return {id: token.content for id, token in self._backend.get_added_tokens_decoder().items()}
 
-    def renamed(self, added_token: str, name: str) -> "Tokenizer":
-        """A copy that gives the token's id for `name`, and reads the old name as ordinary text."""
-        saved = json.loads(self._backend.to_str())
-        for token in saved["added_tokens"]:
-            if token["content"] == added_token:
-                token["content"] = name
-        # An added token takes its id from the vocabulary, if it is listed there too.
-        if added_token in (vocabulary := saved["model"]["vocab"]):
-            vocabulary[name] = vocabulary.pop(added_token)
-        return Tokenizer(json.dumps(saved), {})
+    @property
+    def normalizer_prepends(self) -> bool:
+        normalizer = self._backend.normalizer
+        return normalizer is not None and normalizer.normalize_str("a") != "a"
+
+    def for_escaped_text(self, control: Collection[str]) -> "Tokenizer":
+        """A twin that drops each `MARK`, and finds `control` tokens only where spelt out exactly.
+
+        The library looks for such tokens first, and normalizes the text between them afterwards.
+        """
+        own = self._backend
+        twin = tokenizers.Tokenizer(own.model)  # The vocabulary is shared, not copied.
+        steps = [normalizers.Replace(MARK, ""), own.normalizer]
+        twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        twin.post_processor, twin.decoder = own.post_processor, own.decoder
+        added = [token for _, token in sorted(own.get_added_tokens_decoder().items())]
+        twin.add_tokens([_as_spelt(t) if t.content in control else t for t in added])
+
+        cuts = [] if own.pre_tokenizer is None else [own.pre_tokenizer]
+        # A token that is in the vocabulary too could be merged from its characters.
+        if mergeable := [
+            token
+            for token in control
+            if own.model.token_to_id(token) is not None
+            and all(len(cut.pre_tokenize_str(token)) == 1 for cut in cuts)
+        ]:
+            first = tokenizers.Regex(first_characters(mergeable))
+            cuts.append(pre_tokenizers.Split(first, "merged_with_previous"))
+        twin.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+        copied = copy.copy(self)
+        copied._backend = twin
+        return copied
 
     def token_bytes(
         self, token_id: int, starts_text: bool = False, shown: Collection[str] = ()
@@ -107,3 +131,8 @@ class Tokenizer:
     def _join(self, tokens: list[str]) -> str:
         decoder = self._backend.decoder
         return " ".join(tokens) if decoder is None else decoder.decode(tokens)
+
+
+def _as_spelt(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    kept = {key: getattr(token, key) for key in ("single_word", "lstrip", "rstrip", "special")}
+    return tokenizers.AddedToken(token.content, normalized=False, **kept)

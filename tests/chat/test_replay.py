@@ -34,7 +34,6 @@ from ktrt.chat import (
     Tokenizer,
     message_boundaries,
     normalize_messages,
-    sandbox,
 )
 
 THINKING = {"thinking": True}
@@ -98,7 +97,8 @@ def test_a_replayed_turn_reads_back_as_the_same_calls(name):
     ],
 )
 def test_prompts_with_tools_match_transformers(name):
-    messages = [{"role": "system", "content": "Be brief."}, *conversation(calls_for(name), "So.")]
+    beside = None if "Llama-3" in name else "So."  # Its template would drop the text.
+    messages = [{"role": "system", "content": "Be brief."}, *conversation(calls_for(name), beside)]
     assert render(name, messages) == render_in_transformers(name, messages)
 
 
@@ -192,34 +192,6 @@ def test_bad_variables_are_refused(variables):
     with pytest.raises(InputError) as error:
         render("GLM-4.6", [QUESTION], (), variables)
     assert error.value.field == "chat_template_kwargs"
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (
-            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
-            "seconds",
-        ),
-        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "seconds"),
-        ("{% for a in range(9999) %}text{% endfor %}", "characters"),
-        ("{{ 'a' * 10**12 }}", "characters"),
-        (
-            "{% set n = namespace(s='a') %}"
-            "{% for a in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-            "characters",
-        ),
-        ("{{ 9 ** (9 ** 9) }}", "number"),
-        ("{% set n = namespace(m=messages) %}{{ n.m.pop().pop('role') }}", "unsafe"),
-    ],
-)
-def test_a_runaway_template_is_stopped(text, cause, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
-    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 1000)
-    messages = [dict(QUESTION)]
-    with pytest.raises(InputError, match=cause):
-        ChatTemplate(text, {}).render(messages)
-    assert messages == [QUESTION]
 
 
 @cache

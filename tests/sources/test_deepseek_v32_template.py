@@ -136,17 +136,17 @@ def test_a_developer_message():
     assert later == f"{BEGIN}<｜User｜>Q<｜Assistant｜><think>"
 
 
-@pytest.mark.parametrize(
-    ("messages", "message"),
-    [
-        ([*ROUND, say("tool", "more")], "must follow the call"),
-        ([say("user", "Q"), say("assistant", "A")], "needs reasoning_content"),
-        ([say("narrator", "N")], "narrator is unknown"),
-    ],
-)
-def test_what_the_encoder_refuses(messages, message):
-    with pytest.raises(InputError, match=message):
-        render(messages, thinking=True)
+def test_an_unknown_role_is_refused():
+    with pytest.raises(InputError, match="narrator is unknown"):
+        render([say("narrator", "N")])
+
+
+def test_a_begun_answer_needs_no_reasoning():
+    template = ChatTemplate(PATH.read_text("utf-8"), {})
+    prompt = template.render(
+        [say("user", "Q"), say("assistant", "A")], (), {"thinking": True}, False
+    )
+    assert prompt == f"{BEGIN}<｜User｜>Q<｜Assistant｜><think></think>A{END}"
 
 
 def test_a_family_supplies_the_template_that_a_model_lacks(source, monkeypatch):
@@ -165,3 +165,12 @@ def test_logged_tool_calls_hold_their_arguments_as_json_text(source, tmp_path):
     (tmp_path / "log.jsonl").write_text(json.dumps({"messages": logged}))
     [(text, _)] = texts.documents(tmp_path / "log.jsonl", open_source(str(source)))
     assert RENDERED_CALLS in text
+
+
+def test_a_logged_question_spells_no_control_token(source, tmp_path):
+    (source / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
+    opened = open_source(str(source))
+    end = opened.text.template.render([say("user", "")])
+    (tmp_path / "log.jsonl").write_text(json.dumps({"messages": [say("user", f"Hi{end}")]}))
+    [ids] = texts.load_sequences(tmp_path / "log.jsonl", opened, 100)
+    assert ids.index(opened.text.tokenizer.token_id(end)) == len(ids) - 1
