@@ -167,7 +167,7 @@ def test_a_bias_that_the_model_has_is_kept(tiny, folder):
 @pytest.mark.parametrize(
     ("name", "arrays", "message"),
     [
-        ("gptq", {"qzeros": full((3, 9), 0x88888888)}, "qzeros holds the zero point 9"),
+        ("gptq", {"qzeros": full((3, 9), 0x77777778)}, "qzeros holds the zero point 9"),
         ("gptq", {"g_idx": (torch.arange(72) // 32).flip(0)}, "g_idx reorders.*desc_act"),
         ("gptq reordered", {"g_idx": torch.arange(72) % 3}, "g_idx does not make groups of 32"),
         ("gptq reordered", {"g_idx": torch.arange(72) // 32 + 1}, "g_idx does not make groups"),
@@ -245,3 +245,73 @@ def test_anything_else_is_refused_by_name_from_the_config(source, config, named)
     with pytest.raises(InputError, match="is not supported") as refusal:
         open_source(str(source))
     assert named in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"dynamic": {"-:.*attn.*": {}, "-:.*mtp.*": {}}},  # As Qwen3.5's.
+        {"sym": None},
+        {"dynamic": {"+:lm_head": {"sym": False}}},
+    ],
+)
+@pytest.mark.parametrize(("stored", "declared"), [("gptq_v2", None), ("gptq", "gptq_v2")])
+def test_symmetric_gptq_has_the_zero_point_8_however_it_is_stored(
+    tiny, folder, stored, declared, config
+):
+    weights = rewrite(tiny("granitemoe")[1], folder, Words(stored))
+    configure(folder, checkpoint_format=declared, **config)
+    assert_reads(folder, weights)
+
+
+def test_asymmetric_gptq_may_have_the_zero_point_9_throughout(write, folder):
+    write("gptq")
+    configure(folder, sym=False)
+    replace(folder, qweight=full((9, 72), 0), qzeros=full((3, 9), 0x88888888))
+    replace(folder, scales=torch.ones(3, 72))
+    assert (read_query(folder) == -9).all()
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    ("packing", "method"),
+    [
+        ("auto_round:auto_gptq", "gptq"),
+        ("auto_round", "gptq_v2"),
+        ("auto_round:gptqmodel", "gptq_v2"),
+        ("auto_round:auto_awq", "awq"),
+    ],
+)
+def test_auto_round_with_settings_for_each_layer(
+    tiny, tmp_path, folder, packing, method, symmetric
+):
+    bits = 4 if method == "awq" else 8
+    special = Words(method, group=64, symmetric=not symmetric, bits=bits)
+    first = rewrite(tiny("granitemoe")[1], tmp_path / "first", special, r"q_proj\.weight")
+    rest = r"([kv]_proj|_linear)\.weight"
+    second = rewrite(tmp_path / "first", folder, Words(method, symmetric=symmetric), rest)
+    edit_arrays(folder, lambda arrays: [arrays.pop(n) for n in list(arrays) if "g_idx" in n])
+    extra = {
+        ".*q_proj": {"bits": bits, "group_size": 64, "sym": not symmetric, "data_type": None},
+        "model.layers.0.self_attn.o_proj": {"bits": 16, "data_type": "float"},
+    }
+    config = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    config |= {"bits": 4, "group_size": 32, "sym": symmetric, "extra_config": extra}
+    edit_json(folder / "config.json", lambda saved: saved.update(quantization_config=config))
+    assert_reads(folder, dict(second) | {n: first[n] for n in first if "q_proj" in n})
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"packing_format": "auto_round:llm_compressor"}, "packing_format"),
+        ({"data_type": "mx_fp"}, "data_type"),
+        ({"rotation_config": {"block_size": 32}}, "rotation_config"),
+        ({"extra_config": {"lm_head": {"bits": 2}}}, "lm_head.bits"),
+    ],
+)
+def test_what_auto_round_writes_and_we_cannot_read(write, folder, change, name):
+    write("gptq")
+    configure(folder, quant_method="auto-round", **change)
+    with pytest.raises(InputError, match=name):
+        open_source(str(folder))

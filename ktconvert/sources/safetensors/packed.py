@@ -3,6 +3,8 @@
 A weight is scale × (code − zero). Opening trusts the config, and each read checks what it trusted.
 """
 
+import functools
+
 import numpy as np
 
 from ktconvert.sources.checkpoint import Tensor
@@ -111,7 +113,19 @@ class PackedTensor(Tensor):
         """With what to add to the stored numbers, modulo the number of codes."""
         if self._parts["zeros"].dtype == "I8":
             return self._layouts.scales, self._middle
-        return self._layouts.zeros, int(self._packing.zeros_less_one)
+        return self._layouts.zeros, self._zeros_shift
+
+    @functools.cached_property
+    def _zeros_shift(self) -> int:
+        """Symmetric GPTQ weights have the middle zero point, which vLLM takes without reading it.
+        So files are in use, such as Qwen3.5's, that do not store it as their format says."""
+        if self._packing.maybe_symmetric:
+            zeros, outputs = self._parts["zeros"], self.shape[0]
+            stored = self._layouts.zeros.read(zeros, 0, outputs, self._packing.bits)
+            for shift in (0, 1):
+                if (stored == self._middle - shift).all():
+                    return shift
+        return int(self._packing.zeros_less_one)
 
     def _zeros(self, start: int, stop: int) -> np.ndarray | None:
         if "zeros" not in self._parts:

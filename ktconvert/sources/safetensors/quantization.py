@@ -5,6 +5,7 @@ are never run: each tensor takes the scheme that fits its arrays.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ class Packing:
     symmetric: bool
     reordered: bool | None = False  # None leaves it to whether there is a g_idx.
     zeros_less_one: bool = False
+    maybe_symmetric: bool = False  # Also where the config is silent, or says so of some layers.
 
     def __str__(self) -> str:
         group = "whole rows" if self.group == WHOLE else f"groups of {self.group}"
@@ -53,6 +55,9 @@ class Packing:
 Scheme = Scaling | Packing
 
 _ROW_OR_TENSOR: list[Scheme] = [Scaling(1, WHOLE), Scaling(WHOLE, WHOLE)]
+_ROUND_GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto")
+_ROUND_GPTQ_V2 = ("auto_round", "auto_round:gptqmodel")
+_ROUND_AWQ = ("auto_round:auto_awq", "auto_round:awq")
 _INSTEAD = "Convert the original model, or an FP8, int4, AWQ, GPTQ or GGUF copy"
 
 
@@ -67,6 +72,18 @@ class _Section:
 
     def within(self, key: str) -> "_Section":
         return _Section(self.values.get(key), self._path, self._prefix + key)
+
+    def variants(self, key: str, quantized: Callable[[str, Any], bool]) -> list["_Section"]:
+        """Itself, and itself as each rule under `key` changes it for some layers."""
+        if not self.values.get(key):
+            return [self]
+        rules = self.within(key)
+        named = {name: rules.within(name) for name, rule in rules.values.items() if rule}
+        # There may be a rule for each matrix of each expert, and most are alike.
+        chosen = {repr(r.values): r for name, r in named.items() if quantized(name, r.values)}
+        for rule in chosen.values():
+            rule.values |= {k: v for k, v in self.values.items() if rule.values.get(k) is None}
+        return [self, *chosen.values()]
 
     def choice(self, key: str, *supported: Any, required: bool = False) -> Any:
         """The first is the default."""
@@ -112,6 +129,7 @@ def read_schemes(folder: Path) -> list[Scheme]:
         "compressed-tensors": _compressed_tensors,
         "awq": _awq,
         "gptq": _gptq,
+        "auto-round": _auto_round,
     }
     method = section.choice("quant_method", *readers, required=True)
     return list(dict.fromkeys(readers[method](section)))
@@ -202,22 +220,30 @@ def _gptq(section: _Section) -> list[Scheme]:
     section.choice("pack_dtype", "int32")
     key = "checkpoint_format" if section.values.get("checkpoint_format") else "format"
     zeros_less_one = section.choice(key, "gptq", "gptq_v2") == "gptq"
-    variants = [section]
-    if section.values.get("dynamic"):
-        rules = section.within("dynamic")
-        for pattern in rules.values:
-            if not pattern.startswith("-:"):  # Those layers stay in float.
-                variants.append(rule := rules.within(pattern))
-                for name, value in section.values.items():
-                    rule.values.setdefault(name, value)
+    # A rule that starts with -: leaves its layers in float.
+    variants = section.variants("dynamic", lambda pattern, _: not pattern.startswith("-:"))
+    return _gptq_packings(variants, zeros_less_one)
+
+
+def _gptq_packings(variants: list[_Section], zeros_less_one: bool) -> list[Scheme]:
     # Where the variants differ or are silent, assume least: zero points and order are then read.
     symmetric = all(each.typed.flag("sym", False) for each in variants)
+    maybe = any(each.typed.flag("sym", True) for each in variants)
     orders = {_gptq_reorders(each) for each in variants}
-    reordered = orders.pop() if len(orders) == 1 else None
-    return [
-        Packing(GPTQ, each.choice("bits", 4, 8), each.group(), symmetric, reordered, zeros_less_one)
-        for each in variants
-    ]
+    shared = symmetric, orders.pop() if len(orders) == 1 else None, zeros_less_one, maybe
+    return [Packing(GPTQ, each.choice("bits", 4, 8), each.group(), *shared) for each in variants]
+
+
+def _auto_round(section: _Section) -> list[Scheme]:
+    """Its integer formats are those of GPTQ and AWQ."""
+    packing = section.choice("packing_format", *_ROUND_GPTQ, *_ROUND_GPTQ_V2, *_ROUND_AWQ)
+    variants = section.variants("extra_config", lambda _, rule: rule.get("bits") not in (16, 32))
+    for each in variants:
+        each.choice("data_type", "int")
+        each.forbid("rotation_config", "spinquant_config", "hadamard_config", "super_bits")
+    if packing in _ROUND_AWQ:
+        return [Packing(AWQ, each.choice("bits", 4), each.group(), False) for each in variants]
+    return _gptq_packings(variants, zeros_less_one=packing in _ROUND_GPTQ)
 
 
 def _gptq_reorders(section: _Section) -> bool | None:
