@@ -1,11 +1,13 @@
 """What is done to a row of logits before a token is drawn, and what is reported of it."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ktrt.engine.request import Logprob, Sampling
+
+FORBIDDEN = -1e9  # Finite, so that a constraint which allows nothing else still has its way.
 
 
 def logprob(logits: np.ndarray, token: int, top: int) -> Logprob:
@@ -21,20 +23,51 @@ class Penalties:
     """One reply's penalties and biases."""
 
     def __init__(self, rules: Sampling, prompt: Sequence[int]) -> None:
-        self._rules = rules
-        self._prompt = set(prompt) if rules.repetition_penalty != 1 else set()
+        self._rules, self._tokens, self._prompt_length = rules, list(prompt), len(prompt)
         self._counts: Counter[int] = Counter()
+        self._seen = np.unique(self._tokens) if rules.repetition_penalty != 1 else None
+        banned = [[token] for token in rules.suppress_tokens]
+        banned += [list(run) for run in rules.bad_words_ids if not _is_end(run, rules)]
+        # Each bias is for the last token of a run, and is found by those before it.
+        self._after: dict[tuple[int, ...], list[tuple[int, float]]] = defaultdict(list)
+        for run, bias in (*rules.sequence_bias, *((run, FORBIDDEN) for run in banned)):
+            self._after[tuple(run[:-1])].append((run[-1], bias))
+        self._lengths = set(map(len, self._after))
 
     def apply(self, logits: np.ndarray) -> None:
         rules, counts = self._rules, self._counts
         if rules.logit_bias:
             logits[list(rules.logit_bias)] += list(rules.logit_bias.values())
-        if (factor := rules.repetition_penalty) != 1:
-            seen = list(self._prompt | counts.keys())
+        for token, bias in self._biases():
+            logits[token : token + 1] += bias  # A model may name tokens that it does not have.
+        if self._seen is not None:
+            factor, window = rules.repetition_penalty, rules.penalty_last_n
+            seen = self._seen if window < 0 else np.array(self._last(window), int)
             logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
         if counts and (rules.presence_penalty or rules.frequency_penalty):
             times = np.fromiter(counts.values(), np.float32)
             logits[list(counts)] -= rules.presence_penalty + rules.frequency_penalty * times
 
     def count(self, token: int) -> None:
+        if self._seen is not None and token not in self._counts:
+            self._seen = np.append(self._seen, token)
         self._counts[token] += 1
+        self._tokens.append(token)
+
+    def _last(self, count: int) -> list[int]:
+        return self._tokens[-count:] if count else []
+
+    def _biases(self) -> Iterator[tuple[int, float]]:
+        rules, made = self._rules, len(self._tokens) - self._prompt_length
+        for length in self._lengths:
+            if length <= len(self._tokens):
+                yield from self._after.get(tuple(self._last(length)), ())
+        if made == 0:
+            yield from ((token, FORBIDDEN) for token in rules.begin_suppress_tokens)
+        if made < rules.min_new_tokens:
+            yield from ((token, FORBIDDEN) for token in rules.eos_token_id)
+
+
+def _is_end(run: Sequence[int], rules: Sampling) -> bool:
+    """As in transformers, an end token cannot be a bad word."""
+    return len(run) == 1 and run[0] in rules.eos_token_id

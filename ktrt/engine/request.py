@@ -26,6 +26,16 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0  # This one also the prompt's, as in transformers.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: str | Sequence[str] = ()  # The engine leaves these to whoever reads the text.
+    # Only a model sets the rest, which mean what they do in transformers and llama.cpp.
+    penalty_last_n: int = -1  # The tokens that repetition_penalty looks back at; -1 is all.
+    max_new_tokens: int | None = None  # For a request with no max_tokens.
+    min_new_tokens: int = 0
+    eos_token_id: Sequence[int] = ()  # What min_new_tokens holds back.
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
@@ -43,16 +53,56 @@ class Sampling:
             raise InputError("Each logit_bias must be from -100 to 100.", "logit_bias")
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e30
+
+
+def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(is_item, value))
+
+
+def _is_run(value: Any) -> bool:
+    return bool(value) and _list_of(is_count)(value)
+
+
+def _is_biased_run(value: Any) -> bool:
+    return (
+        isinstance(value, list) and len(value) == 2 and _is_run(value[0]) and _is_number(value[1])
+    )
+
+
+# What a pack may hold, spelt as in generation_config.json.
+GENERATION_KEYS: dict[str, Callable[[Any], bool]] = {
+    "temperature": _is_number,
+    "top_k": lambda value: is_count(value, -1),
+    "top_p": _is_number,
+    "min_p": _is_number,
+    "presence_penalty": _is_number,
+    "frequency_penalty": _is_number,
+    "repetition_penalty": _is_number,
+    "penalty_last_n": lambda value: is_count(value, -1),
+    "max_new_tokens": lambda value: is_count(value, 1),
+    "min_new_tokens": is_count,
+    "stop_strings": _list_of(lambda value: isinstance(value, str)),
+    "suppress_tokens": _list_of(is_count),
+    "begin_suppress_tokens": _list_of(is_count),
+    "bad_words_ids": _list_of(_is_run),
+    "sequence_bias": _list_of(_is_biased_run),
+    "eos_token_id": _list_of(is_count),
+}
+
+
 def generation_defaults(fields: dict[str, Any], where: object) -> tuple[Sampling, frozenset[int]]:
     """The model's own sampling, and its end tokens."""
-    chosen = {k: fields[k] for k in ("temperature", "top_k", "top_p", "min_p") if k in fields}
-    stop_tokens = fields.get("eos_token_id", [])
+    chosen = {key: fields[key] for key in GENERATION_KEYS if key in fields}
     try:
-        if not all(map(is_count, stop_tokens)) or not is_count(chosen.get("top_k", 0), -1):
-            raise InputError("top_k and eos_token_id must be whole numbers.")
-        return Sampling(**chosen), frozenset(stop_tokens)
-    except (InputError, TypeError) as error:
+        for key, value in chosen.items():
+            if not GENERATION_KEYS[key](value):
+                raise InputError(f"{key} cannot be {value!r:.80}. Mend or remove it.")
+        sampling = Sampling(stop=chosen.pop("stop_strings", ()), **chosen)
+    except InputError as error:
         raise InputError(f"{where} has unusable generation settings: {error}") from None
+    return sampling, frozenset(sampling.eos_token_id)
 
 
 class BusyError(RuntimeError):
