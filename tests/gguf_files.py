@@ -96,10 +96,14 @@ def rounded_copy(path, output, kind_of=lambda _: None, edit=lambda keys, arrays:
     reader = gguf.GGUFReader(path)
     keys = {key: field.contents() for key, field in reader.fields.items() if "GGUF." not in key}
     arrays = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
-    writer = gguf.GGUFWriter(output, keys.pop("general.architecture"))
     edit(keys, arrays)
+    writer = gguf.GGUFWriter(output, keys.pop("general.architecture"))
     for key, value in keys.items():
-        writer.add_key_value(key, value, *reader.fields[key].types)
+        field = reader.fields.get(key)
+        same = field and type(field.contents()) is type(value)
+        writer.add_key_value(
+            key, value, *field.types if same else [gguf.GGUFValueType.get_type(value)]
+        )
     for name, values in arrays.items():
         kind = kind_of(name)
         if kind is None or values.ndim == 1 or values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:

@@ -7,6 +7,7 @@ from typing import Any
 from ktformats.errors import InputError
 from ktrt.models.decoder import Decoder
 from ktrt.models.predictor import HAS_MTP
+from ktrt.models.spellings import CONTEXT
 
 Settings = dict[str, Any]
 
@@ -89,9 +90,22 @@ def model_config(family: str, model: Decoder) -> Settings:
     spelling, config = SPELLINGS[family], dict(model.config.used)
     config.pop(HAS_MTP, None)
     rope = _rope(config.pop("rope_parameters", {}))
+    # vLLM multiplies the length by a linear factor. Its newer versions do not by YaRN's.
+    context = config.pop(CONTEXT)
+    if rope.get("rope_scaling", {}).get("type") != "linear":
+        config["max_position_embeddings"] = context
     own = spelling.settings(config, model)
     names = {"architectures": [spelling.architecture], "model_type": spelling.model_type or family}
     return names | config | rope | own | {"torch_dtype": "bfloat16"}
+
+
+def generation_config(kept: Settings) -> Settings:
+    if kept.get("temperature") == 0:  # transformers refuses the settings of sampling without it.
+        drawing = ("temperature", "top_k", "top_p", "min_p")
+        return {key: value for key, value in kept.items() if key not in drawing} | {
+            "do_sample": False
+        }
+    return kept | ({"do_sample": True} if kept.keys() - {"eos_token_id"} else {})
 
 
 def _rope(kept: Settings) -> Settings:

@@ -9,6 +9,7 @@ import numpy as np
 from ktconvert.sources.wording import listed
 from ktrt.models.decoder import Decoder
 from ktrt.models.predictor import HAS_MTP
+from ktrt.models.spellings import CONTEXT
 
 # A GGUF holds float32, and llama.cpp computes Llama 3's RoPE factors in it, over several steps.
 _TOLERANCE = 1e-5
@@ -16,6 +17,8 @@ _TOLERANCE = 1e-5
 _COMPARED_OTHERWISE = ("rope_parameters", "tie_word_embeddings", "num_nextn_predict_layers")
 # These tell of parts that either may lack, or of how images are prepared.
 _OPTIONAL = (HAS_MTP, "vision_config", "image_token_id", "image_processor")
+# The same weights are published, and run, with several lengths of context.
+_LENGTHS = ("max_position_embeddings", CONTEXT)
 
 
 def differences(
@@ -25,15 +28,19 @@ def differences(
 
     `converted` may have a head of its own where `original` ties it: llama.cpp keeps a tied table
     that was saved twice as two tensors, and rounds them differently. An MTP layer or a vision tower
-    is compared only if both have it.
+    is compared only if both have it. It may also lack the indexers, as GGUFs of DeepSeek-V3.2 do
+    that are older than llama.cpp's support for them.
     """
     ours, theirs = converted.config.used, original.config.used
-    fields = _differing(ours, theirs, skip=_COMPARED_OTHERWISE + _OPTIONAL)
+    indexed = "indexer_types" in ours
+    theirs = {key: value for key, value in theirs.items() if indexed or "index" not in key}
+    fields = _differing(ours, theirs, skip=_COMPARED_OTHERWISE + _OPTIONAL + _LENGTHS)
     if converted.tower and original.tower:
         fields |= _differing(_tower_fields(ours), _tower_fields(theirs))
     if not _same_ropes(converted, original):
         fields |= _differing(_rope_fields(ours), _rope_fields(theirs))
     shapes, original_shapes = _shapes(converted, original), _shapes(original, converted)
+    original_shapes = {n: s for n, s in original_shapes.items() if indexed or ".indexer." not in n}
     if original.head is original.embedding:
         original_shapes[converted.embedding.name] = list(original.embedding.shape)
     elif converted.head is converted.embedding:
@@ -82,10 +89,20 @@ def _rope_fields(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _same_ropes(a: Decoder, b: Decoder) -> bool:
-    return len(a.ropes) == len(b.ropes) and all(
-        len(x.frequencies) == len(y.frequencies)
-        and np.allclose([*x.frequencies, x.scale], [*y.frequencies, y.scale], _TOLERANCE, atol=0)
-        for x, y in zip(a.ropes, b.ropes, strict=True)
+    # In MLA this also scales the part of each score that RoPE does not turn.
+    strengths = (
+        _rope_fields(m.config.used).get("rope_parameters.mscale_all_dim", 0.0) for m in (a, b)
+    )
+    return (
+        _same(*strengths)
+        and len(a.ropes) == len(b.ropes)
+        and all(
+            (len(x.frequencies), x.axes) == (len(y.frequencies), y.axes)
+            and np.allclose(
+                [*x.frequencies, x.scale], [*y.frequencies, y.scale], _TOLERANCE, atol=0
+            )
+            for x, y in zip(a.ropes, b.ropes, strict=True)
+        )
     )
 
 

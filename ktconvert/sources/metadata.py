@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ktconvert.sources.generation import GENERATION_FILE, end_tokens, in_config, kept_generation
 from ktconvert.sources.tiktoken import tokenizer_from_ranks
 from ktformats.errors import InputError
 from ktformats.files import read_object, read_text
 from ktrt.chat import ChatTemplate, Tokenizer
-from ktrt.engine.request import generation_defaults
 from ktrt.models import FAMILIES, build_model
 from ktrt.models.decoder import Decoder
 from ktrt.models.predictor import HAS_MTP
@@ -18,13 +18,13 @@ CONFIG_FILE = "config.json"
 GPTQ_FILE = "quantize_config.json"
 MODELOPT_FILE = "hf_quant_config.json"
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
-METADATA_FILES = (
+_READ_FILES = (
     CONFIG_FILE,
     GPTQ_FILE,
     MODELOPT_FILE,
     IMAGE_FILE,
     PROCESSOR_FILE,
-    "generation_config.json",
+    GENERATION_FILE,
     "tokenizer.json",
     "tiktoken.model",
     "tokenizer_config.json",
@@ -32,6 +32,7 @@ METADATA_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+METADATA_FILES = (*_READ_FILES, "adapter_config.json")  # The last is only for a notice.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class TextSetup:
     generation: dict[str, Any]
     tokenizer: Tokenizer
     template: ChatTemplate | None
+
+
+def files_read(folder: Path) -> list[Path]:
+    return [folder / name for name in _READ_FILES if (folder / name).exists()]
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -60,11 +65,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     shared = ["tie_word_embeddings", "quantization_config", "compression_config"]
     shared += ["vision_config", "image_token_id"]
     family = str(inner.get("model_type")).removesuffix("_text")
+    if family == "glm_ocr" and inner.get("tie_word_embeddings"):  # Either level ties it.
+        shared.remove("tie_word_embeddings")
     return {
+        **in_config(outer),
         **inner,
         **{key: outer[key] for key in shared if outer.get(key) not in (None, {})},
         "model_type": family if family in FAMILIES else outer.get("model_type"),
-        "eos_token_id": _end_tokens(inner) + _end_tokens(outer),
+        "eos_token_id": end_tokens(inner) + end_tokens(outer),
     }
 
 
@@ -77,6 +85,8 @@ def read_model(folder: Path, mtp: bool = False, tower: bool = False) -> tuple[st
     else:
         config.pop("vision_config", None)
     model = build_model(config.get("model_type"), config, folder / CONFIG_FILE)
+    if not FAMILIES[config["model_type"]].partial_rope:  # vLLM obeys it, and transformers does not.
+        model.config.rope().require("partial_rotary_factor", 1.0)
     return config["model_type"], model
 
 
@@ -107,8 +117,16 @@ def read_text_setup(folder: Path) -> TextSetup:
         source = _family_template(config)
     template = None if source is None else ChatTemplate(source, special)
     end = tokenizer.encode(special.get("eos_token", ""), add_special_tokens=False)
-    generation = _generation(folder, (end if len(end) == 1 else []) + _end_tokens(config))
+    saved, path = saved_generation(folder)
+    generation = kept_generation(saved, (end if len(end) == 1 else []) + end_tokens(config), path)
     return TextSetup(tokenizer_json, special, source, generation, tokenizer, template)
+
+
+def saved_generation(folder: Path) -> tuple[dict[str, Any], Path]:
+    """With the file that they are in."""
+    if os.path.lexists(path := folder / GENERATION_FILE):
+        return read_object(path), path
+    return in_config(read_config(folder)), folder / CONFIG_FILE
 
 
 def _optional(path: Path) -> dict[str, Any]:
@@ -155,27 +173,3 @@ def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
 def _family_template(config: dict[str, Any]) -> str | None:
     family = FAMILIES.get(str(config.get("model_type")))
     return read_text(family.chat_template) if family and family.chat_template else None
-
-
-def _whole(value: Any) -> Any:
-    """Some editors and exporters write 2 as 2.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _end_tokens(settings: dict[str, Any]) -> list[Any]:
-    named = settings.get("eos_token_id")
-    listed = named if isinstance(named, list) else [named]
-    return [_whole(each) for each in listed if each is not None]
-
-
-def _generation(folder: Path, end_tokens: list[Any]) -> dict[str, Any]:
-    saved = _optional(folder / "generation_config.json")
-    keys = ("temperature", "top_k", "top_p", "min_p")
-    generation = {key: saved[key] for key in keys if saved.get(key) is not None}
-    if saved.get("do_sample") is False:
-        generation["temperature"] = 0.0
-    if "top_k" in generation:
-        generation["top_k"] = _whole(generation["top_k"])
-    ends = end_tokens + _end_tokens(saved)
-    _, stop_tokens = generation_defaults(generation | {"eos_token_id": ends}, folder)
-    return generation | {"eos_token_id": sorted(stop_tokens)}

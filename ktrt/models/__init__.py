@@ -20,6 +20,9 @@ from ktrt.models import (
 )
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
+from ktrt.models.family import Family
+from ktrt.models.spellings import normalized, overridden
+from ktrt.models.unsupported import refuse_unsupported
 
 # By `model_type`. Of those that share a GGUF architecture, the first that accepts a file has it.
 FAMILIES = {
@@ -40,18 +43,30 @@ FAMILIES = {
 }
 
 
-def build_model(family: object, config: dict[str, Any], where: object) -> Decoder:
-    """`where` names the config's file in errors."""
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise InputError(
-            f"{where}: the architecture {family!r} is not supported. "
-            f"This version runs {', '.join(sorted(FAMILIES))}."
-        )
-    return FAMILIES[family].build(Config(config, where, defaults=FAMILIES[family].defaults))
+def build_model(name: object, values: dict[str, Any], where: object) -> Decoder:
+    """From a source's config, in any spelling. `where` names its file in errors."""
+    family = _family(name, where)
+    given = Config(values, where, defaults=family.defaults)
+    given = given.like(values | family.respell(given))
+    config = given.like(normalized(given))
+    refuse_unsupported(config.aside(), family)
+    model = family.build(config)
+    model.notes += overridden(given)
+    return model
 
 
 def model_of(pack: Pack) -> Decoder:
-    description = pack.description
-    model = build_model(description.family, description.config, pack.path / MANIFEST_FILE)
+    description, where = pack.description, pack.path / MANIFEST_FILE
+    family = _family(description.family, where)
+    model = family.build(Config(description.config, where, defaults=family.defaults))
     pack.expect_shapes({weight.name: weight.shape for weight in model.weights})
     return model
+
+
+def _family(name: object, where: object) -> Family:
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise InputError(
+            f"{where}: the architecture {name!r} is not supported. "
+            f"This version runs {', '.join(sorted(FAMILIES))}."
+        )
+    return FAMILIES[name]

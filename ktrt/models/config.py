@@ -10,6 +10,7 @@ _OTHER_SPELLINGS = {
     "num_local_experts": ("num_experts", "n_routed_experts"),
     "num_nextn_predict_layers": ("num_mtp_layers",),
 }
+MAX_CONTEXT = 1 << 30
 _MAX_SIZE = 1 << 24
 _MAX_LAYERS = 1024
 
@@ -41,7 +42,10 @@ class Config:
 
     def aside(self) -> "Config":
         """For what a pack need not keep: another spelling of a value that it does, or a check."""
-        return Config(self._values, self._where, self._prefix, self._defaults)
+        return self.like(self._values)
+
+    def like(self, values: dict[str, Any]) -> "Config":
+        return Config(values, self._where, self._prefix, self._defaults)
 
     def require(self, key: str, implemented: Any) -> None:
         self.aside().choice(key, implemented)
@@ -67,9 +71,6 @@ class Config:
 
     def indices(self, key: str) -> list[int]:
         return self._list(key, is_count, "whole numbers")
-
-    def flags(self, key: str) -> list[bool]:
-        return self._list(key, lambda value: isinstance(value, bool), "true and false")
 
     def has(self, key: str) -> bool:
         return self._get(key, None) is not None
@@ -100,7 +101,7 @@ class Config:
             raise self._wrong(key, values, f"a list of {count} positive numbers")
         return self._use(key, list(map(float, values)))
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool = False) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
             raise self._wrong(key, value, "true or false")
@@ -122,21 +123,7 @@ class Config:
         return section
 
     def rope(self) -> "Config":
-        """`rope_parameters`, or the older `rope_theta` with `rope_scaling`."""
-        values = {key: self._get(key, None) for key in ("rope_theta", "partial_rotary_factor")}
-        if self.has("rotary_dim"):  # MiniMax's spelling.
-            values["partial_rotary_factor"] = self.aside().size("rotary_dim") / self.size(
-                "head_dim"
-            )
-        for key in ("rope_parameters", "rope_scaling"):
-            section = self._get(key, {})
-            if not isinstance(section, dict):
-                raise self._wrong(key, section, "an object")
-            values |= section
-        values.setdefault("rope_type", values.get("type"))
-        rope = Config(values, self._where, f"{self._prefix}rope_parameters.")
-        rope.used = self.used.setdefault("rope_parameters", {})
-        return rope
+        return self.section("rope_parameters")
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self._where}: {cause}.")

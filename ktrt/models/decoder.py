@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import cached_property
 
 from ktrt.models.blocks import Norm
-from ktrt.models.config import Config
+from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
 from ktrt.models.predictor import HAS_MTP, Predictor, Spelling
+from ktrt.models.spellings import CONTEXT
 from ktrt.models.vision import Tower
 from ktrt.ops import ALL_FEATURES, FINAL_NORM, Ops, Rope, State, Value, Watch, Weight, unwatched
 
@@ -41,7 +42,9 @@ class Decoder:
         self.config = config
         self.vocab_size = config.size("vocab_size")
         self.hidden_size = config.size("hidden_size")
-        self.context = config.size("max_position_embeddings", 2048, limit=1 << 30)
+        trained = config.size("max_position_embeddings", limit=MAX_CONTEXT)
+        self.context = config.size(CONTEXT, trained, MAX_CONTEXT)
+        self.notes: list[str] = []  # What the user should know of how its settings were read.
         self.layers = [
             make_layer(
                 Names(f"layers.{i}.", (f"model.layers.{i}.",), f"blk.{i}.", norms_less_one), i
@@ -68,6 +71,10 @@ class Decoder:
     def _left_out(self) -> dict[str, str]:
         """Patterns of what checkpoints hold beside the weights, and what each is."""
         sorts = {"*.rotary_emb.inv_freq": "RoPE buffers"}
+        sorts["blk.*.attn_kv_b.weight"] = "ik_llama.cpp's copies of attn_k_b and attn_v_b"
+        for index in (index for index, layer in enumerate(self.layers) if layer.borrows):
+            names = f"blk.{index}.indexer.*", f"model.layers.{index}.self_attn.indexer.*"
+            sorts |= dict.fromkeys(names, "the indexers of layers that share another's")
         if not self.tower:
             sorts |= dict.fromkeys(_VISION, "the vision tower")
         first = len(self.layers)

@@ -7,17 +7,30 @@ from typing import Any
 
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
+from ktrt.models.gguf_keys import GgufKeys
+
+SLIDING = "sliding_attention"
+
+
+def _slides_unless_off(config: Config) -> bool:
+    if config.has("layer_types"):
+        return SLIDING in config.given["layer_types"]
+    return config.flag("use_sliding_window", True)
 
 
 @dataclass(frozen=True)
 class Family:
-    """`from_gguf` takes a GGUF's keys, less the architecture's prefix. It gives the settings of
-    config.json that are this family's own; the converter derives those that all families share.
-    It gives None if the file is of another family with the same architecture."""
+    """`from_gguf` gives the settings of config.json that are this family's own; the converter
+    derives those that all families share. It gives None if the file is of another family with the
+    same architecture."""
 
     build: Callable[[Config], Decoder]
     gguf_architecture: str
-    from_gguf: Callable[[Config], dict[str, Any] | None] = lambda keys: {}
+    from_gguf: Callable[[GgufKeys], dict[str, Any] | None] = lambda keys: {}
     chat_template: Path | None = None  # For a family that ships none.
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # Where they differ from the blocks'.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # Of its class in transformers.
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # Any other value is refused.
+    respell: Callable[[Config], dict[str, Any]] = lambda config: {}  # From its own keys to ours.
+    slides: Callable[[Config], bool] = _slides_unless_off  # Whether a `sliding_window` applies.
+    partial_rope: bool = False  # Whether RoPE may turn only a part of a head.
     has_tower: bool = False  # Whether it builds one from `vision_config`.

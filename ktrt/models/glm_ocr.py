@@ -6,6 +6,7 @@ from ktrt.models.blocks import Attention, Mlp
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
+from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
 from ktrt.models.predictor import NEXTN
@@ -14,9 +15,6 @@ from ktrt.ops import AXES
 
 
 def build(config: Config) -> Decoder:
-    config.require("attention_bias", False)
-    config.rope().require("partial_rotary_factor", 1.0)
-
     def layer(names: Names, index: int) -> Layer:
         own = names.within("attention", "self_attn")
         attention = Attention(config, own, interleaves=True, sectioned=True)
@@ -28,7 +26,7 @@ def build(config: Config) -> Decoder:
     return Decoder(config, layer, mtp=NEXTN, tower=tower)
 
 
-def from_gguf(keys: Config) -> dict[str, Any]:
+def from_gguf(keys: GgufKeys) -> dict[str, Any]:
     """GLM-4 and GLM-4V have the same architecture's name, and turn only half of a head."""
     head_dim = keys.size("embedding_length") // keys.size("attention.head_count")
     whole = keys.size("rope.dimension_count") == keys.size("attention.key_length", head_dim)
@@ -42,5 +40,17 @@ def from_gguf(keys: Config) -> dict[str, Any]:
     return {"rope_parameters": {"mrope_section": sections[:AXES]}}
 
 
-_DEFAULTS = {"rms_norm_eps": 1e-5, "image_token_id": 59280}
-FAMILY = Family(build, "glm4", from_gguf, defaults=_DEFAULTS, has_tower=True)
+_DEFAULTS = {
+    "vocab_size": 59392,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "image_token_id": 59280,
+}
+FAMILY = Family(
+    build, "glm4", from_gguf, defaults=_DEFAULTS, fixed={"attention_bias": False}, has_tower=True
+)

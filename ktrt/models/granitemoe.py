@@ -2,15 +2,20 @@
 
 from typing import Any
 
+from ktrt.models import llama
 from ktrt.models.blocks import Attention, Moe, softmax_router
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
+from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
 
 
 def build(config: Config) -> Decoder:
+    if config.given.get("attention_multiplier", 1.0) is None:  # Loaders differ on its meaning.
+        raise config.error("attention_multiplier must be a positive number, and is null")
+
     def layer(names: Names, index: int) -> Layer:
         attention = Attention(
             config,
@@ -37,13 +42,14 @@ def build(config: Config) -> Decoder:
     )
 
 
-def from_gguf(keys: Config) -> dict[str, Any]:
+def from_gguf(keys: GgufKeys) -> dict[str, Any]:
     return {
-        "attention_multiplier": keys.number("attention.scale"),
-        "embedding_multiplier": keys.number("embedding_scale"),
-        "residual_multiplier": keys.number("residual_scale"),
-        "logits_scaling": keys.number("logit_scale"),
+        "attention_multiplier": keys.optional(keys.number, "attention.scale"),
+        "embedding_multiplier": keys.optional(keys.number, "embedding_scale"),
+        "residual_multiplier": keys.optional(keys.number, "residual_scale"),
+        "logits_scaling": keys.optional(keys.number, "logit_scale"),
     }
 
 
-FAMILY = Family(build, "granitemoe", from_gguf)
+_DEFAULTS = llama.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
+FAMILY = Family(build, "granitemoe", from_gguf, defaults=_DEFAULTS)

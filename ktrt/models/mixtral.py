@@ -6,6 +6,7 @@ from ktrt.models.blocks import Attention, Moe, softmax_router
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
+from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
 
@@ -20,8 +21,21 @@ def build(config: Config) -> Decoder:
     return Decoder(config, layer)
 
 
-def from_gguf(keys: Config) -> dict[str, Any] | None:
-    return {} if keys.size("expert_count", 0, least=0) else None
+def from_gguf(keys: GgufKeys) -> dict[str, Any] | None:
+    return {} if keys.count("expert_count") or keys.width("ffn_gate_inp.weight") else None
 
 
-FAMILY = Family(build, "llama", from_gguf, defaults={"rope_theta": 1e6, "rms_norm_eps": 1e-5})
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-5,
+}
+FAMILY = Family(build, "llama", from_gguf, defaults=_DEFAULTS, slides=lambda config: True)

@@ -4,13 +4,13 @@ Its row i takes the model's features for token i, and the embedding of token i +
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ktrt.models.blocks import Norm
 from ktrt.models.config import Config
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
-from ktrt.ops import FINAL_NORM, Ops, Value, Watch, Weight, unwatched
+from ktrt.ops import FINAL_NORM, Ops, Stored, Value, Watch, Weight, unwatched
 
 HAS_MTP = "has_mtp"  # The converter sets this key by the tensors, as configs are no guide to it.
 
@@ -68,6 +68,11 @@ class Predictor:
         )
         self.layer = make_layer(names(spelling.layer, ""), index)
         self.norm = Norm(config, own, "norm", spelling.norm, ["shared_head_norm"])
+        # Where a GGUF lacks that norm, llama.cpp takes the model's own.
+        self.norm.weights = [
+            replace(each, gguf=(*each.gguf, Stored("output_norm.weight")))
+            for each in self.norm.weights
+        ]
         self.weights = [w for norm in (*self._input_norms, self.norm) for w in norm.weights]
         self.weights += [self.projection, *self.layer.weights]
 

@@ -3,14 +3,12 @@
 from ktrt.models.blocks import Attention, Mlp
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
-from ktrt.models.family import Family
+from ktrt.models.family import SLIDING, Family
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
 
 
 def build(config: Config) -> Decoder:
-    config.aside().per_layer("layer_types", ["full_attention"], lambda _: "full_attention")
-
     def layer(names: Names, index: int) -> Layer:
         attention = Attention(config, names.within("attention", "self_attn"), norm="head")
         mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"), "expert")
@@ -19,4 +17,23 @@ def build(config: Config) -> Decoder:
     return Decoder(config, layer)
 
 
-FAMILY = Family(build, "qwen3", defaults={"head_dim": 128, "use_sliding_window": False})
+def slides(config: Config) -> bool:
+    if config.has("layer_types"):
+        return SLIDING in config.given["layer_types"]
+    some = config.size("max_window_layers", least=0) < config.layer_count()
+    return some and config.flag("use_sliding_window", False)
+
+
+_DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 22016,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "head_dim": 128,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+FAMILY = Family(build, "qwen3", defaults=_DEFAULTS, fixed={"qk_norm": True}, slides=slides)

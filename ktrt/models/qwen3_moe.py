@@ -1,9 +1,12 @@
 """Qwen3-235B-A22B, Qwen3-30B-A3B and Qwen3-Coder: Qwen3 with routed experts."""
 
+from typing import Any
+
 from ktrt.models.blocks import Attention, Mlp, Moe, softmax_router
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
+from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
 
@@ -30,7 +33,32 @@ def build(config: Config) -> Decoder:
     return Decoder(config, layer)
 
 
-# A GGUF does not say, and llama.cpp always normalizes, as every released model does.
+def from_gguf(keys: GgufKeys) -> dict[str, Any]:
+    routed = keys.layers_with("ffn_gate_inp.weight")
+    return {
+        "mlp_only_layers": [index for index, layer in enumerate(routed) if not layer],
+        # No converter writes this. llama.cpp always normalizes, as every released model does.
+        "norm_topk_prob": keys.optional(keys.flag, "expert_weights_norm", True),
+    }
+
+
+DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "sliding_window": 4096,
+}
 FAMILY = Family(
-    build, "qwen3moe", lambda keys: {"norm_topk_prob": True}, defaults={"use_sliding_window": False}
+    build,
+    "qwen3moe",
+    from_gguf,
+    defaults=DEFAULTS,
+    slides=lambda config: config.flag("use_sliding_window", False),
 )

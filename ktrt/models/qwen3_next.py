@@ -3,14 +3,15 @@
 import functools
 from typing import Any
 
+from ktrt.models import qwen3_moe
 from ktrt.models.blocks import Attention, Block, DeltaNet, Mixer, Mlp, Moe, softmax_router
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
+from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
 from ktrt.models.predictor import QWEN
-from ktrt.models.qwen3_moe import routed_layers
 
 _KINDS = ["full_attention", "linear_attention"]
 
@@ -30,7 +31,8 @@ def build(config: Config, gguf_tiles: bool = False) -> Decoder:
     config.require("attn_output_gate", True)
     every = config.aside().size("full_attention_interval", 4)
     kinds = config.per_layer("layer_types", _KINDS, lambda i: _KINDS[bool((i + 1) % every)])
-    kinds, routed = [*kinds, "full_attention"], [*routed_layers(config), True]  # And for MTP.
+    kinds = [*kinds, "full_attention"]  # The last of each is for MTP.
+    routed = [*qwen3_moe.routed_layers(config), True]
 
     def layer(names: Names, index: int) -> Layer:
         mixer: Mixer
@@ -50,24 +52,56 @@ def build(config: Config, gguf_tiles: bool = False) -> Decoder:
     return Decoder(config, layer, norms_less_one=True, mtp=QWEN)
 
 
-def from_gguf(keys: Config) -> dict[str, Any]:
-    heads, recurrent = keys.size("ssm.time_step_rank"), keys.flags("attention.recurrent_layers")
-    layers = keys.size("block_count") - keys.size("nextn_predict_layers", 0, least=0)
-    return {
+def from_gguf(keys: GgufKeys) -> dict[str, Any]:
+    heads, recurrent = keys.size("ssm.time_step_rank"), keys.layers_with("ssm_a")
+    keys.count("full_attention_interval")  # The tensors tell, and older files have neither key.
+    if keys.has("attention.recurrent_layers"):
+        recurrent = keys.layer_flags("attention.recurrent_layers")
+    shared = keys.count("expert_shared_feed_forward_length") or keys.width("ffn_down_shexp.weight")
+    return qwen3_moe.from_gguf(keys) | {
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
         "linear_key_head_dim": keys.size("ssm.state_size"),
         "linear_num_key_heads": keys.size("ssm.group_count"),
         "linear_num_value_heads": heads,
         "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
-        "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
-        "full_attention_interval": keys.size("full_attention_interval", 4),
-        "layer_types": [_KINDS[each] for each in recurrent[:layers]] or None,
+        "shared_expert_intermediate_size": shared,
+        "layer_types": [_KINDS[each] for each in recurrent],
     }
 
 
-_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "use_sliding_window": False}
-FAMILY = Family(build, "qwen3next", from_gguf, defaults=_DEFAULTS)
+_DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "num_local_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_DEFAULTS_3_5 = _DEFAULTS | {
+    "vocab_size": 248320,
+    "num_hidden_layers": 40,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+}
+FAMILY = Family(build, "qwen3next", from_gguf, defaults=_DEFAULTS, partial_rope=True)
 # Its M-RoPE gives text the same position on every axis, and is then plain RoPE.
 QWEN3_5 = Family(
-    functools.partial(build, gguf_tiles=True), "qwen35moe", from_gguf, defaults=_DEFAULTS
+    functools.partial(build, gguf_tiles=True),
+    "qwen35moe",
+    from_gguf,
+    defaults=_DEFAULTS_3_5,
+    fixed={"norm_topk_prob": True},
+    partial_rope=True,
 )

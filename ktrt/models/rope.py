@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ktrt.models.config import Config
+from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.ops import AXES, Rope
 
 
@@ -23,7 +23,8 @@ def read_rope(config: Config, head_dim: int, sectioned: bool = False) -> Rope:
         frequencies /= rope.numbers("factors", len(frequencies))
     elif kind == "llama3":
         # Slow waves are stretched, fast ones kept, and those between are blended.
-        turns = frequencies * rope.size("original_max_position_embeddings") / (2 * np.pi)
+        trained = rope.size("original_max_position_embeddings", limit=MAX_CONTEXT)
+        turns = frequencies * trained / (2 * np.pi)
         bounds = [rope.number("low_freq_factor"), rope.number("high_freq_factor")]
         frequencies *= np.interp(turns, bounds, [1 / rope.number("factor"), 1])
     elif kind == "yarn":
@@ -51,8 +52,7 @@ def _yarn_factors(config: Config, rope: Config, theta: float, turned: int) -> np
     """As llama3, but blended by the pair's number."""
     if theta <= 1:
         raise config.error("YaRN needs a rope_theta above 1")
-    longest = config.size("max_position_embeddings", 2048, limit=1 << 30)
-    trained = rope.size("original_max_position_embeddings", longest, limit=1 << 30)
+    trained = rope.size("original_max_position_embeddings", limit=MAX_CONTEXT)
     first, last = (
         turned / 2 * math.log(trained / (2 * math.pi * turns), theta)
         for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))

@@ -154,7 +154,7 @@ class Tower:
     def __init__(self, text: Config) -> None:
         config = text.section("vision_config", _DEFAULTS)
         config.require("attention_bias", True)
-        config.require("hidden_act", "silu")
+        config.aside().choice("hidden_act", "silu", "swish")
         config.choice("out_hidden_size", text.size("hidden_size"))
         self.format = form = read_image_format(text, config)
         names, width = Names("vision.", STORED_PREFIXES, "v."), config.size("hidden_size")

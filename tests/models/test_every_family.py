@@ -259,7 +259,6 @@ def test_the_text_model_inside_a_multimodal_one(tiny, tmp_path, kind, outer, inn
 @pytest.mark.parametrize(
     ("kind", "key", "value"),
     [
-        ("qwen3", "use_sliding_window", True),
         ("qwen3", "layer_types", ["sliding_attention", "full_attention"]),
         ("qwen3_moe", "dual_chunk_attention_config", {"chunk_size": 8}),
         ("mixtral", "sliding_window", 64),

@@ -88,7 +88,7 @@ def test_older_spellings_of_linear_scaling(tmp_path, keys, kind, factor):
         ("llama.final_logit_softcapping", 30.0),
         ("llama.attention.causal", False),
         ("llama.attention.sliding_window", 64),
-        ("llama.attention.head_count", [2]),
+        ("llama.attention.head_count", [2, 1]),
         ("llama.rope.scaling.type", "longrope"),
         ("llama.rope.scaling.attn_factor", 1.2),
         ("llama.block_count", None),

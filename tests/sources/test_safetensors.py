@@ -197,3 +197,11 @@ def test_a_template_in_chat_template_json(source):
     assert read_text_setup(source).template is None
     (source / "chat_template.json").write_text(json.dumps({"chat_template": tiny_models.TEMPLATE}))
     assert read_text_setup(source).template_source == tiny_models.TEMPLATE
+
+
+def test_an_adapter_beside_the_shards_gets_a_notice(command, source):
+    shard(source, ["a.safetensors", "b.safetensors"], index=True)
+    (source / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    outcome = command("ktconvert", source, "--to", "amxint8", "--dry-run")
+    assert "adapter_config.json) is not applied" in outcome.out
+    assert source / "adapter_config.json" not in open_source(str(source)).files

@@ -3,14 +3,15 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from gguf import TokenType
 
-from ktconvert.sources import metadata
+from ktconvert.sources import generation, metadata
 from ktconvert.sources.agreement import differences, token_differences
 from ktconvert.sources.gguf.settings import read_architecture
-from ktconvert.sources.gguf.text import read_template, read_text_setup
+from ktconvert.sources.gguf.text import PLACE, end_tokens, read_template, read_text_setup, sampling
 from ktconvert.sources.gguf.vocabulary import Vocabulary
 from ktformats.errors import InputError
 from ktrt.models import FAMILIES, build_model
@@ -38,14 +39,33 @@ def adopt_original(
         )
 
     if own.head is not own.embedding:
-        config = model.config.used | {"tie_word_embeddings": False}
+        config, notes = model.config.given | {"tie_word_embeddings": False}, model.notes
         model = build_model(family, config, config_file)
+        model.notes = notes
     model.left_out |= own.left_out
-    text = text or read_text_setup(vocabulary, family)
+    settings = _generation(folder, vocabulary, text)
+    text = (
+        replace(text, generation=settings)
+        if text
+        else read_text_setup(vocabulary, family, settings)
+    )
     if text.template is None:
         source, template = read_template(header, family, text.special_tokens)
         text = replace(text, template_source=source, template=template)
     return family, model, text
+
+
+def _generation(
+    folder: Path, vocabulary: Vocabulary, text: metadata.TextSetup | None
+) -> dict[str, Any]:
+    """The folder's settings over the GGUF's."""
+    saved, path = metadata.saved_generation(folder)
+    ends = generation.end_tokens(text.generation if text else metadata.read_config(folder))
+    generation.kept_generation(saved, ends, path)
+    if not (text and generation.end_tokens(saved)) or path.name == metadata.CONFIG_FILE:
+        ends += end_tokens(vocabulary)  # Only generation_config.json is known to list them all.
+    header = vocabulary.header
+    return generation.kept_generation(sampling(header) | saved, ends, header.path, PLACE)
 
 
 def _has_tokenizer(folder: Path) -> bool:

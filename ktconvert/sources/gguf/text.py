@@ -2,16 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 from gguf import TokenType
 
+from ktconvert.sources.generation import GENERATION_FILE, kept_generation
 from ktconvert.sources.gguf.header import Header
+from ktconvert.sources.gguf.settings import plain_values
 from ktconvert.sources.gguf.tokenizer import tokenizer_json
-from ktconvert.sources.gguf.vocabulary import Vocabulary, needs_config
+from ktconvert.sources.gguf.vocabulary import PREFIX, Vocabulary, needs_config
 from ktconvert.sources.metadata import TextSetup
 from ktformats.errors import InputError
 from ktformats.files import read_text
 from ktrt.chat import ChatTemplate, Tokenizer
-from ktrt.engine.request import generation_defaults
 from ktrt.models import FAMILIES
 
 _SPECIAL_TOKENS = {
@@ -22,7 +24,11 @@ _SPECIAL_TOKENS = {
     "pad_token": "padding",
     "mask_token": "mask",
 }
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+PLACE = f"in the {GENERATION_FILE} of a folder given as --config"
+_SAMPLING_PREFIX = "general.sampling."
+# The others have the names that llama.cpp's converter reads in generation_config.json.
+_SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_SAMPLING_NAMES |= {"penalty_present": "presence_penalty", "penalty_freq": "frequency_penalty"}
 # A GGUF keeps only one of a model's list of end tokens, so llama.cpp knows the others by name.
 _END_TOKENS = {
     "<|endoftext|>",
@@ -37,9 +43,12 @@ _END_TOKENS = {
     "[EOT]",
     "[e~[",
 }
+_GLM_END_TOKENS = {"<|user|>", "<|observation|>"}  # In other vocabularies these end nothing.
 
 
-def read_text_setup(vocabulary: Vocabulary, family: str) -> TextSetup:
+def read_text_setup(
+    vocabulary: Vocabulary, family: str, generation: dict[str, Any] | None = None
+) -> TextSetup:
     header, definition = vocabulary.header, tokenizer_json(vocabulary)
     special = {
         name: vocabulary.tokens[index]
@@ -51,7 +60,9 @@ def read_text_setup(vocabulary: Vocabulary, family: str) -> TextSetup:
     except InputError as error:
         raise needs_config(header, str(error)) from None
     source, template = read_template(header, family, special)
-    return TextSetup(definition, special, source, _generation(vocabulary), tokenizer, template)
+    if generation is None:
+        generation = kept_generation(sampling(header), end_tokens(vocabulary), header.path, PLACE)
+    return TextSetup(definition, special, source, generation, tokenizer, template)
 
 
 def read_template(
@@ -66,18 +77,18 @@ def read_template(
         raise needs_config(header, str(error).rstrip(".")) from None
 
 
-def _generation(vocabulary: Vocabulary) -> dict[str, Any]:
-    header = vocabulary.header
-    generation = {
-        name: value
-        for name, key in _SAMPLING.items()
-        if (value := header.get(f"general.sampling.{key}", int if key == "top_k" else float))
-        is not None
-    }
-    ends = {vocabulary.special_id(role) for role in ("eos", "eot", "eom")}
-    ends |= {
-        i for i in vocabulary.of_type(TokenType.CONTROL) if vocabulary.tokens[i] in _END_TOKENS
-    }
-    generation["eos_token_id"] = sorted(index for index in ends if index is not None)
-    generation_defaults(generation, header.path)
-    return generation
+def sampling(header: Header) -> dict[str, Any]:
+    """Spelt as generation_config.json, and not yet checked."""
+    values = plain_values(header, _SAMPLING_PREFIX)
+    saved = {_SAMPLING_NAMES.get(key, key): value for key, value in values.items()}
+    if (suppressed := header.get(f"{PREFIX}suppress_tokens", np.ndarray)) is not None:
+        saved["suppress_tokens"] = suppressed.tolist()
+    return saved
+
+
+def end_tokens(vocabulary: Vocabulary) -> list[int]:
+    glm = str(vocabulary.header.metadata.get(f"{PREFIX}pre")).startswith("glm")
+    names = _END_TOKENS | _GLM_END_TOKENS if glm else _END_TOKENS
+    added = vocabulary.of_type(TokenType.CONTROL, TokenType.USER_DEFINED)
+    ends = [vocabulary.special_id(role) for role in ("eos", "eot", "eom")]
+    return [i for i in ends if i is not None] + [i for i in added if vocabulary.tokens[i] in names]

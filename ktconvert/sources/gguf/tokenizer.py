@@ -24,7 +24,6 @@ _NOT_IMPLEMENTED = (
     "normalizer.strip_accents",
     "precompiled_charsmap",
     "remove_extra_whitespaces",
-    "suppress_tokens",
 )
 
 

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from ktconvert.sources.checkpoint import Checkpoint
-from ktconvert.sources.metadata import CONFIG_FILE, METADATA_FILES, read_model, read_text_setup
+from ktconvert.sources.metadata import CONFIG_FILE, files_read, read_model, read_text_setup
 from ktconvert.sources.safetensors.assembly import assemble, tensor_names
 from ktconvert.sources.safetensors.quantization import read_schemes
 from ktconvert.sources.safetensors.shards import INDEX_FILE, find_arrays
+from ktconvert.sources.wording import listed
 from ktrt.models.vision import STORED_PREFIXES
 
 
@@ -22,5 +23,17 @@ def open_safetensors(folder: Path, mtp: bool = True) -> Checkpoint:
     _, model = read_model(folder, mtp, tower=any(n.startswith(STORED_PREFIXES) for n in names))
     tensors = assemble(arrays, model, schemes)
     files = {array.path for array in arrays.values()}
-    files |= {folder / name for name in (*METADATA_FILES, INDEX_FILE) if (folder / name).exists()}
-    return Checkpoint("safetensors", family, model, text, tensors, sorted(files), CONFIG_FILE)
+    files |= {path for path in (*files_read(folder), folder / INDEX_FILE) if path.exists()}
+    notes = (*model.notes, *_adapter_notes(folder))
+    return Checkpoint(
+        "safetensors", family, model, text, tensors, sorted(files), CONFIG_FILE, notes
+    )
+
+
+def _adapter_notes(folder: Path) -> list[str]:
+    if not (found := sorted(path.name for path in folder.glob("adapter_*.*"))):
+        return []
+    return [
+        f"The LoRA adapter beside the weights ({listed(found)}) is not applied: the pack is the "
+        "base model. To have it, merge it first, with PEFT's merge_and_unload."
+    ]

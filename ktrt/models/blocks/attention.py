@@ -33,10 +33,6 @@ class Attention(Mixer):
         self.head_dim = dim = config.size("head_dim", hidden // heads, limit=4096)
         if heads % kv_heads:
             raise config.error("num_key_value_heads must divide num_attention_heads")
-        config.require("use_sliding_window", False)
-        if not config.has("use_sliding_window"):
-            config.require("sliding_window", None)
-        config.require("dual_chunk_attention_config", None)
         biased = biased if config.flag("attention_bias", False) else ""
         heights = {"q": (1 + gated) * heads * dim, "k": kv_heads * dim, "v": kv_heads * dim}
 

@@ -13,6 +13,7 @@ class DeltaNet(Mixer):
     of every group, then the second of every group, and so on."""
 
     def __init__(self, config: Config, names: Names, gguf_tiles: bool = False) -> None:
+        config.aside().choice("output_gate_type", "silu", "swish")
         hidden = config.size("hidden_size")
         key_heads, heads, key_dim, value_dim = (
             config.size(f"linear_{key}", limit=1024)

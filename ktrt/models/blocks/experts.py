@@ -11,7 +11,8 @@ _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def _shapes(config: Config, width: int) -> dict[str, tuple[int, int]]:
-    config.choice("hidden_act", "silu")
+    config.aside().choice("hidden_act", "silu", "swish")  # Two names for one function.
+    config.used["hidden_act"] = "silu"
     hidden = config.size("hidden_size")
     return {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
 
