@@ -118,7 +118,7 @@ class Conversion:
         self._source, self._options = source, options
         if options.experts_from:
             source.take_experts_from(
-                open_source(options.experts_from, mtp=bool(source.model.predictor))
+                open_source(options.experts_from, mtp=bool(source.model.predictor), rest=source)
             )
         if (target := parse_target(options.target)) == AUTO:
             target = "amxint4" if is_four_bit(source) else "amxint8"
@@ -269,6 +269,8 @@ class Conversion:
             report = measure(source, pack, device, None, self._options.allow_high_perplexity)
             for name, content in report_files(report).items():
                 writer.add_file(name, content)
-        manifest = writer.manifest(description, checksums, report and report["verdict"]).to_json()
+        manifest = writer.manifest(
+            description, checksums, report["verdict"] if report else None
+        ).to_json()
         writer.add_file(MANIFEST_FILE, manifest.encode(), listed=False)
         return report

@@ -99,6 +99,7 @@ _model_options = _options(
         help="If MODEL is no pack yet.  [default: amxint8; amxint4 for a 4-bit model]",
     ),
     click.option("--cache-dir", type=_PATH, help="Where that pack goes.  [default: ~/.cache/ktrt]"),
+    click.option("--revision", help="If MODEL is a Hugging Face id: a branch, tag or commit."),
     click.option("--mmproj", metavar="FILE", help="If MODEL is GLM-OCR's GGUF: its vision tower."),
     click.option("--no-mtp", is_flag=True, help="Convert MODEL without its MTP layer."),
     click.option(
@@ -126,20 +127,23 @@ def _load(
     served_model_name: str | None = None,
     config: str | None = None,
     experts_from: str | None = None,
+    revision: str | None = None,
     mmproj: str | None = None,
     no_mtp: bool = False,
     speculative: str | None = None,
     **settings: Any,
 ) -> Model:
+    from ktrt.backends.native.device import usable_threads
     from ktrt.commands.cache import pack_for
     from ktrt.loading import load_model
     from ktrt.settings import Settings
 
+    settings["threads"] = settings["threads"] and usable_threads(settings["threads"])
     checked = Settings(speculative=speculative or "off", **settings)
-    others = {"--config": config, "--experts-from": experts_from, "--mmproj": mmproj}
-    sources = {flag: source for flag, source in others.items() if source}
-    pack = pack_for(model, to, cache_dir, checked.threads, sources, ["--no-mtp"] * no_mtp)
-    return load_model(pack, checked, served_model_name, chat_template)
+    sources = {"config": config, "experts_from": experts_from, "mmproj": mmproj}
+    options = {"target": to, "revision": revision, "no_mtp": no_mtp, **sources}
+    pack, name = pack_for(model, cache_dir, checked.threads, options)
+    return load_model(pack, checked, served_model_name or name, chat_template)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -203,9 +207,8 @@ def serve(
 
     access = server.Access(api_key, cors_origin, allowed_host)
     server.listen(host, port).close()  # A taken port should not wait for a long load.
-    queued = options["max_queued_requests"]
     with _load(**launch.translate(options)) as model:
-        server.serve(model, host, port, access, queued, shutdown_timeout)
+        server.serve(model, host, port, access, shutdown_timeout)
 
 
 @ktrt.command()
@@ -279,12 +282,13 @@ def bench(
     **settings: Any,
 ) -> None:
     """Measure prefill and decode, and this machine's limits."""
-    from ktformats.reader import Pack
     from ktrt.commands.bench import Workload, describe, run_bench
+    from ktrt.loading import open_pack
     from ktrt.settings import Settings
 
+    checked = Settings(**settings)
     work = Workload(prompt_tokens, new_tokens, depth, batch, repeats)
-    result = run_bench(Pack(pack), Settings(**settings), work, profile)
+    result = run_bench(open_pack(pack, checked), checked, work, profile)
     click.echo(json.dumps(result, indent=1) if as_json else describe(result))
 
 

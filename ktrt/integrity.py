@@ -72,10 +72,10 @@ class PackWatch:
                 self._stamps = stamps
                 if file := self._first_damaged(changed):
                     self.fault = (
-                        f"{self._pack.path / file} was changed, or became unreadable, while it was "
+                        f"The pack's file {file} was changed, or became unreadable, while it was "
                         "in use. Check the pack with `ktconvert verify`, and load it again."
                     )
-                    notice(self.fault)
+                    notice(f"{self._pack.path / file}: {self.fault}")  # No client gets the path.
             return self._writes
 
     def _changed(self, stamps: dict[str, Stamp]) -> list[str]:

@@ -30,7 +30,7 @@ from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
 from ktrt.engine.states import CacheSize
-from ktrt.integrity import check_weights, was_checked
+from ktrt.integrity import PackWatch, check_weights, was_checked
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.settings import GPU_PREFILL_THRESHOLD, Settings
@@ -42,6 +42,13 @@ if TYPE_CHECKING:
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 4096
 _MIN_STATE_BYTES = 1 << 30
 _MIN_CACHE_BYTES = 1 << 30
+
+
+def open_pack(path: Path, settings: Settings) -> Pack:
+    pack = Pack(path)
+    if not settings.skip_checks:
+        pack.verify_small_files()
+    return pack
 
 
 def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | HybridRunner", int]:
@@ -88,9 +95,7 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
 def load_model(
     path: Path, settings: Settings, name: str | None = None, chat_template: Path | None = None
 ) -> Model:
-    pack = Pack(path)
-    if not settings.skip_checks:
-        pack.verify_small_files()
+    pack = open_pack(path, settings)
     description = pack.description
     tokenizer = Tokenizer(pack.read_file(TOKENIZER_FILE).decode(), description.special_tokens)
     template = None
@@ -104,6 +109,7 @@ def load_model(
 
 
 def start_engine(pack: Pack, settings: Settings) -> Engine:
+    watch = PackWatch(pack, usable_threads(None))
     (runner, context), model = start_runner(pack, settings), model_of(pack)
     planner = None
     if settings.speculative == "ngram":
@@ -121,6 +127,7 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
         settings.max_running_requests,
         planner,
         Encoder(runner.device, pack, model.tower) if model.tower else None,
+        watch,
     )
 
 

@@ -1,17 +1,21 @@
+import dataclasses
 import functools
 import os
 import shutil
 import sys
 from collections import namedtuple
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
 import torch
 
 import ktconvert
+import ktconvert.cache
 import ktconvert.cli
 import ktrt.cli
 import tiny_models
+from ktconvert.conversion import run_conversion
 from local_hub import serving
 
 # Tests run side by side, on tiny models: threads within torch would only get in each other's way.
@@ -108,3 +112,23 @@ def local_hub(monkeypatch, tmp_path):
     """The hub's real client talks to this one, and has a cache of this test's own."""
     with serving(monkeypatch, tmp_path / "hub-cache") as hub:
         yield hub
+
+
+@pytest.fixture
+def quick_cache(monkeypatch):
+    """`ktrt` converts in this process, and counts. Random models would fail the parity check."""
+
+    def convert(source, options):
+        counts.conversions += 1
+        run_conversion(
+            source, dataclasses.replace(options, calibration="none", parity=counts.parity)
+        )
+
+    def look(note, request):
+        counts.looks += 1
+        ktconvert.cache.refresh(note, dict(request))
+
+    counts = SimpleNamespace(conversions=0, looks=0, parity=False)
+    monkeypatch.setattr("ktconvert.cache.run_conversion", convert)
+    monkeypatch.setattr("ktrt.commands.cache._convert", look)
+    return counts

@@ -7,7 +7,7 @@ from pathlib import Path
 from ktconvert.export.layout import plan_tensors
 from ktconvert.export.schemes import quantization_config
 from ktconvert.export.shards import Shards
-from ktconvert.export.spelling import SPELLINGS, model_config
+from ktconvert.export.spelling import SPELLINGS, generation_config, model_config
 from ktconvert.sources.metadata import CONFIG_FILE
 from ktconvert.sources.safetensors.shards import INDEX_FILE, read_index
 from ktconvert.verification import check_sums
@@ -89,11 +89,7 @@ def _small_files(pack: Pack, config: dict[str, object]) -> dict[str, bytes]:
     for name in ("bos_token", "eos_token", "pad_token"):
         found = tokenizer.encode(special.get(name, ""), add_special_tokens=False)
         ids[f"{name}_id"] = found[0] if len(found) == 1 else None
-    generation = ids | pack.description.generation
-    if generation.get("temperature") == 0:  # transformers refuses that beside sampling.
-        generation = ids | {"eos_token_id": generation.get("eos_token_id"), "do_sample": False}
-    elif generation.keys() - ids.keys():
-        generation["do_sample"] = True
+    generation = ids | generation_config(pack.description.generation)
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": config["max_position_embeddings"],

@@ -140,5 +140,5 @@ def _packer(site: Site) -> Packer:
             )
     source = open_source(site.source, site.config, site.mmproj, site.mtp)
     for other in site.experts:
-        source.take_experts_from(open_source(other, mtp=site.mtp))
+        source.take_experts_from(open_source(other, mtp=site.mtp, rest=source))
     return Packer(source, PackWriter(site.folder, plan_files(source, site.plan)))

@@ -11,16 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktconvert.planning.encodings import calibrated_weights
 from ktconvert.quantize.encode import rotated
 from ktconvert.sources import Source
 from ktconvert.walk import Batch
 from ktformats.reader import Pack
 from ktformats.storage import GROUP_INPUTS, Storage
 from ktrt.backends.native.repack import native_storage
+from ktrt.models import model_of
 from ktrt.ops import KvState, Latent, RowState, Weight
 
 _F16_SMALLEST, _F16_PRECISION = 2.0**-24, 2.0**-10
 _SUBSCALES = 16
+# Calibration leaves about this share of the error that plain rounding to 4 bits gives an output.
+_CALIBRATED_SHARE = 0.75
 
 
 class Rounding:
@@ -28,6 +32,12 @@ class Rounding:
 
     def __init__(self, pack: Pack, foreign: bool) -> None:
         self._pack, self._foreign_bits = pack, 0
+        self._calibrated: set[Weight] = set()
+        if pack.description.origin.get("calibration_tokens") and not foreign:
+            files: dict[str, dict[str, Storage]] = {}
+            for name, entry in pack.manifest.tensors.items():
+                files.setdefault(entry.file, {})[name] = entry.storage
+            self._calibrated = set(calibrated_weights(model_of(pack), files))
         if foreign:
             kinds = str(pack.description.origin.get("kinds"))
             self._foreign_bits = int(min(["4", *re.findall(r"Q(\d)", kinds)]))
@@ -53,7 +63,9 @@ class Rounding:
             return torch.from_numpy(values)
         rows = _rotated(torch.from_numpy(values), storage)
         if grid := self._grid(storage, rows):
-            rows = _to_steps(rows, *grid)
+            run, steps = grid
+            finer = storage.bits == 4 and weight in self._calibrated
+            rows = _to_steps(rows, run, steps * _CALIBRATED_SHARE if finer else steps)
         return _to_floats(_rotated(rows, storage)[:, : values.shape[1]], native_storage(storage))
 
     def inputs(self, weight: Weight, x: Tensor) -> Tensor:

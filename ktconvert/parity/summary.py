@@ -19,8 +19,8 @@ def summary(report: dict[str, Any]) -> str:
         f"Parity: {report['verdict'].upper()}, on {report['tokens']:,} tokens of {report['text']} "
         f"text, through the {report['kernels']} kernels",
         f"  KL divergence    {number(logits['kl_mean'], '.4f')} mean, "
-        f"{number(logits['kl_p99'], '.4f')} at the 99th percentile; "
-        f"plain rounding gives a mean of {number(logits['kl_expected'], '.4f')}",
+        f"{number(logits['kl_p99'], '.4f')} at the 99th percentile",
+        f"  Expected KL      {number(logits['kl_expected'], '.4f')} mean, from rounding alone",
         f"  Same top token   {number(logits['top1_agreement'], '.1%')}",
         f"  Perplexity       {number(logits['perplexity_source'], ',.3f')} source, "
         f"{number(logits['perplexity_pack'], ',.3f')} pack",

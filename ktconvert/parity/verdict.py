@@ -15,7 +15,7 @@ from ktrt.ops import Weight
 
 Entry = dict[str, Any]
 
-# Each limit is a multiple of the error that plain rounding explains, which rounding.py simulates.
+# Each limit is a multiple of the error that rounding explains, which rounding.py simulates.
 # Calibration moves weights further, to bring outputs closer.
 WEIGHTS_FACTOR = 2.4
 OUTPUTS_FACTOR = 2.0

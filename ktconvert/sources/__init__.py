@@ -17,16 +17,21 @@ __all__ = ["Source", "open_headers", "open_source"]
 
 
 def open_source(
-    given: str, config: str | Path | None = None, mmproj: Path | None = None, mtp: bool = True
+    given: str,
+    config: str | Path | None = None,
+    mmproj: Path | None = None,
+    mtp: bool = True,
+    rest: Source | None = None,
 ) -> Source:
     """`given` is a folder, a GGUF or a Hugging Face id.
 
     `config` is the folder or id of the model that a GGUF was made from, and `mmproj` the file of
-    its vision tower. Without `mtp`, any MTP layer is left out.
+    its vision tower. Without `mtp`, any MTP layer is left out. With `rest`, only its experts are
+    wanted, and that source gives the settings that a GGUF omits.
     """
     if not is_hub_id(given):
         location = locate(given)
-        return _open(location, _original(config, given, location.format), mmproj, mtp)
+        return _open(location, _original(config, given, location.format), mmproj, mtp, rest)
     from ktconvert.sources.hub.models import find_model
     from ktconvert.sources.hub.stand_ins import stand_ins
 
@@ -34,8 +39,8 @@ def open_source(
     original = _original(config, given, model.format)
     if model.format == "gguf" and model.download_bytes:
         with stand_ins(model) as location:  # Whatever the headers rule out is not downloaded.
-            _open(location, original, mmproj, mtp)
-    return _open(model.download(), original, mmproj, mtp)
+            _open(location, original, mmproj, mtp, rest)
+    return _open(model.download(), original, mmproj, mtp, rest)
 
 
 @contextlib.contextmanager
@@ -61,10 +66,18 @@ def open_headers(
         yield _open(location, original, mmproj, mtp)
 
 
-def _open(location: Location, original: Path | None, mmproj: Path | None, mtp: bool) -> Source:
+def _open(
+    location: Location,
+    original: Path | None,
+    mmproj: Path | None,
+    mtp: bool,
+    rest: Source | None = None,
+) -> Source:
     if location.format == "gguf":
-        from ktconvert.sources.gguf import open_gguf
+        from ktconvert.sources.gguf import open_gguf, open_gguf_experts
 
+        if rest:
+            return Source(location, open_gguf_experts(location.path, rest.model, rest.text, mtp))
         return Source(location, open_gguf(location.path, original, mmproj, mtp))
     if mmproj:
         raise InputError(f"--mmproj is for a GGUF, and {location.name} is not one. Leave it out.")

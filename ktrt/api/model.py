@@ -52,14 +52,30 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repetition_penalty: float | None = None,
     ) -> Generator[str, None, None]:
         """Continue a string, or answer a list of chat messages, yielding pieces of text.
 
-        A sampling argument left as None takes the model's default, and `max_tokens` the rest of
-        the context. Bad input raises InputError at this call; a failure while generating raises
-        CheckError from the iterator. Closing or dropping the iterator cancels the request.
+        A sampling argument left as None takes the model's default; so does `max_tokens`, or else
+        the rest of the context. Bad input raises InputError at this call; a failure while
+        generating raises CheckError from the iterator. Closing or dropping the iterator cancels
+        the request.
         """
-        options = Options(max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos)
+        options = Options(
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed,
+            stop,
+            ignore_eos,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            repetition_penalty=repetition_penalty,
+        )
         if isinstance(prompt_or_messages, str):
             prompt = self._pipeline.text_prompt(prompt_or_messages)
         else:

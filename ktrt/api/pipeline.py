@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from ktformats.errors import CheckError, InputError
+from ktformats.errors import InputError
 from ktrt.api.budget import ReasoningBudget
 from ktrt.api.generation import Generation
 from ktrt.api.lengths import require_tokens
@@ -88,8 +88,6 @@ class Pipeline(PromptBuilder):
         return generations
 
     def submit(self, generations: Sequence[Generation]) -> None:
-        if not self.engine.alive:
-            raise CheckError("The engine has stopped. Load the model again.")
         self.engine.submit(*(generation.request for generation in generations))
 
     def stream(self, prompt: Prompt, options: Options) -> Generator[list[Part], None, None]:
@@ -123,14 +121,14 @@ class Pipeline(PromptBuilder):
         if prompt.conversation is not None:
             return self._chat_generation(request, prompt.text, prompt.conversation, options)
         detokenizer = Detokenizer(self.tokenizer, prompt.token_ids)
-        return Generation(request, detokenizer, options.stop, silent=silent)
+        return Generation(request, detokenizer, request.sampling.stop, silent=silent)
 
     def _chat_generation(
         self, request: Request, text: str, conversation: Conversation, options: Options
     ) -> Generation:
         context = request.prompt if conversation.ending == "open" else ()
         if not conversation.separated:
-            return Generation(request, Detokenizer(self.tokenizer, context), options.stop)
+            return Generation(request, Detokenizer(self.tokenizer, context), request.sampling.stop)
         dialect = self._chat_template().dialect
         tools = offered_tools(conversation.tool_use)
         if conversation.tool_use.choice == "required" or conversation.schema is not None:
@@ -149,7 +147,7 @@ class Pipeline(PromptBuilder):
         return Generation(
             request,
             new_detokenizer(),
-            options.stop,
+            request.sampling.stop,
             new_reader(),
             single_call=not conversation.tool_use.parallel,
         )

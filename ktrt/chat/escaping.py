@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from itertools import groupby
 from typing import Any
 
-from ktformats.errors import InputError
+from ktrt.chat.errors import TooLongError
 
 # Digits pass unchanged through tojson, repr, trim and changes of case. No sender knows these.
 MARK = str(10**17 + secrets.randbelow(9 * 10**17))
@@ -100,10 +100,7 @@ class Escaper:
         marked = (self._reserved if is_own else self._control).marked(value)
         self._marks += (len(marked) - len(value)) // len(MARK)
         if self._marks > MAX_MARKS:
-            raise InputError(
-                f"The prompt is too long: it spells over {MAX_MARKS:,} control tokens. Shorten it.",
-                "messages",
-            )
+            raise TooLongError(f"it spells over {MAX_MARKS:,} control tokens. Shorten it.")
         return marked
 
     def _call(self, call: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,69 +1,74 @@
-"""Turns a model that is not a pack into one, once, by running `ktconvert`."""
+"""Finds the pack of a model that is not one, and has `ktconvert` make it if need be."""
 
-import glob
+import contextlib
+import json
 import os
-import re
+import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
 
-from ktformats.manifest import PROBE_FILE, checksum, is_pack
+from ktformats.manifest import PROBE_FILE, VERSION, digest, is_pack
+from ktrt.cache_entries import Entry, default_cache
 from ktrt.console import notice
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ktrt"
-
-
-def _files(source: Path) -> list[Path]:
-    """Those that make up a source: when one changes, it gets a new pack."""
-    whole = source.absolute()
-    if whole.is_dir():
-        return sorted(
-            file for file in [*whole.glob("*"), *whole.glob("*/*.gguf")] if file.is_file()
-        )
-    splits = re.sub(r"\d{5}(-of-\d{5})", r"?????\1", glob.escape(whole.name))
-    return sorted(whole.parent.glob(splits)) if whole.is_file() else []
-
-
-def _stamps(source: str) -> list[str]:
-    return [f"{f} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in _files(Path(source))] or [
-        source
-    ]
+from ktrt.hub import current_commit
 
 
 def pack_for(
-    model: str,
-    target: str | None,
-    cache: Path | None,
-    threads: int | None,
-    others: Mapping[str, str],
-    flags: Sequence[str] = (),
-) -> Path:
-    """`others` are further sources, by the flag that ktconvert takes them with."""
+    model: str, cache: Path | None, threads: int | None, options: Mapping[str, str | bool | None]
+) -> tuple[Path, str | None]:
+    """The pack, and the model's name if the pack may have another.
+
+    `options` are those of the conversion, by their names in ktconvert.
+    """
     path = Path(model)
+    chosen = {name: value for name, value in options.items() if value}
     # Its reader says best what an incomplete pack lacks.
     if is_pack(path) or (path / PROBE_FILE).exists():
-        if target or others or flags:
+        if chosen:
             notice(f"{model} is already a pack, so no option of conversion applies.")
-        return path
+        return path, None
 
-    identity = [
-        *flags,
-        *others,
-        *(s for source in (model, *others.values()) for s in _stamps(source)),
-    ]
-    target = (target or "auto").lower()
-    name = re.sub(r"[^\w.-]", "_", f"{path.absolute().name[:60]}-{target}")
-    pack = (cache or default_cache()) / f"{name}-{checksum(map(os.fsencode, identity))[:8]}"
-    if not is_pack(pack):
-        # -P: a folder of downloads may hold .py files, and they must not be imported.
-        command = [sys.executable, "-P", "-m", "ktconvert", f"--to={target}", f"--output={pack}"]
-        command += [*flags, *(f"{flag}={source}" for flag, source in others.items())]
-        command += [f"--threads={threads}"] if threads else []
-        if status := subprocess.run([*command, "--", model], stdout=subprocess.DEVNULL).returncode:
-            raise click.exceptions.Exit(status if status > 0 else 1)
-    return pack
+    cache = cache or default_cache()
+    request = {"source": model, **chosen}
+    for key in request.keys() & {"source", "config", "experts_from", "mmproj"}:
+        if os.path.exists(given := str(request[key])):
+            request[key] = os.path.abspath(given)
+    request["target"] = str(chosen.get("target", "auto")).lower()
+    note = cache / "sources" / f"{digest([VERSION, request])}.json"
+    if not _is_current(entry := Entry.read(note), cache):
+        _convert(note, request | {"threads": threads})
+        entry = Entry.read(note)
+    return cache / entry.pack, entry.name
+
+
+def _is_current(entry: Entry, cache: Path) -> bool:
+    """Reads no weights, so that a start with nothing to convert is quick."""
+    if not (entry.pack and is_pack(cache / entry.pack)):
+        return False
+    for named, converted in entry.commits.items():
+        name, _, revision = named.partition("@")
+        commit = converted if revision == converted else current_commit(name, revision)
+        if commit is None:
+            notice(f"The hub did not say whether {name} has changed. Using commit {converted[:7]}.")
+        elif commit != converted:
+            return False
+    return all(map(entry.is_untouched, entry.stamps))
+
+
+def _convert(note: Path, request: Mapping[str, object]) -> None:
+    # -P: a folder of downloads may hold .py files, and they must not be imported.
+    command = [sys.executable, "-P", "-m", "ktconvert.cache", str(note), json.dumps(request)]
+    with contextlib.ExitStack() as stack:
+        usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        stack.callback(signal.signal, signal.SIGTERM, usual)
+        # The child ends when its stdin closes, so also when this process is killed.
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        stack.enter_context(child)
+        stack.callback(child.kill)
+        status = child.wait()
+    if status:
+        raise click.exceptions.Exit(status if status > 0 else 1)

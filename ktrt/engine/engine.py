@@ -18,6 +18,7 @@ from ktrt.engine.scheduler import Scheduler
 from ktrt.engine.speculation.planner import Planner
 from ktrt.engine.states import CacheSize, States
 from ktrt.engine.stepper import Runner, Stepper
+from ktrt.integrity import PackWatch
 
 MAX_WAITING = 256
 
@@ -54,6 +55,7 @@ class Engine:
         max_running: int | None = None,
         planner: Planner | None = None,
         encoder: Encoder | None = None,
+        watch: PackWatch | None = None,
     ) -> None:
         self.runner = runner
         self.image_format = encoder.format if encoder else None
@@ -63,8 +65,9 @@ class Engine:
             runner.pages, runner.page_tokens, runner.slots, cache or CacheSize(), copy_slot
         )
         self._scheduler = Scheduler[Job](runner.batch_tokens, self._states, max_running)
-        self._stepper = Stepper(runner, self._scheduler, planner, encoder)
-        self._max_waiting = max_waiting
+        self._stepper = Stepper(runner, self._scheduler, planner, encoder, watch)
+        self._watch = watch
+        self.max_waiting = max_waiting
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self.alive = True
@@ -85,6 +88,16 @@ class Engine:
         jobs = [Embed(self._checked(tokens, self.max_model_len)) for tokens in token_lists]
         self._add(jobs)
         return [job.result for job in jobs]
+
+    @property
+    def damage(self) -> str | None:
+        """Set once a file of the pack has changed. Every request then fails."""
+        return self._watch.fault if self._watch else None
+
+    def check_pack(self) -> None:
+        """As each step does. It takes long if a file was touched."""
+        if self._watch:
+            self._watch.check()
 
     def status(self) -> Status:
         scheduler, states = self._scheduler, self._states
@@ -108,7 +121,8 @@ class Engine:
     def _generation(self, request: Request) -> Generate:
         prompt = self._checked(request.prompt, self.max_model_len - 1)
         room = self.max_model_len - len(prompt)
-        wanted = room if request.max_tokens is None else request.max_tokens
+        usual = min(room, request.sampling.max_new_tokens or room)
+        wanted = usual if request.max_tokens is None else request.max_tokens
         if not 1 <= wanted <= room:
             raise InputError(
                 f"max_tokens must be from 1 to {room}, not {wanted}: the prompt has {len(prompt)} "
@@ -147,10 +161,10 @@ class Engine:
 
     def _add(self, jobs: Sequence[Job]) -> None:
         with self._changed:
-            if not self.alive:
-                raise CheckError("The engine has stopped. Load the model again.")
+            if self.damage or not self.alive:
+                raise CheckError(self.damage or "The engine has stopped. Load the model again.")
             waiting = len(self._scheduler.waiting) + len(self._arrivals)
-            if waiting and waiting + len(jobs) > self._max_waiting:
+            if waiting and waiting + len(jobs) > self.max_waiting:
                 raise BusyError(f"{waiting} requests are waiting already. Try again shortly.")
             self._arrivals += jobs
             self._changed.notify()
@@ -158,7 +172,7 @@ class Engine:
     def _serve(self) -> None:
         try:
             self.runner.enter_thread()
-            while self._wait_for_work():
+            while not self.damage and self._wait_for_work():
                 self._stepper.step()
         except Exception as error:
             _log.exception("The engine failed")
@@ -167,7 +181,7 @@ class Engine:
             self.alive = False
         for job in self._scheduler.sequences() + self._arrivals:
             with contextlib.suppress(Exception):  # One caller's fault must not strand the others.
-                job.fail(self.failure or "The engine was closed.")
+                job.fail(self.failure or self.damage or "The engine was closed.")
 
     def _wait_for_work(self) -> bool:
         with self._changed:

@@ -153,7 +153,7 @@ class Image:
     rows: int
     columns: int
     digest: bytes  # The prefix cache tells images apart by this alone, so no sender may forge it.
-    # Float32 [patches, floats], as `pixel_values` in transformers. The engine's thread calls it,
+    # Float32 [patches, floats], as `pixel_values` in transformers. A thread of the engine calls it,
     # unless the image is in the prefix cache, and again after a preemption.
     patches: Callable[[], np.ndarray]
 

@@ -15,6 +15,7 @@ from ktrt.engine.jobs import Job, Sampler
 from ktrt.engine.request import Image
 from ktrt.engine.scheduler import Scheduler
 from ktrt.engine.speculation.planner import Planner
+from ktrt.integrity import PackWatch
 from ktrt.ops import Span
 
 _Batch = list[tuple[Job, Span]]
@@ -59,7 +60,9 @@ class Stepper:
         scheduler: Scheduler[Job],
         planner: Planner | None,
         encoder: Encoder | None,
+        watch: PackWatch | None,
     ) -> None:
+        self._watch, self._writes = watch, 0
         self._runner, self._scheduler = runner, scheduler
         self._planner, self._encoder = planner, encoder
         self._started: weakref.WeakSet[Job] = weakref.WeakSet()
@@ -84,13 +87,26 @@ class Stepper:
         try:
             logits = self._runner.run(tokens, [span for _, span in batch])
         except Exception as error:
-            self._recover(batch, error)
+            if not self._disturbed(batch):
+                self._recover(batch, error)
+            return
+        if self._disturbed(batch):
             return
         if self._planner:
             decoding = all(job.remaining == 1 for job, _ in batch)
             seconds = time.perf_counter() - started
             self._planner.costs.note_step(len(batch) * decoding, len(tokens), seconds)
         self._finish(batch, logits)
+
+    def _disturbed(self, batch: _Batch) -> bool:
+        """Whether the step may have read a file in mid-write. Its jobs then go back to wait."""
+        if not self._watch:
+            return False
+        before, self._writes = self._writes, self._watch.check()
+        if disturbed := bool(self._watch.fault) or self._writes != before:
+            for job, _ in reversed(batch):
+                self._scheduler.put_back(job)
+        return disturbed
 
     def _finish(self, batch: _Batch, logits: np.ndarray) -> None:
         faults, row = self._runner.faults(), 0

@@ -14,7 +14,6 @@ from ktrt.api import Model
 from ktrt.api.options import Options
 from ktrt.api.pipeline import needs_grammar
 from ktrt.api.prompts import Prompt
-from ktrt.engine.engine import MAX_WAITING
 from ktrt.engine.request import BusyError
 from ktrt.server.access import OPEN, Access, KeyCheck
 from ktrt.server.apis.chat import ChatParameters
@@ -58,14 +57,14 @@ _POSTS: dict[str, type[GenerationParameters | EmbeddingParameters | _Query]] = {
 }
 
 
-def create_app(model: Model, access: Access = OPEN, max_queued: int = MAX_WAITING) -> FastAPI:
+def create_app(model: Model, access: Access = OPEN) -> FastAPI:
     """The ASGI application that serves `model`. Closing the model is left to the caller."""
     # No generated documentation: its pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, InputError, CheckError, BusyError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     metrics = Metrics(model._pipeline.engine)
-    routes = _Routes(model, metrics, max_queued)
+    routes = _Routes(model, metrics)
     open_routes = {"/health": routes.health, **page_routes()}
     for path, route in open_routes.items():
         app.api_route(path, methods=["GET", "HEAD"])(route)
@@ -98,13 +97,12 @@ def create_app(model: Model, access: Access = OPEN, max_queued: int = MAX_WAITIN
 
 
 class _Routes:
-    def __init__(self, model: Model, metrics: Metrics, max_queued: int) -> None:
+    def __init__(self, model: Model, metrics: Metrics) -> None:
         self._name = model.name
         self._pipeline = model._pipeline
         self._engine = model._pipeline.engine
         self._metrics = metrics
-        self._max_queued = max_queued
-        self._lanes = Lanes(max_queued)
+        self._lanes = Lanes(self._engine.max_waiting)
         self._description = {
             "id": model.name,
             "object": "model",
@@ -115,6 +113,7 @@ class _Routes:
         }
 
     async def health(self) -> Response:
+        await asyncio.to_thread(self._engine.check_pack)
         self._require_engine()
         return json_response({"status": "ok"})
 
@@ -207,12 +206,13 @@ class _Routes:
     def _require_place(self, choices: int) -> None:
         """The engine would refuse a full queue too, but only after the work of preparing."""
         waiting = self._engine.status().waiting
-        if waiting and waiting + choices > self._max_queued:
+        if waiting and waiting + choices > self._engine.max_waiting:
             raise BusyError(f"{waiting} requests are waiting already. Try again shortly.")
 
     def _require_engine(self) -> None:
-        if not self._engine.alive:
-            raise ApiError(503, "The engine has stopped. Restart the server.")
+        if self._engine.damage or not self._engine.alive:
+            cause = self._engine.damage or "The engine has stopped. Restart the server."
+            raise ApiError(503, cause)
 
     def _require_model(self, name: str | None) -> None:
         if name and name != self._name:

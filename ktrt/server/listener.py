@@ -16,7 +16,6 @@ import uvicorn
 from ktformats.errors import CheckError, InputError
 from ktrt.api import Model
 from ktrt.console import notice
-from ktrt.engine.engine import MAX_WAITING
 from ktrt.server.access import OPEN, Access
 from ktrt.server.app import create_app
 from ktrt.server.connections import IDLE_SECONDS, Connection, allow_many_connections
@@ -82,7 +81,6 @@ def serve(
     host: str,
     port: int,
     access: Access = OPEN,
-    max_queued: int = MAX_WAITING,
     shutdown_timeout: float = SHUTDOWN_SECONDS,
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish the replies under way. Port 0 picks a free one.
@@ -94,29 +92,29 @@ def serve(
 
     async def run() -> None:
         await server.serve([listener])
-        exit_within(_EXIT_SECONDS, 1 if engine.failure else 0)  # The loop waits for threads too.
+        # The loop waits for threads too.
+        exit_within(_EXIT_SECONDS, int(bool(engine.failure or engine.damage)))
 
     allow_many_connections()
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback
         access = replace(access, own_name=host, exposed=exposed)
-        server = create_server(model, access, max_queued, shutdown_timeout)
+        server = create_server(model, access, shutdown_timeout)
         with _stopped_by_signals(server):
             notice(announcement(model.name, address, port, access))
             asyncio.run(run())
-    if engine.failure:
-        raise CheckError(engine.failure)
+    if cause := engine.failure or engine.damage:
+        raise CheckError(cause)
 
 
 def create_server(
     model: Model,
     access: Access = OPEN,
-    max_queued: int = MAX_WAITING,
     shutdown_timeout: float = SHUTDOWN_SECONDS,
 ) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(model, access, max_queued),
+        create_app(model, access),
         http=Connection,
         log_level="warning",
         access_log=False,

@@ -134,7 +134,7 @@ def test_a_source_is_converted_once_into_the_cache(command, tmp_path):
     ]
     first = command("ktrt", *arguments, "--raw", "--temperature", 0, "--max-tokens", 3)
     assert "Rome" in first.out
-    [pack] = (tmp_path / "cache").iterdir()
+    [pack] = tmp_path.glob("cache/Smol*")
     assert json.loads((pack / "parity.json").read_text())["verdict"] == "pass"
     written = (pack / "manifest.json").stat().st_mtime_ns
     assert command("ktrt", *arguments, "--max-tokens", 1).status == 0

@@ -13,7 +13,6 @@ import llama_cpp
 import tiny_models
 from gguf_files import rounded_copy
 from ktrt import loading, server
-from ktrt.commands import cache
 from ktrt.engine.speculation.mtp import MtpDrafter
 from quantized_models import EXPERTS, FORMATS, rewrite
 
@@ -25,18 +24,13 @@ COMMON = """--kt-cpuinfer 2000 --kt-threadpool-count 2 --kt-num-gpu-experts 30
 
 
 @pytest.fixture
-def launch(command, monkeypatch, tmp_path):
+def launch(command, quick_cache, monkeypatch, tmp_path):
     """Serves one reply. Returns the notices, the model's name and runner, and the encodings."""
-    convert, served = cache.subprocess.run, []
-
-    def convert_untrained(arguments, **options):
-        quick = ["--parity=off", "--calibration=none"]
-        return convert([*arguments[:-2], *quick, *arguments[-2:]], **options)
+    served = []
 
     def answer(model, *_, **__):
         served.append((model.name, model._pipeline.engine.runner, list(model.generate("a", 2))))
 
-    monkeypatch.setattr(cache.subprocess, "run", convert_untrained)
     monkeypatch.setattr(server, "serve", answer)
 
     def run(line, mlp="experts"):
@@ -118,3 +112,21 @@ def test_what_cannot_be_launched(refused, command, source, tiny, tmp_path):
     refused([*serve, "model", "--lora-paths", "x"], "--lora-paths")
     other = ["--experts-from", tiny("mixtral")[1]]
     refused(["ktconvert", "model", "--to", "amxint8", *other], "num_local_experts")
+
+
+def test_the_model_gives_what_a_gguf_of_its_experts_omits(launch, tmp_path):
+    def as_older(keys, arrays):
+        """Of before llama.cpp knew of expert groups, or of DeepSeek-V3.2's indexers."""
+        for key in [key for key in keys if "expert_group" in key or "indexer" in key]:
+            del keys[key]
+        for key in [key for key in keys if key.startswith("deepseek32.")]:
+            keys[key.replace("deepseek32", "deepseek2")] = keys.pop(key)
+        for name in [name for name in arrays if ".indexer." in name]:
+            del arrays[name]
+        keys |= {"general.architecture": "deepseek2", "tokenizer.ggml.pre": "unknown"}
+
+    with_gguf("deepseek_v32", tmp_path)
+    rounded = llama_cpp.convert(tmp_path / "hf"), tmp_path / "gguf/m.gguf"
+    rounded_copy(*rounded, lambda _: GGMLQuantizationType.Q4_0, as_older)
+    line = "--model hf --kt-weight-path gguf --kt-method LLAMAFILE"
+    assert launch(line)[3] == ["int4-exact", "int8"]

@@ -74,7 +74,8 @@ class ScriptedEngine:
     def reset(self):
         self.alive = True
         self.reply = REPLY
-        self.failure = None
+        self.failure = self.damage = None
+        self.max_waiting = 256
         self.busy = False
         self.cached_tokens = 0
         self.fault = None  # A message, sent after the reply in place of the stop token.
@@ -87,6 +88,9 @@ class ScriptedEngine:
     @property
     def last_prompt(self):
         return self.tokenizer.decode(self.requests[-1].prompt)
+
+    def check_pack(self):
+        pass
 
     def submit(self, *requests):
         if self.busy:

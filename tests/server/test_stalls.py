@@ -112,9 +112,9 @@ def test_large_bodies_keep_no_small_one_waiting(port, http, engine, endless):
 def test_a_full_queue_is_refused_before_any_work(endless):
     begun, _ = endless(grammar, "call")
     model = scripted_model(ScriptedEngine())  # Five requests wait in it.
-    with served(model, max_queued=5) as port, connect(port, CHAT, {}, missing=1) as unfinished:
+    with served(queue_of(model, 5)) as port, connect(port, CHAT, {}, missing=1) as unfinished:
         assert unfinished.recv(12) == b"HTTP/1.1 429"
-    with served(model, max_queued=100) as port, http_client(port) as http:
+    with served(queue_of(model, 100)) as port, http_client(port) as http:
         assert http.post(CHAT, json=HELD).status_code == 429
     assert not begun
 
@@ -123,7 +123,7 @@ def test_too_many_requests_in_preparation(endless, monkeypatch):
     monkeypatch.setattr("ktrt.server.workers._LEAST_PLACES", 1)
     endless(Tokenizer, "encode")
     model = scripted_model(ScriptedEngine())
-    with served(model, max_queued=1) as port, http_client(port) as http:
+    with served(queue_of(model, 1)) as port, http_client(port) as http:
         with connect(port, "/tokenize", {"prompt": "x"}):
             wait_until(lambda: http.post("/detokenize", json={"tokens": []}).status_code == 429)
         wait_until(lambda: http.post("/detokenize", json={"tokens": []}).status_code == 200)
@@ -190,3 +190,8 @@ def test_a_client_that_leaves_after_a_pipelined_request(port, engine, impatient)
         assert engine.submitted.wait(PATIENCE)
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
     assert engine.saw_cancel.wait(PATIENCE)
+
+
+def queue_of(model, places):
+    model._pipeline.engine.max_waiting = places
+    return model

@@ -167,3 +167,18 @@ def test_an_exports_settings_are_the_sources(source, sampled):
     exported = generation_config(kept(with_settings(source, settings)))
     assert exported == settings
     transformers.GenerationConfig(**exported).validate(strict=True)
+
+
+def test_a_models_length_and_stops_hold_until_a_request_gives_its_own(source, tmp_path):
+    settings = {"do_sample": False, "max_new_tokens": 7, "stop_strings": "aaa"}
+    settings |= {"sequence_bias": [[[64], 100.0]], "repetition_penalty": 100.0}  # 64 is a.
+    pack = ktconvert.convert(with_settings(source, settings), "bf16", tmp_path / "p", parity=False)
+    with ktrt.load(pack) as model:
+
+        def reply(**options):
+            return "".join(model.generate("x", **options))
+
+        assert reply(repetition_penalty=1) == ""
+        assert reply(repetition_penalty=1, stop=[]) == "a" * 7
+        assert reply(repetition_penalty=1, stop=[], max_tokens=9) == "a" * 9
+        assert reply(stop=[]) != "a" * 7

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ktconvert.sources.checkpoint import Tensor
+from ktconvert.sources.checkpoint import Extent, Tensor
 from ktconvert.sources.gguf.header import Header, read_header
 from ktconvert.sources.gguf.settings import plain_values, refuse_unknown
 from ktconvert.sources.gguf.vocabulary import Vocabulary
@@ -30,6 +30,9 @@ class _Frames(Tensor):
         self.name, self.path, self.kind = first.name, first.path, first.kind
         self.shape = (*first.shape[:2], len(frames), *first.shape[2:])
         self.nbytes = sum(frame.nbytes for frame in frames)
+
+    def extents(self) -> list[Extent]:
+        return [extent for frame in self._frames for extent in frame.extents()]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         height, width = self.shape[-2:]

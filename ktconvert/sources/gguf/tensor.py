@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ktconvert.sources.checkpoint import Tensor, read_array
+from ktconvert.sources.checkpoint import Extent, Tensor, read_array
 from ktconvert.sources.gguf import blocks
 from ktformats.int4_exact import Codes
 
@@ -20,6 +20,10 @@ class GgufTensor(Tensor):
         self.nbytes = math.prod(shape[:-1]) * self._row_bytes
         self.code_bits = 8 * block.nbytes / block.weights if block.weights > 1 else None
         self.grouping = blocks.GROUPINGS.get(block.name)
+
+    def extents(self) -> list[Extent]:
+        rounded = self._block.weights > 32  # The K and I types store a tiny block as zeros.
+        return [Extent(self.name, self.path, self.offset, self.nbytes, self.shape, rounded)]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return blocks.decode(self._bytes(start, stop), self._block)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ktconvert.sources.checkpoint import read_array
+from ktconvert.sources.checkpoint import Extent, read_array
 from ktformats.container import ITEM_BYTES
 from ktformats.errors import InputError
 from ktformats.panels import widen_bf16
@@ -38,6 +38,12 @@ class FileArray:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(
+            self.name, self.path, self.offset, self.nbytes, self.shape, self.dtype == "I8"
+        )
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype} {list(self.shape)})"

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from ktconvert.sources.checkpoint import Tensor
+from ktconvert.sources.checkpoint import Extent, Tensor
 from ktconvert.sources.safetensors.arrays import FLOAT_TYPES, FileArray
 from ktconvert.sources.safetensors.quantization import COMPRESSED, Packing
 from ktconvert.sources.safetensors.scaled import multiply_runs
@@ -61,6 +61,9 @@ class PackedTensor(Tensor):
             and ("order" in parts or not packing.reordered or groups == 1)
             and all((p.dtype, p.shape) in allowed.get(role, ()) for role, p in parts.items())
         )
+
+    def extents(self) -> list[Extent]:
+        return [self._parts["codes"].extent, self._parts["scales"].extent]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         codes, scales, zeros, order = self._read_parts(start, stop)

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ktconvert.sources.checkpoint import Tensor
+from ktconvert.sources.checkpoint import Extent, Tensor
 from ktconvert.sources.safetensors.arrays import EXPONENT_TYPES, FLOAT_TYPES, FileArray
 from ktconvert.sources.safetensors.quantization import WHOLE, Scaling
 from ktformats.errors import InputError
@@ -43,6 +43,9 @@ class ScaledTensor(Tensor):
             return True
         full = (*values.shape[:-2], *_grid(values.shape, scaling))
         return scales.shape + (1,) * (len(full) - len(scales.shape)) == full
+
+    def extents(self) -> list[Extent]:
+        return [self._bytes.extent, self._scales.extent]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self._zeros and not self._zeros.is_zero():

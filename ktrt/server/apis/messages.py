@@ -145,7 +145,7 @@ class CountParameters(Parameters):
 
 class MessagesParameters(CountParameters, GenerationParameters):
     max_tokens: int | None = Field(default=None, ge=1)
-    stop_sequences: list[str] = Field(default_factory=list)
+    stop_sequences: list[str] | None = None
 
     def prompts(self, pipeline: Pipeline) -> list[Prompt]:
         return [pipeline.chat_prompt(self._conversation())]
@@ -153,7 +153,7 @@ class MessagesParameters(CountParameters, GenerationParameters):
     def options(self, room: int) -> Options:
         # In this API a reply may ask for more than fits, and then stops at the end of the context.
         return self._options(
-            max_tokens=min(self.max_tokens or room, room), stop=self.stop_sequences
+            max_tokens=self.max_tokens and min(self.max_tokens, room), stop=self.stop_sequences
         )
 
     def reply(self, exchange: Exchange) -> Reply:
@@ -287,7 +287,8 @@ class _MessagesReply(BlockReply):
     def _ending(self) -> dict[str, str | None]:
         generation = self._generation
         if generation.finish_reason == "length":
-            as_asked = len(generation.tokens) == self._max_tokens
+            limit = self._max_tokens or generation.request.sampling.max_new_tokens
+            as_asked = len(generation.tokens) == limit
             reason = "max_tokens" if as_asked else "model_context_window_exceeded"
         elif generation.finish_reason == "tool_calls":
             reason = "tool_use"
