@@ -23,9 +23,7 @@ _FLOAT_ERROR = 2.0**-22  # Of decoding in float32.
 
 @dataclass(frozen=True)
 class _Compared:
-    squared_error: float
-    squared_size: float
-    squared_explained: float
+    squares: tuple[float, float, float]  # Summed: of the errors, those to expect, and the weights.
     worst_rows: list[tuple[float, float, float, int, int]]  # ratio, error, explained, expert, row
     largest_steps: float  # int8 only: the largest error of one weight, in its row's steps.
     misread: bool
@@ -41,32 +39,38 @@ def measure_tensors(
 ) -> list[dict[str, Any]]:
     work = list(pieces(weights))
     compared = list(workers.map(lambda piece: _compare(source, pack, rounding, piece), work))
-    entries = []
-    for weight in weights:
-        own = [
-            result for piece, result in zip(work, compared, strict=True) if piece.weight is weight
-        ]
-        worst = heapq.nlargest(_WORST_ROWS, (row for result in own for row in result.worst_rows))
-        error, size = sum(r.squared_error for r in own), sum(r.squared_size for r in own)
-        explained = sum(result.squared_explained for result in own)
-        stacked = len(weight.shape) == 3
-        entries.append(
-            {
-                "name": weight.name,
-                "layer": layer,
-                "encoding": pack.storage(weight.name).encoding,
-                "shape": list(weight.shape),
-                "error": (error / max(size, 1e-60)) ** 0.5,
-                "expected": (explained / max(size, 1e-60)) ** 0.5,
-                "worst_rows": [
-                    {"expert": expert if stacked else None, "row": row, "error": e, "expected": x}
-                    for _, e, x, expert, row in worst
-                ],
-                "largest_steps": float(np.max([result.largest_steps for result in own])),
-                "misread": any(result.misread for result in own),
-            }
-        )
-    return entries
+    results: dict[Weight, list[_Compared]] = {weight: [] for weight in weights}
+    for piece, result in zip(work, compared, strict=True):
+        results[piece.weight].append(result)
+    return [_entry(weight, pack, layer, own) for weight, own in results.items()]
+
+
+def _entry(weight: Weight, pack: Pack, layer: int | None, own: list[_Compared]) -> dict[str, Any]:
+    stacked = len(weight.shape) == 3
+    # Each expert has the same number of pieces.
+    squares = np.reshape([result.squares for result in own], (weight.experts, -1, 3)).sum(axis=1)
+    with np.errstate(all="ignore"):
+        expert = int(np.argmax(squares[:, 0] / squares[:, 1]))
+    worst = heapq.nlargest(_WORST_ROWS, (row for result in own for row in result.worst_rows))
+    return {
+        "name": weight.name,
+        "layer": layer,
+        "encoding": pack.storage(weight.name).encoding,
+        "shape": list(weight.shape),
+        **_relative(*squares.sum(axis=0)),
+        "worst_matrix": {"expert": expert, **_relative(*squares[expert])} if stacked else None,
+        "worst_rows": [
+            {"expert": number if stacked else None, "row": row, "error": error, "expected": due}
+            for _, error, due, number, row in worst
+        ],
+        "largest_steps": float(np.max([result.largest_steps for result in own])),
+        "misread": any(result.misread for result in own),
+    }
+
+
+def _relative(error: float, explained: float, size: float) -> dict[str, float]:
+    size = max(size, 1e-60)
+    return {"error": (error / size) ** 0.5, "expected": (explained / size) ** 0.5}
 
 
 def _compare(source: Source, pack: Pack, rounding: Rounding, piece: Piece) -> _Compared:
@@ -121,4 +125,4 @@ def _compare(source: Source, pack: Pack, rounding: Rounding, piece: Piece) -> _C
         (relative[i] / allowed[i], relative[i], allowed[i], expert, rows.start + int(i))
         for i in np.argsort(relative / allowed)[-_WORST_ROWS:]
     ]
-    return _Compared(errors.sum(), sizes.sum(), explained.sum(), worst, largest_steps, misread)
+    return _Compared((errors.sum(), explained.sum(), sizes.sum()), worst, largest_steps, misread)

@@ -18,16 +18,16 @@ Entry = dict[str, Any]
 # Each limit is a multiple of the error that rounding explains, which rounding.py simulates.
 # Calibration moves weights further, to bring outputs closer.
 WEIGHTS_FACTOR = 2.4
+ROW_FACTOR = 4.0  # Among millions of rows, some stray far by chance.
 OUTPUTS_FACTOR = 2.0
-EXPERT_FACTOR = 2.5  # One expert is measured on few tokens.
+EXPERT_FACTOR = 2.9  # One expert is measured on few tokens, and may gain nothing from calibration.
 KL_FACTOR = 2.5
 WARN_SHARE = 0.75
 INT8_STEPS = 0.501  # Rounding to nearest errs by half a step.
 ABSURD_PERPLEXITY = 100.0
 ABSURD_KL = 0.4  # Even where rounding explains it, this is no longer the same model.
-ABSURD_INPUT_ROUNDING = 0.3
+LARGE_INPUT_ROUNDING = {8: 0.3, 4: 0.6}  # By the bits of the experts that suffer it.
 
-_ROW_SPREAD = 4  # Over the root of a row's length: a short row strays further by chance.
 _FLOAT_ERROR = 2e-4  # Sums in another order, and the kernels' own exponentials.
 _STRAY_KL = 0.5  # In all: the least difference can send a token to other experts.
 
@@ -90,7 +90,9 @@ class Judge:
     def _tensor(self, entry: Entry) -> Iterator[Entry]:
         name, worst = entry["name"], entry["worst_rows"][0]
         limit = entry["limit"] = WEIGHTS_FACTOR * entry["expected"]
-        row_limit = (WEIGHTS_FACTOR + _ROW_SPREAD / entry["shape"][-1] ** 0.5) * worst["expected"]
+        row_limit = ROW_FACTOR * worst["expected"]
+        matrix = entry["worst_matrix"] or entry
+        matrix_limit = WEIGHTS_FACTOR * matrix["expected"]
         row = f"row {worst['row']}"
         if worst["expert"] is not None:
             row += f" of expert {worst['expert']}"
@@ -100,7 +102,12 @@ class Judge:
                 f"is off by {entry['error']:.3g}, where the limit is {limit:.3g}",
             ),
             (
-                None if worst["error"] <= row_limit else "fail",
+                _severity(matrix["error"], matrix_limit),
+                f"is off by {matrix['error']:.3g} in expert {matrix.get('expert')}, "
+                f"where the limit is {matrix_limit:.3g}",
+            ),
+            (
+                _severity(worst["error"], row_limit),
                 f"is off by {worst['error']:.3g} in {row}, where the limit is {row_limit:.3g}",
             ),
             (
@@ -141,7 +148,8 @@ class Judge:
             what = f"the expert numbered {worst} of {place}"
             yield from self._block(what, errors[worst], limits[worst], weights, layer)
         rounding = entry.get("input_rounding_errors", [0.0])
-        if max(rounding) > ABSURD_INPUT_ROUNDING:
+        bits = min(self._pack.storage(w.name).bits for w in weights if w.role == "expert")
+        if max(rounding) > LARGE_INPUT_ROUNDING[bits]:
             worst = rounding.index(max(rounding))
             message = (
                 f"The error of the expert numbered {worst} of {place} is {errors[worst]:.3g}. "

@@ -64,9 +64,9 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
             for half in (layer.attention, layer.mlp)
         )
         each += 3 * SEQUENCE_TOKENS * 4 * outputs
-        # A native batch and its logits, with the float ones.
-        wide = SEQUENCE_TOKENS * 4 * (4 * outputs + model.vocab_size) if parity_tokens else 0
-        phases = [5 * parity_tokens * row + wide]
+        # A native batch and its logits, with the exact and the rounded float ones.
+        wide = SEQUENCE_TOKENS * 4 * (4 * outputs + 2 * model.vocab_size) if parity_tokens else 0
+        phases = [12 * parity_tokens * row + wide]
         if calibrated:
             dense = max((w.shape[-1] for w in calibrated if w.experts == 1), default=0)
             widest = max(weight.shape[-1] for weight in calibrated)
@@ -82,7 +82,7 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     used = sum(math.prod(w.shape) * model.share_used(w) for w in matrices if w not in tower)
     searched = sum(math.prod(w.shape) for w in matrices if is_searched(storage[w.name]))
     feedback = sum(math.prod(weight.shape) * weight.shape[-1] for weight in calibrated)
-    operations = feedback + 2 * used * (calibration_tokens + 2 * parity_tokens)
+    operations = feedback + 2 * used * (calibration_tokens + 4 * parity_tokens)
     if parity_tokens and model.predictor:  # The head runs again.
         operations += 4 * math.prod(model.head.shape) * parity_tokens
     if parity_tokens and model.tower:

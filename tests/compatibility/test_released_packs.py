@@ -45,13 +45,26 @@ def test_it_opens_and_gives_its_logits(packs, archive):
     assert np.median(row_errors(found, theirs)) < (INT4 if narrow else INT8)
 
 
+def test_each_format_version_has_packs(packs):
+    versions = {
+        (archive.parent.name, Pack(pack).manifest.version) for archive, pack in packs.items()
+    }
+    assert versions == {(f"v{number}", number) for number in range(1, VERSION + 1)}
+
+
 def test_each_family_and_each_way_of_storing_has_one(packs):
     held = set()
     for pack in map(Pack, packs.values()):
-        if pack.manifest.version == VERSION:
-            held.add(pack.description.family)
-            for each in map(pack.storage, pack.manifest.tensors):
-                held |= {each.encoding, each.layout, each.rotation}
-                held |= {each.grouping.offset} if each.grouping else set()
+        held.add(pack.description.family)
+        for each in map(pack.storage, pack.manifest.tensors):
+            held |= {each.encoding, each.layout, each.rotation}
+            held |= {each.grouping.offset} if each.grouping else set()
     layouts = [layout for each in LAYOUTS_OF_ENCODING.values() for layout in each]
     assert {*FAMILIES, *LAYOUTS_OF_ENCODING, *layouts, *ROTATION_BLOCKS, *OFFSETS} - held == set()
+
+
+def test_format_2_keeps_its_settings(packs):
+    [pack] = (pack for archive, pack in packs.items() if archive.match("v2/settings.*"))
+    with ktrt.load(pack, "cpu") as model:
+        assert "".join(model.generate("x")) == "a" * 5
+        assert model._pipeline.engine.max_model_len == 8 * 128

@@ -1,6 +1,6 @@
-"""A program written against a release keeps working. surface.txt lists what it may use.
+"""A program that follows a release's manual keeps working, or the changelog says how to upgrade.
 
-Add to that file what you add on purpose. Never take anything out of it.
+surface.txt lists what those manuals show. Add to it at a release; new names need no entry until then.
 """
 
 import inspect
@@ -69,12 +69,28 @@ def released():
     return pairs({owner: items.split() for owner, items in entries})
 
 
-def test_nothing_released_is_gone(surface):
-    assert released() - pairs(surface) == set()
+def unexplained(gone, changelog):
+    """Those whose name no upgrade step has in backquotes."""
+    steps = "".join(re.findall(r"^### Upgrading\n(.*?)(?=^#|\Z)", changelog, re.M | re.S))
+    named = {word for code in re.findall("`(.+?)`", steps) for word in re.split("[ =(),]", code)}
+    return {(owner, item) for owner, item in gone if _name(item) not in named}
 
 
-def test_nothing_is_public_by_accident(surface):
-    assert pairs(surface) - released() == set()
+def _name(item):
+    return re.sub(r"^(\d+:|\$)|=.*", "", item)
+
+
+def test_what_a_release_showed_still_works_or_has_an_upgrade_step(surface):
+    changelog = (HERE.parents[1] / "CHANGELOG.md").read_text()
+    assert unexplained(released() - pairs(surface), changelog) == set()
+
+
+def test_only_an_upgrade_step_excuses_a_removal():
+    gone = {("ktrt serve", "--mlock"), ("ktrt.load()", "2:threads=None"), ("ktrt run", "--raw")}
+    changelog = (
+        "### What you gain\n`--raw`\n### Upgrading\nFor `--mlock` and `threads=2`.\n## 0.1\n`--raw`"
+    )
+    assert unexplained(gone, changelog) == {("ktrt run", "--raw")}
 
 
 def test_the_manual_names_each_flag_that_help_shows():

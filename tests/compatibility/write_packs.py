@@ -1,8 +1,9 @@
-"""Writes the packs of the current format version that packs/ lacks.
+"""Writes, in the current format, the cases that packs/ has in no format yet.
 
 PYTHONPATH=tests python tests/compatibility/write_packs.py
 """
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -35,12 +36,19 @@ CASES["kimi_k2"] = "deepseek_v3", {}, "kimi_k2", "amxint8"
 CASES |= {target: ("granitemoe", ONE_LAYER, None, target) for target in TARGETS}
 CASES |= {f"from-{form}": ("granitemoe", ONE_LAYER, form, "amxint4") for form in ROUNDED}
 CASES["from-int4-to-marlin"] = "granitemoe", ONE_LAYER, "int4", "marlin"
+# What format 2 added: a report under the checksums, a stretched context, and more defaults.
+CASES["settings"] = "qwen3", {"max_position_embeddings": 256}, "settings", "amxint4"
+CASES["unreported+mtp"] = "deepseek_v32+mtp", {}, None, "amxint8"
+SETTINGS = {"repetition_penalty": 1.05, "max_new_tokens": 5, "stop_strings": ["b"]}
+SETTINGS |= {"sequence_bias": [[[64], 100.0]], "suppress_tokens": [7]}  # 64 is the letter a.
 
 
 def source_of(model, form, work):
     folder = tiny_models.save(model, work / "tiny")
     if form == "kimi_k2":
         tiny_models.edit_json(folder / "config.json", lambda config: config.update(model_type=form))
+    elif form == "settings":
+        (folder / "generation_config.json").write_text(json.dumps(SETTINGS))
     elif form in FORMATS:
         rewrite(folder, folder := work / form, FORMATS[form], EXPERTS)
     elif form:
@@ -57,7 +65,11 @@ def write(name, kind, changes, form, target, work):
     model, tokens = tiny_models.build(kind, **changes), tiny_models.random_tokens(12)
     source = source_of(model, form, work)
     pack = ktconvert.convert(
-        source, target, work / "pack", parity=name == "amxint4", allow_high_perplexity=True
+        source,
+        target,
+        work / "pack",
+        parity=name in ("amxint4", "settings"),
+        allow_high_perplexity=True,
     )
     with ktrt.load(pack, "cpu") as loaded:
         released, theirs = loaded.logits(tokens), tiny_models.logits(model, tokens)
@@ -70,6 +82,6 @@ def write(name, kind, changes, form, target, work):
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name, case in CASES.items():
-        if not (FOLDER / f"{name}.tar.zst").exists():
+        if not any(FOLDER.parent.glob(f"v*/{name}.tar.zst")):
             with tempfile.TemporaryDirectory() as work:
                 write(name, *case, Path(work))

@@ -54,6 +54,9 @@ def test_checksums_and_alignment_are_as_specified(tiny_pack):
         assert all(read_header(pack / entry["file"])[key].offset % 4096 == 0 for key in present)
     for name, checksum in manifest["files"].items():
         assert xxhash.xxh3_64_hexdigest((pack / name).read_bytes()) == checksum
+    own = manifest.pop("checksum")
+    covered = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    assert xxhash.xxh3_64_hexdigest(covered.encode()) == own
 
 
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(0, 99))

@@ -187,8 +187,12 @@ def test_a_probe_from_one_instruction_set_passes_on_every_other(
         ("logits_scaling", 1.0, "the head"),
     ],
 )
-def test_the_probe_names_the_stage_that_no_checksum_covers(command, pack, key, value, place):
-    edit_json(pack / "manifest.json", lambda manifest: manifest["config"].update({key: value}))
+def test_the_probe_names_the_stage_where_a_manifest_has_no_checksum(command, pack, key, value, place):
+    def as_format_1(manifest):
+        del manifest["checksum"]
+        manifest.update(version=1, config=manifest["config"] | {key: value})
+
+    edit_json(pack / "manifest.json", as_format_1)
     for arguments in (["ktconvert", "verify", pack], ["ktrt", "serve", pack, "--port", 0]):
         outcome = command(*arguments)
         assert outcome.status == 1

@@ -101,8 +101,9 @@ def test_three_times_the_error_from_the_kernels_alone_fails(command, wide, monke
     assert "the experts of layer 0" in report["findings"][0]["message"]
 
 
-def test_a_loss_that_rounding_explains_may_still_be_too_large(command, source):
-    tiny_models.edit_json(source / "config.json", lambda c: c.update(logits_scaling=0.002))
+def test_a_loss_that_rounding_explains_may_still_be_too_large(command, tiny):
+    source = shutil.copytree(tiny("llama")[1], Path("model").absolute())
+    tiny_models.edit_tensors(source, lambda tensors: tensors["model.norm.weight"].mul_(30))
     report = report_of(command, source, "amxint4", "--calibration", "none")
     assert report["logits"]["kl_mean"] < 1.5 * report["logits"]["kl_expected"]
     assert report["verdict"] == "fail"
