@@ -29,6 +29,7 @@ def make_report(layers=4, experts=8, dense=0):
         "findings": [],
         "logits": {
             "kl_mean": 0.0213,
+            "kl_expected": 0.0254,
             "kl_p99": 0.187,
             "kl_max": 1.42,
             "top1_agreement": 0.934,
