@@ -1,6 +1,6 @@
 """A program that follows a release's manual keeps working, or the changelog says how to upgrade.
 
-surface.txt lists what those manuals show. Add to it at a release; new names need no entry until then.
+surface.txt lists what those manuals show. Add a name to it when the manual first shows it.
 """
 
 import inspect

@@ -187,7 +187,9 @@ def test_a_probe_from_one_instruction_set_passes_on_every_other(
         ("logits_scaling", 1.0, "the head"),
     ],
 )
-def test_the_probe_names_the_stage_where_a_manifest_has_no_checksum(command, pack, key, value, place):
+def test_the_probe_names_the_stage_where_a_manifest_has_no_checksum(
+    command, pack, key, value, place
+):
     def as_format_1(manifest):
         del manifest["checksum"]
         manifest.update(version=1, config=manifest["config"] | {key: value})
