@@ -5,14 +5,11 @@ import os
 import threading
 from pathlib import Path
 
-import numpy as np
-
 from ktformats.errors import InputError
 from ktformats.files import Stamp, write_whole
 from ktformats.manifest import digest
 from ktformats.reader import Pack
-from ktrt import _native
-from ktrt.backends.native.residency import read_ahead
+from ktrt.backends.native.residency import guard, read_ahead
 from ktrt.backends.native.topology import usable_memory
 from ktrt.cache_entries import default_cache
 from ktrt.console import notice, progress
@@ -46,7 +43,7 @@ def _identity(pack: Pack) -> bytes:
 
 
 class PackWatch:
-    """Notices when a mapped file changes. While it lives, one that shrinks raises no SIGBUS.
+    """Notices when a mapped file changes.
 
     The system stamps a file before it writes to it. So a step read only checked bytes if the
     stamps are still the same after it.
@@ -54,10 +51,7 @@ class PackWatch:
 
     def __init__(self, pack: Pack, threads: int) -> None:
         self._pack, self._threads = pack, threads
-        self._guards = {
-            file: _native.MappingGuard(np.frombuffer(mapping, np.uint8))
-            for file, mapping in pack.mappings.items()
-        }
+        self._guards = guard(pack)
         self._stamps = pack.opened_stamps
         self._lock = threading.Lock()
         self._writes = 0

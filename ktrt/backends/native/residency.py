@@ -13,6 +13,7 @@ import numpy as np
 
 from ktformats.errors import InputError
 from ktformats.reader import Pack
+from ktrt import _native
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.recorder import mapped_matrix
 
@@ -41,6 +42,14 @@ def read_ahead(
         list(executor.map(read, names or pack.manifest.tensors))
     finally:
         executor.shutdown(cancel_futures=True)
+
+
+def guard(pack: Pack) -> dict[str, _native.MappingGuard]:
+    """For as long as these live, a file that shrinks reads as zeros and raises no SIGBUS."""
+    return {
+        file: _native.MappingGuard(np.frombuffer(mapping, np.uint8))
+        for file, mapping in pack.mappings.items()
+    }
 
 
 def ask_for_huge_pages(pack: Pack) -> None:
