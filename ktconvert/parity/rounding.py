@@ -51,31 +51,36 @@ class Rounding:
         Rounding to the nearest step leaves an error that is uniform, with a variance of step² / 12.
         """
         storage, rows = self.storage(weight), torch.from_numpy(values)
-        errors = (_to_floats(rows, storage) - rows).double().square().sum(1)
+        errors = torch.zeros(len(rows), dtype=torch.float64)
+        if storage.encoding == "bf16":
+            errors += (_to_floats(rows, storage) - rows).double().square().sum(1)
         if grid := self._grid(storage, rows):
             run, steps = grid
             errors += steps.double().square().sum(1) * min(run, rows.shape[1]) / 12
         return errors.numpy()
 
     def weights(self, weight: Weight, values: np.ndarray) -> Tensor:
+        """Rotated as they are stored."""
         storage = self.storage(weight)
-        if storage.layout == "plain":
-            return torch.from_numpy(values)
         rows = _rotated(torch.from_numpy(values), storage)
         if grid := self._grid(storage, rows):
             run, steps = grid
             finer = storage.bits == 4 and weight in self._calibrated
             rows = _to_steps(rows, run, steps * _CALIBRATED_SHARE if finer else steps)
-        return _to_floats(_rotated(rows, storage)[:, : values.shape[1]], native_storage(storage))
+        return _to_floats(rows, native_storage(storage))
 
     def inputs(self, weight: Weight, x: Tensor) -> Tensor:
-        """As the CPU's kernels round them."""
+        """Rotated and rounded, as by the CPU's kernels."""
         storage = native_storage(self.storage(weight))
         if not storage.tiled:
             return x
         rows = _rotated(x, storage)
         run = GROUP_INPUTS if storage.grouping else storage.padded_shape[-1]
-        return _rotated(_to_steps(rows, run, _peaks(rows, run) / 127), storage)[:, : x.shape[1]]
+        return _to_steps(rows, run, _peaks(rows, run) / 127)
+
+    def unrotated(self, weight: Weight, rows: Tensor) -> Tensor:
+        """The rotation is its own inverse."""
+        return _rotated(rows, self.storage(weight))[..., : weight.shape[-1]]
 
     def _grid(self, storage: Storage, rows: Tensor) -> tuple[int, Tensor] | None:
         """How many inputs share a step, and the steps [rows, runs]. None if no code is rounded."""
@@ -115,6 +120,9 @@ class RoundedBatch(Batch):
         self._rounding = rounding
 
     def read(self, weight: Weight, expert: int = 0, rows: slice = slice(None)) -> Tensor:
+        return self._rounding.unrotated(weight, self.factor(weight, expert, rows))
+
+    def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
         return self._rounding.weights(weight, self._weights.read(weight, expert, rows))
 
     def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
@@ -129,7 +137,9 @@ class RoundedBatch(Batch):
         if self.guide:
             self._attended = self.guide._attended
         heads = q.reshape(-1, how.keys.shape[-1])  # The kernels multiply these by the keys' matrix.
-        q = self._rounding.inputs(how.keys, heads).reshape(q.shape)
+        q = self._rounding.unrotated(how.keys, self._rounding.inputs(how.keys, heads)).reshape(
+            q.shape
+        )
         return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how)
 
     def select_tokens(
@@ -143,7 +153,6 @@ def _cached(x: Tensor) -> Tensor:
 
 
 def _rotated(rows: Tensor, storage: Storage) -> Tensor:
-    """The rotation is its own inverse."""
     return torch.from_numpy(rotated(rows.numpy(), storage)) if storage.block else rows
 
 
@@ -157,7 +166,8 @@ def _runs(rows: Tensor, run: int) -> Tensor:
 
 
 def _peaks(rows: Tensor, run: int) -> Tensor:
-    return _runs(rows, run).abs().amax(2)
+    runs = _runs(rows, run)
+    return runs.amax(2).maximum(-runs.amin(2))
 
 
 def _to_steps(rows: Tensor, run: int, steps: Tensor) -> Tensor:

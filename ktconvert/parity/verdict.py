@@ -147,9 +147,9 @@ class Judge:
             worst = max(range(len(errors)), key=lambda e: _nan_as_infinity(errors[e] / limits[e]))
             what = f"the expert numbered {worst} of {place}"
             yield from self._block(what, errors[worst], limits[worst], weights, layer)
-        rounding = entry.get("input_rounding_errors", [0.0])
-        bits = min(self._pack.storage(w.name).bits for w in weights if w.role == "expert")
-        if max(rounding) > LARGE_INPUT_ROUNDING[bits]:
+        rounding = entry.get("input_rounding_errors")
+        bits = (self._pack.storage(each.name).bits for each in weights if each.role == "expert")
+        if rounding and max(rounding) > LARGE_INPUT_ROUNDING[min(bits)]:
             worst = rounding.index(max(rounding))
             message = (
                 f"The error of the expert numbered {worst} of {place} is {errors[worst]:.3g}. "

@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from ktformats.errors import InputError
+from ktformats.errors import CheckError, InputError
 from ktrt.api.budget import ReasoningBudget
 from ktrt.api.generation import Generation
 from ktrt.api.lengths import require_tokens
@@ -88,6 +88,8 @@ class Pipeline(PromptBuilder):
         return generations
 
     def submit(self, generations: Sequence[Generation]) -> None:
+        if not self.engine.alive:
+            raise CheckError(self.engine.damage or "The engine has stopped. Load the model again.")
         self.engine.submit(*(generation.request for generation in generations))
 
     def stream(self, prompt: Prompt, options: Options) -> Generator[list[Part], None, None]:

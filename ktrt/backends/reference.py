@@ -246,11 +246,15 @@ class ReferenceOps:
         gate = functional.silu(self.multiply(x, weights.gate, expert), inplace=True)
         return gate.mul_(self.multiply(x, weights.up, expert))
 
+    def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
+        """Rows of a matrix, in the basis in which `multiply` gets its inputs."""
+        return self.read(weight, expert, rows)
+
     def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
         out, padded = torch.empty(len(x), weight.shape[-2]), pad_rows(x)
 
         def fill(rows: slice) -> None:
-            out[:, rows] = product(padded, self.read(weight, expert, rows))[: len(x)]
+            out[:, rows] = product(padded, self.factor(weight, expert, rows))[: len(x)]
 
         deque(self.spread(fill, weight.row_blocks()), 0)
         return out

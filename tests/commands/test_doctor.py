@@ -70,11 +70,14 @@ def test_a_fault_at_one_size_of_step(command, pack, monkeypatch, no_kernels, fau
 
 
 def test_a_damaged_pack_on_a_small_machine(command, refused, pack, monkeypatch, no_kernels):
-    edit_json(pack / "manifest.json", lambda manifest: manifest["config"].update(logits_scaling=1))
+    manifest = (pack / "manifest.json").read_bytes()
+    edit_json(pack / "manifest.json", lambda fields: fields["config"].update(logits_scaling=1))
     (pack / "tokenizer.json").write_text("{}")
     monkeypatch.setattr(doctor, "usable_memory", lambda: 1000)
     memory, checksums, probe = failures(command("ktrt", "doctor", pack))
     assert "paged from disk" in memory
-    assert "tokenizer.json is damaged" in checksums
+    assert "manifest.json does not match its checksum" in checksums
     assert "the head" in probe
+    (pack / "manifest.json").write_bytes(manifest)
+    assert "tokenizer.json is damaged" in failures(command("ktrt", "doctor", pack))[1]
     refused(["ktrt", "doctor", "nowhere"], "not a folder")

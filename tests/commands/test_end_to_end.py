@@ -123,22 +123,21 @@ def test_generate_matches_transformers(tiny, tiny_pack):
     assert found == tokenizer.decode(reply, skip_special_tokens=True)
 
 
-def test_a_source_is_converted_once_into_the_cache(command, tmp_path):
-    arguments = [
-        "run",
-        tiny_models.SMOL,
-        "--cache-dir",
-        "cache",
-        "--prompt",
-        "The capital of Italy is",
-    ]
-    first = command("ktrt", *arguments, "--raw", "--temperature", 0, "--max-tokens", 3)
-    assert "Rome" in first.out
-    [pack] = tmp_path.glob("cache/Smol*")
-    assert json.loads((pack / "parity.json").read_text())["verdict"] == "pass"
-    written = (pack / "manifest.json").stat().st_mtime_ns
-    assert command("ktrt", *arguments, "--max-tokens", 1).status == 0
-    assert (pack / "manifest.json").stat().st_mtime_ns == written
+def test_a_hub_id_is_converted_once_into_the_cache(command, quick_cache):
+    arguments = ["ktrt", "run", tiny_models.SMOL, "--cache-dir", "cache", "--max-tokens", 3]
+    arguments += ["--prompt", "The capital of Italy is", "--raw", "--temperature", 0]
+    for _ in range(2):
+        assert "Rome" in command(*arguments).out
+    assert quick_cache.looks == 1
+
+
+def test_a_child_converts_a_source_and_checks_its_parity(command, source, tmp_path):
+    arguments = ["ktrt", "run", source, "--cache-dir", "cache", "--prompt", "a", "--max-tokens", 1]
+    assert "own perplexity" in command(*arguments).err
+    [manifest] = tmp_path.glob("cache/*/manifest.json")
+    written = manifest.stat().st_mtime_ns
+    assert command(*arguments, "--skip-checks").status == 0
+    assert manifest.stat().st_mtime_ns == written
 
 
 def test_bench_reports_rates_limits_and_a_profile(command, pack):

@@ -128,7 +128,9 @@ def test_a_fault_in_the_source_reader(command, source, monkeypatch, fault):
     assert_caught(command, *convert(command), [GATE, UP, DOWN, SQUARE])
 
 
-def test_wrong_tensor_names_in_a_family_show_in_a_real_sources_perplexity(command, monkeypatch):
+def test_wrong_tensor_names_in_a_family_show_in_a_real_sources_perplexity(
+    command, monkeypatch, short_parity
+):
     weight = names.Names.weight
     swapped = {"gate_proj.weight": "up_proj.weight", "up_proj.weight": "gate_proj.weight"}
     monkeypatch.setattr(
