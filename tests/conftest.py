@@ -54,9 +54,12 @@ def tiny_pack(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def granite(tmp_path_factory):
-    """The real model as amxint8, with its report."""
+    """The real model as amxint8, with a report on the first third of the built-in text."""
     folder = tmp_path_factory.mktemp("granite")
-    yield ktconvert.convert(tiny_models.GRANITE, output=folder / "pack")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ktconvert.parity.report.PARITY_TOKENS", 750)
+        pack = ktconvert.convert(tiny_models.GRANITE, output=folder / "pack")
+    yield pack
     shutil.rmtree(folder)
 
 

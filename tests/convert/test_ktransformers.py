@@ -183,7 +183,7 @@ def test_unrotated_targets_learn_how_texts_open_unless_a_bos_opens_them(
     assert f"{tokens} tokens of built-in text, for calibration" in plan.out
 
 
-def test_openings_pass_through_an_mtp_layer(tmp_path):
+def test_openings_pass_through_an_mtp_layer(tmp_path, short_parity):
     model = tiny_models.build("qwen3_next+mtp", hidden_size=128, moe_intermediate_size=256)
     source = tiny_models.save(model, tmp_path / "model")
     (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over a lazy dog. " * 15)

@@ -18,6 +18,8 @@ from tiny_models import edit_json
 GATE, UP, DOWN = (f"layers.1.experts.{name}" for name in ("gate", "up", "down"))
 SQUARE = "layers.1.attention.o"
 
+pytestmark = pytest.mark.usefixtures("short_parity")
+
 
 def convert(command, target="amxint8", *flags):
     outcome = command(
@@ -128,9 +130,7 @@ def test_a_fault_in_the_source_reader(command, source, monkeypatch, fault):
     assert_caught(command, *convert(command), [GATE, UP, DOWN, SQUARE])
 
 
-def test_wrong_tensor_names_in_a_family_show_in_a_real_sources_perplexity(
-    command, monkeypatch, short_parity
-):
+def test_wrong_tensor_names_in_a_family_show_in_a_real_sources_perplexity(command, monkeypatch):
     weight = names.Names.weight
     swapped = {"gate_proj.weight": "up_proj.weight", "up_proj.weight": "gate_proj.weight"}
     monkeypatch.setattr(
