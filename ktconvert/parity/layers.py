@@ -213,8 +213,11 @@ class Walk:
         """The routed experts' sums: exact, rounded, and rounded on the rounded walk's `own` tokens.
         Then each expert's error in the pack, and that to expect."""
         exact_ops, rounded_ops = self._batches[0], self._rounded.batches[0]
+        count, width = routed.weights.gate.experts, routed.x.shape[1]
+        # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
+        driven = torch.empty(count, min(_DRIVING_TOKENS, len(routed.x)), width)
 
-        def run(expert: int) -> tuple[list[tuple[Tensor, Tensor]], Tensor, float]:
+        def run(expert: int) -> tuple[list[tuple[Tensor, Tensor]], float]:
             """All of its tokens go together, since reading its weights takes the longest."""
             ours, theirs = routed.tokens_of(expert), own.tokens_of(expert)
             inputs = [_driving_inputs(routed, expert), routed.x[ours[0]], own.x[theirs[0]]]
@@ -223,18 +226,18 @@ class Walk:
             rounded = rounded_ops.expert(torch.cat(inputs), routed.weights, expert).split(sizes)
             outputs = zip((ours, ours, theirs), (exact[1], *rounded[1:]), strict=True)
             weighted = [(tokens, y.mul_(shares[:, None])) for (tokens, shares), y in outputs]
-            return weighted, exact[0].clone(), relative_error(rounded[0].numpy(), exact[0])
+            driven[expert] = exact[0]
+            return weighted, relative_error(rounded[0].numpy(), exact[0])
 
-        sums, driven, expected = [torch.zeros_like(routed.x) for _ in range(3)], [], []
-        for weighted, output, error in self._workers.map(run, range(routed.weights.gate.experts)):
+        sums, expected = [torch.zeros_like(routed.x) for _ in range(3)], []
+        for weighted, error in self._workers.map(run, range(count)):
             for total, (tokens, values) in zip(sums, weighted, strict=True):
                 total.index_add_(0, tokens, values)
-            driven.append(output)
             expected.append(error)
         errors = [
             relative_error(found, driven[expert])
-            for first in range(0, len(driven), _DRIVEN_EXPERTS)
-            for expert, found in self._drive(routed, range(len(driven))[first:][:_DRIVEN_EXPERTS])
+            for first in range(0, count, _DRIVEN_EXPERTS)
+            for expert, found in self._drive(routed, range(count)[first:][:_DRIVEN_EXPERTS])
         ]
         return sums, errors, expected
 

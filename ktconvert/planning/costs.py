@@ -64,6 +64,12 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
             for half in (layer.attention, layer.mlp)
         )
         each += 3 * SEQUENCE_TOKENS * 4 * outputs
+        # A busy expert has twice its share of tokens, in the two float runs and their temporaries.
+        share = max(
+            (model.share_used(w) for w in matrices if w.role == "expert" and w.experts > 1),
+            default=0,
+        )
+        each += int(48 * share * parity_tokens) * row
         # A native batch and its logits, with the exact and the rounded float ones.
         wide = SEQUENCE_TOKENS * 4 * (4 * outputs + 2 * model.vocab_size) if parity_tokens else 0
         phases = [12 * parity_tokens * row + wide]
