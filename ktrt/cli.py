@@ -119,7 +119,7 @@ _model_options = _options(
 )
 
 
-def _load(
+def _loader(
     model: str,
     to: str | None,
     cache_dir: Path | None,
@@ -132,18 +132,25 @@ def _load(
     no_mtp: bool = False,
     speculative: str | None = None,
     **settings: Any,
-) -> Model:
+) -> Callable[[], Model]:
+    """Slow imports belong between this call and that of its result, while the hub is asked."""
     from ktrt.backends.native.device import usable_threads
-    from ktrt.commands.cache import pack_for
-    from ktrt.loading import load_model
+    from ktrt.commands.cache import look_up
     from ktrt.settings import Settings
 
     settings["threads"] = settings["threads"] and usable_threads(settings["threads"])
     checked = Settings(speculative=speculative or "off", **settings)
     sources = {"config": config, "experts_from": experts_from, "mmproj": mmproj}
     options = {"target": to, "revision": revision, "no_mtp": no_mtp, **sources}
-    pack, name = pack_for(model, cache_dir, checked.threads, options)
-    return load_model(pack, checked, served_model_name or name, chat_template)
+    find = look_up(model, cache_dir, checked.threads, options)
+
+    def load() -> Model:
+        from ktrt.loading import load_model
+
+        pack, name = find()
+        return load_model(pack, checked, served_model_name or name, chat_template)
+
+    return load
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -203,11 +210,12 @@ def serve(
     MODEL is a pack, or a folder, GGUF or Hugging Face id to convert once. The flags of
     KTransformers' launch line, such as --kt-weight-path, are accepted too.
     """
+    load = _loader(**launch.translate(options))
     from ktrt import server
 
     access = server.Access(api_key, cors_origin, allowed_host)
     server.listen(host, port).close()  # A taken port should not wait for a long load.
-    with _load(**launch.translate(options)) as model:
+    with load() as model:
         server.serve(model, host, port, access, shutdown_timeout)
 
 
@@ -226,10 +234,11 @@ def chat(
     **options: Any,
 ) -> None:
     """Hold a conversation in the terminal."""
+    load = _loader(**options)
     from ktrt.api.options import Options
     from ktrt.commands.chat import converse
 
-    with _load(**options) as model:
+    with load() as model:
         converse(model, system, Options(max_tokens, temperature, seed=seed))
 
 
@@ -250,9 +259,10 @@ def run(
     **options: Any,
 ) -> None:
     """Answer one prompt."""
+    load = _loader(**options)
     from ktrt.commands.chat import without_controls
 
-    with _load(**options) as model:
+    with load() as model:
         as_chat = not raw and model._pipeline.template is not None
         asked = [{"role": "user", "content": prompt}] if as_chat else prompt
         for text in model.generate(asked, max_tokens, temperature, seed=seed):

@@ -1,5 +1,7 @@
 """Asking the Hugging Face hub, which now and then refuses for a moment."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -41,3 +43,17 @@ def current_commit(name: str, revision: str) -> str | None:
         )
     except Exception:  # The library passes on those of its HTTP client too.
         return None
+
+
+def ask_for_commit(name: str, revision: str) -> Callable[[], str | None]:
+    """Runs `current_commit` in a child, since the hub's client takes half a second to import.
+
+    The function that it returns waits for the answer.
+    """
+    command = [sys.executable, "-P", "-m", "ktrt.hub", name, revision]
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    return lambda: child.communicate()[0] or None
+
+
+if __name__ == "__main__":
+    sys.stdout.write(current_commit(*sys.argv[1:]) or "")

@@ -81,6 +81,7 @@ def serving(monkeypatch, cache):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setenv("HF_ENDPOINT", url)  # For child processes.
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
         monkeypatch.setattr("time.sleep", lambda _: None)

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import click
@@ -14,13 +14,14 @@ import click
 from ktformats.manifest import PROBE_FILE, VERSION, digest, is_pack
 from ktrt.cache_entries import Entry, default_cache
 from ktrt.console import notice
-from ktrt.hub import current_commit
+from ktrt.hub import ask_for_commit
 
 
-def pack_for(
+def look_up(
     model: str, cache: Path | None, threads: int | None, options: Mapping[str, str | bool | None]
-) -> tuple[Path, str | None]:
-    """The pack, and the model's name if the pack may have another.
+) -> Callable[[], tuple[Path, str | None]]:
+    """Returns at once, while the hub is being asked. Calling the result converts if need be, and
+    gives the pack, and the model's name if the pack may have another.
 
     `options` are those of the conversion, by their names in ktconvert.
     """
@@ -30,7 +31,7 @@ def pack_for(
     if is_pack(path) or (path / PROBE_FILE).exists():
         if chosen:
             notice(f"{model} is already a pack, so no option of conversion applies.")
-        return path, None
+        return lambda: (path, None)
 
     cache = cache or default_cache()
     request = {"source": model, **chosen}
@@ -39,24 +40,38 @@ def pack_for(
             request[key] = os.path.abspath(given)
     request["target"] = str(chosen.get("target", "auto")).lower()
     note = cache / "sources" / f"{digest([VERSION, request])}.json"
-    if not _is_current(entry := Entry.read(note), cache):
-        _convert(note, request | {"threads": threads})
+    is_current = _start_check(Entry.read(note), cache)
+
+    def finish() -> tuple[Path, str | None]:
+        if not is_current():
+            _convert(note, request | {"threads": threads})
         entry = Entry.read(note)
-    return cache / entry.pack, entry.name
+        return cache / entry.pack, entry.name
+
+    return finish
 
 
-def _is_current(entry: Entry, cache: Path) -> bool:
+def _start_check(entry: Entry, cache: Path) -> Callable[[], bool]:
     """Reads no weights, so that a start with nothing to convert is quick."""
     if not (entry.pack and is_pack(cache / entry.pack)):
-        return False
+        return lambda: False
+    questions = []
     for named, converted in entry.commits.items():
         name, _, revision = named.partition("@")
-        commit = converted if revision == converted else current_commit(name, revision)
-        if commit is None:
-            notice(f"The hub did not say whether {name} has changed. Using commit {converted[:7]}.")
-        elif commit != converted:
-            return False
-    return all(map(entry.is_untouched, entry.stamps))
+        if revision != converted:
+            questions.append((name, converted, ask_for_commit(name, revision)))
+
+    def is_current() -> bool:
+        moved = False
+        for name, converted, answer in questions:
+            if not (commit := answer()):
+                notice(
+                    f"The hub did not say whether {name} has changed. Using commit {converted[:7]}."
+                )
+            moved |= commit not in (None, converted)
+        return not moved and all(map(entry.is_untouched, entry.stamps))
+
+    return is_current
 
 
 def _convert(note: Path, request: Mapping[str, object]) -> None:

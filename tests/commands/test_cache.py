@@ -95,7 +95,7 @@ def test_what_changes_no_weights_converts_nothing(run, source, tmp_path):
     (source / "model.safetensors").touch()
     assert run(source) == run(shutil.copytree(source, tmp_path / "copy")) == reply
     assert (run.cache.conversions, len(run.packs())) == (1, 1)
-    assert cache.pack_for(str(tmp_path / "copy"), tmp_path / "cache", None, {})[1] == "copy"
+    assert cache.look_up(str(tmp_path / "copy"), tmp_path / "cache", None, {})()[1] == "copy"
 
     retrain(source)  # The copy still needs the first pack.
     assert run(source) != run("copy") == reply
@@ -108,7 +108,7 @@ def test_each_target_keeps_its_own_pack(run, source):
     assert (run.cache.conversions, len(run.packs())) == (2, 2)
 
 
-def test_a_hub_id_follows_its_branch(run, local_hub, source, tmp_path):
+def test_a_hub_id_follows_its_branch(run, local_hub, source, tmp_path, monkeypatch):
     first = local_hub.push(contents(source))
     old = run(REPO)
     shutil.rmtree(tmp_path / "hub-cache")  # To free the disk.
@@ -124,7 +124,7 @@ def test_a_hub_id_follows_its_branch(run, local_hub, source, tmp_path):
     assert len(run.packs()) == 1
     assert run(REPO, "--revision", first) == old
 
-    local_hub.busy = [True] * 100
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert run(REPO) == new
     assert "did not say whether" in run.outcome.err
 

@@ -41,6 +41,6 @@ def test_the_command_answers_as_run_does(command, tiny_pack, monkeypatch):
 def test_run_drops_controls_only_for_a_terminal(command, monkeypatch, terminal, shown):
     engine = ScriptedEngine()
     engine.reply = "a\x07\rb"
-    monkeypatch.setattr("ktrt.cli._load", lambda **_: scripted_model(engine))
+    monkeypatch.setattr("ktrt.cli._loader", lambda **_: lambda: scripted_model(engine))
     monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
     assert command("ktrt", "run", "pack", "--prompt=x").out == shown
