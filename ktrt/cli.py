@@ -136,6 +136,7 @@ def _loader(
     """Slow imports belong between this call and that of its result, while the hub is asked."""
     from ktrt.backends.native.device import usable_threads
     from ktrt.commands.cache import look_up
+    from ktrt.confined.pool import start_ahead
     from ktrt.settings import Settings
 
     settings["threads"] = settings["threads"] and usable_threads(settings["threads"])
@@ -143,6 +144,7 @@ def _loader(
     sources = {"config": config, "experts_from": experts_from, "mmproj": mmproj}
     options = {"target": to, "revision": revision, "no_mtp": no_mtp, **sources}
     find = look_up(model, cache_dir, checked.threads, options)
+    start_ahead()  # For the chat template.
 
     def load() -> Model:
         from ktrt.loading import load_model

@@ -31,6 +31,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # The inherited limit is lower still.
         resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
+    pkgutil.resolve_name("ktrt.confined.templates")  # A child that is started ahead has the time.
     try:
         while True:
             send(sys.stdout.buffer, encode(_answer(*receive(sys.stdin.buffer))))

@@ -55,6 +55,12 @@ _idle: list[_Child] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
+def start_ahead() -> None:
+    """Spares the first call the wait for a new interpreter."""
+    if not _idle:
+        _idle.append(_Child())
+
+
 def call(name: str, *arguments: object, seconds: float) -> Any:
     """`name` is "module:function" in this package. Its arguments and its result are JSON.
 
