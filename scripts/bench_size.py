@@ -28,7 +28,7 @@ CORES = 64
 @click.option("--experts", type=int, help="[default: all]")
 @click.option("--out", type=click.Path(path_type=Path), required=True)
 @click.option("--to", "target", default="amxint4")
-@click.option("--max-memory", default="3G")
+@click.option("--max-memory", default="4G")
 @click.option(
     "--cgroup", type=click.Path(exists=True, path_type=Path), help="One that enforces it."
 )
