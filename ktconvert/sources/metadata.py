@@ -14,6 +14,9 @@ from ktrt.models import FAMILIES, build_model
 from ktrt.models.decoder import Decoder
 from ktrt.models.predictor import HAS_MTP
 
+# Templates may write today's date. That would change the calibration text, and so the weights, each
+# day, and a conversion could not be resumed after midnight.
+TEMPLATE_DATE = "2026-12-29"
 CONFIG_FILE = "config.json"
 GPTQ_FILE = "quantize_config.json"
 MODELOPT_FILE = "hf_quant_config.json"
@@ -115,7 +118,7 @@ def read_text_setup(folder: Path) -> TextSetup:
     source = _template_source(folder, settings)
     if source is None:
         source = _family_template(config)
-    template = None if source is None else ChatTemplate(source, special)
+    template = None if source is None else ChatTemplate(source, special, TEMPLATE_DATE)
     end = tokenizer.encode(special.get("eos_token", ""), add_special_tokens=False)
     saved, path = saved_generation(folder)
     generation = kept_generation(saved, (end if len(end) == 1 else []) + end_tokens(config), path)

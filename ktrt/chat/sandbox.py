@@ -11,8 +11,8 @@ MAX_CHARACTERS = 64 * 2**20
 
 
 class SandboxedTemplate:
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, date: str | None = None) -> None:
+        self._source, self._date = source, date
         try:  # Jinja works out constants as it compiles, so that too needs the limits.
             names = call("templates:global_names", source, seconds=MAX_SECONDS)
         except LimitError as error:
@@ -23,7 +23,7 @@ class SandboxedTemplate:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """The variables must be JSON. Raises ConfinedError, or LimitError beyond a limit."""
-        arguments = self._source, dict(variables), MAX_CHARACTERS
+        arguments = self._source, dict(variables), MAX_CHARACTERS, self._date
         if (text := call("templates:render", *arguments, seconds=MAX_SECONDS)) is None:
             raise LimitError(f"it made more than the limit of {MAX_CHARACTERS:,} characters")
         return text

@@ -25,9 +25,12 @@ _NOTHING = Spellings(())
 class ChatTemplate:
     """Turns messages into the prompt for the assistant's next turn."""
 
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], date: str | None = None
+    ) -> None:
+        """An ISO `date` stands for today's."""
         self.source = source
-        self._template = SandboxedTemplate(source)
+        self._template = SandboxedTemplate(source, date)
         self._special_tokens = special_tokens
         self._reserved = {*_REQUEST_VARIABLES, *special_tokens, *self._template.global_names}
         self.dialect = dialect_of(source)

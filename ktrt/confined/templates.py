@@ -100,8 +100,12 @@ def global_names(source: str) -> list[str]:
     return list(_compiled(source).globals)
 
 
-def render(source: str, variables: dict[str, Any], most_characters: int) -> str | None:
-    """None if there are more characters."""
+def render(
+    source: str, variables: dict[str, Any], most_characters: int, date: str | None
+) -> str | None:
+    """None if there are more characters. An ISO `date` stands for today's."""
+    if date:
+        variables["strftime_now"] = datetime.fromisoformat(date).strftime
     pieces, size = [], 0
     for piece in _compiled(source).generate(variables):
         if (size := size + len(piece)) > most_characters:

@@ -10,7 +10,7 @@ from ktconvert.sources.gguf.header import Header
 from ktconvert.sources.gguf.settings import plain_values
 from ktconvert.sources.gguf.tokenizer import tokenizer_json
 from ktconvert.sources.gguf.vocabulary import PREFIX, Vocabulary, needs_config
-from ktconvert.sources.metadata import TextSetup
+from ktconvert.sources.metadata import TEMPLATE_DATE, TextSetup
 from ktformats.errors import InputError
 from ktformats.files import read_text
 from ktrt.chat import ChatTemplate, Tokenizer
@@ -72,7 +72,11 @@ def read_template(
     if not source and (fallback := FAMILIES[family].chat_template):
         source = read_text(fallback)
     try:
-        return (source, ChatTemplate(source, special_tokens)) if source else (None, None)
+        return (
+            (source, ChatTemplate(source, special_tokens, TEMPLATE_DATE))
+            if source
+            else (None, None)
+        )
     except InputError as error:
         raise needs_config(header, str(error).rstrip(".")) from None
 
