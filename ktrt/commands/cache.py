@@ -40,11 +40,13 @@ def look_up(
             request[key] = os.path.abspath(given)
     request["target"] = str(chosen.get("target", "auto")).lower()
     note = cache / "sources" / f"{digest([VERSION, request])}.json"
-    is_current = _start_check(Entry.read(note), cache)
+    before = Entry.read(note)
+    is_current = _start_check(before, cache)
 
     def finish() -> tuple[Path, str | None]:
-        if not is_current():
-            _convert(note, request | {"threads": threads})
+        if is_current():
+            return cache / before.pack, before.name
+        _convert(note, request | {"threads": threads})
         entry = Entry.read(note)
         return cache / entry.pack, entry.name
 
