@@ -124,6 +124,9 @@ def test_a_hub_id_follows_its_branch(run, local_hub, source, tmp_path, monkeypat
     assert len(run.packs()) == 1
     assert run(REPO, "--revision", first) == old
 
+    local_hub.busy = [True] * 100
+    assert run(REPO) == new
+    assert "did not say whether" in run.outcome.err
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert run(REPO) == new
     assert "did not say whether" in run.outcome.err
