@@ -30,6 +30,9 @@ class Job(Sequence, ABC):
     @abstractmethod
     def fail(self, message: str) -> None: ...
 
+    def note_step(self, started: float) -> None:
+        """After each step that it was in, and before `take`."""
+
 
 class Generate(Job):
     def __init__(self, request: Request, prompt: list[int], end: int, sampler: Sampler) -> None:
@@ -48,6 +51,13 @@ class Generate(Job):
     def cancelled(self) -> bool:
         return self._request.cancelled
 
+    def note_step(self, started: float) -> None:
+        request, progress = self._request, self._request.progress
+        if not progress.new_tokens:
+            request.cached_tokens = self.cached or 0
+            progress.prompt_tokens, progress.prefilled = self.computed, time.perf_counter()
+            progress.started = progress.started or started
+
     def take(self, logits: np.ndarray, features: Callable[[], np.ndarray]) -> bool:
         request = self._request
         if self.all_logits:
@@ -58,10 +68,11 @@ class Generate(Job):
             if self.remaining:
                 return False
             self.all_logits = False
-        request.cached_tokens = self.cached or 0
         plain = None if request.logprobs is None else logits[-1].copy()
         token = self._draw(logits[-1])
         self.tokens.append(token)
+        request.progress.decoded = time.perf_counter()
+        request.progress.new_tokens += 1
         finish: FinishReason | None = None
         if token in request.stop_tokens:
             finish = "stop"

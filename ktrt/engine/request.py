@@ -162,6 +162,17 @@ class Image:
         return self.start + self.rows * self.columns
 
 
+@dataclass
+class Progress:
+    """How far a request has come. Any thread may read it. Times are `time.perf_counter`'s."""
+
+    started: float | None = None  # When its first step began. Before that it waited.
+    prompt_tokens: int = 0  # Those that are done, cached ones included.
+    prefilled: float = 0.0  # When the last of those was done.
+    new_tokens: int = 0
+    decoded: float = 0.0  # When the last of those was drawn.
+
+
 @dataclass(eq=False)
 class Request:
     """One prompt to continue.
@@ -182,7 +193,8 @@ class Request:
     boundaries: Sequence[int] = ()
     images: Sequence[Image] = ()  # In order.
 
-    # The engine fills these two before the first event.
+    # The engine fills these before the first event.
+    progress: Progress = field(default_factory=Progress, init=False)
     cached_tokens: int = field(default=0, init=False)
     prompt_logprobs: list[Logprob] = field(default_factory=list, init=False)  # But the first.
     cancelled: bool = field(default=False, init=False)

@@ -96,7 +96,7 @@ class Stepper:
             decoding = all(job.remaining == 1 for job, _ in batch)
             seconds = time.perf_counter() - started
             self._planner.costs.note_step(len(batch) * decoding, len(tokens), seconds)
-        self._finish(batch, logits)
+        self._finish(batch, logits, started)
 
     def _disturbed(self, batch: _Batch) -> bool:
         """Whether the step may have read a file in mid-write. Its jobs then go back to wait."""
@@ -108,7 +108,7 @@ class Stepper:
                 self._scheduler.put_back(job)
         return disturbed
 
-    def _finish(self, batch: _Batch, logits: np.ndarray) -> None:
+    def _finish(self, batch: _Batch, logits: np.ndarray, started: float) -> None:
         faults, row = self._runner.faults(), 0
         ended: dict[Job, bool] = {}  # For those whose step was sound.
         for number, (job, span) in enumerate(batch):
@@ -118,7 +118,7 @@ class Stepper:
                 self._fail_or_retry(job, f"a value in {faults[number]} is not finite. {fix}")
                 continue
             try:
-                ended[job] = self._deliver(job, span, logits[rows], rows)
+                ended[job] = self._deliver(job, span, logits[rows], rows, started)
             except Exception as error:
                 self._fail(job, str(error))
         if self._planner:  # Before the pages are shared, since the MTP layer writes to them.
@@ -129,7 +129,9 @@ class Stepper:
                 if ended[job]:
                     self._scheduler.remove(job)
 
-    def _deliver(self, job: Job, span: Span, logits: np.ndarray, rows: slice) -> bool:
+    def _deliver(
+        self, job: Job, span: Span, logits: np.ndarray, rows: slice, started: float
+    ) -> bool:
         """Whether the job has ended."""
         if job not in self._started:
             self._started.add(job)
@@ -143,6 +145,7 @@ class Stepper:
 
         draft, accepted = job.draft, 0
         job.computed += span.length - len(draft)
+        job.note_step(started)
         ended = span.outputs > 0 and take(0, span.outputs - len(draft))
         while not ended and accepted < len(draft) and job.tokens[-1] == draft[accepted]:
             job.computed, accepted = job.computed + 1, accepted + 1
