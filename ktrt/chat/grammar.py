@@ -1,4 +1,4 @@
-"""Holds a reply to a JSON schema or to tool calls, token by token, through llguidance."""
+"""Holds a reply to a JSON schema, tool calls or a grammar, token by token, through llguidance."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from ktrt.chat.json_values import children, require_json
 from ktrt.chat.lark import reply_grammar
 from ktrt.chat.tokenizer import Tokenizer
 from ktrt.chat.tools import Tool
-from ktrt.confined.pool import LimitError, call
+from ktrt.chat.written import Kind, require_source
+from ktrt.confined.pool import ConfinedError, LimitError, call
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -118,6 +119,42 @@ class Grammars:
                 self.constraint(dialect, prompt, tools=tools)  # Raises if the fault is theirs.
             raise InputError(f"A schema in {field} cannot be enforced: {_cause(matcher)}", field)
         return GrammarConstraint(matcher, self._stop_tokens)
+
+    def written(
+        self,
+        dialect: Dialect | None,
+        prompt: str,
+        kind: Kind,
+        source: str | Sequence[str],
+        field: str,
+    ) -> GrammarConstraint:
+        """For a reply that fits a client's grammar, regex or choices, after any reasoning.
+
+        A source of the kind "gbnf" may be Lark too. This may take a second.
+        """
+        dialect = dialect or Dialect("plain")
+        if not self._stop_tokens:
+            raise InputError(f"This model has no end token, which {field} needs.", field)
+        require_source(kind, source, field)
+        reasoning = dialect.reasoning_after(prompt)
+        try:
+            grammars = call(
+                "grammars:convert", kind, source, reasoning, _LIMITS, seconds=MAX_COMPILE_SECONDS
+            )
+        except LimitError as error:
+            raise InputError(
+                f"{field} is too complex to compile: {error}. Simplify it.", field
+            ) from None
+        except ConfinedError as error:
+            raise InputError(f"{field} cannot be read: {error}", field) from None
+        constraints = []
+        for grammar in grammars:
+            check_cancelled()
+            matcher = _compile(self._vocabulary(dialect.markers), grammar)
+            if matcher.is_error():
+                raise InputError(f"{field} cannot be enforced: {_cause(matcher)}", field)
+            constraints.append(GrammarConstraint(matcher, self._stop_tokens))
+        return constraints[0]
 
     def _vocabulary(self, markers: frozenset[str]) -> LLTokenizer:
         from llguidance import LLTokenizer, TokenizerWrapper

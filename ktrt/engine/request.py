@@ -1,8 +1,9 @@
 """What callers hand to the engine, and what it hands back."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -11,11 +12,13 @@ from ktformats.errors import InputError
 from ktformats.files import is_count
 
 FinishReason = Literal["stop", "length"]
+# DRY's sequence breakers as tokens: for each tail, which may be empty, the tokens that begin it.
+Breakers = Mapping[tuple[int, ...], frozenset[int]]
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How the next token is drawn. Penalties and biases come first, then top-k, top-p and min-p."""
+    """How the next token is drawn. docs/sampling.md has the meanings and the order."""
 
     temperature: float = 1.0  # 0 is greedy.
     top_k: int = 0  # 0 and -1 keep every token.
@@ -27,10 +30,27 @@ class Sampling:
     repetition_penalty: float = 1.0  # This one also the prompt's, as in transformers.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: str | Sequence[str] = ()  # The engine leaves these to whoever reads the text.
-    # Only a model sets the rest, which mean what they do in transformers and llama.cpp.
     penalty_last_n: int = -1  # The tokens that repetition_penalty looks back at; -1 is all.
-    max_new_tokens: int | None = None  # For a request with no max_tokens.
     min_new_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    # These mean what they do in llama.cpp.
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0  # 0 or less is off.
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1  # -1 is all, and 0 is off.
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")  # For `Request.dry_breakers`.
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    dynatemp_range: float = 0.0  # 0 or less is off.
+    dynatemp_exponent: float = 1.0
+    min_keep: int = 0
+    # Only a model sets the rest, which mean what they do in transformers.
+    max_new_tokens: int | None = None  # For a request with no max_tokens.
     eos_token_id: Sequence[int] = ()  # What min_new_tokens holds back.
     suppress_tokens: Sequence[int] = ()
     begin_suppress_tokens: Sequence[int] = ()
@@ -38,19 +58,49 @@ class Sampling:
     sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
 
     def __post_init__(self) -> None:
-        for name, valid, expected in (
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", self.top_k >= -1, "a count, or 0 for no limit"),
-            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
-            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
-            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
-            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
-        ):
+        for name, valid, expected in self._ranges():
             if not valid:
                 raise InputError(f"{name} must be {expected}, not {getattr(self, name)}.", name)
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise InputError("Each logit_bias must be from -100 to 100.", "logit_bias")
+
+    @property
+    def uses_dry(self) -> bool:
+        return self.dry_multiplier != 0 and self.dry_penalty_last_n != 0
+
+    def _ranges(self) -> Iterator[tuple[str, bool, str]]:
+        def between(name: str, low: float, high: float) -> tuple[str, bool, str]:
+            return name, low <= getattr(self, name) <= high, f"from {low} to {high}"
+
+        def count(name: str, low: int = 0, expected: str = "a count") -> tuple[str, bool, str]:
+            value = getattr(self, name)
+            return name, isinstance(value, Integral) and int(value) >= low, expected
+
+        yield "temperature", 0 <= self.temperature < math.inf, "0 or more"
+        yield "top_k", self.top_k >= -1, "a count, or 0 for no limit"
+        for name in ("top_p", "min_p", "typical_p", "xtc_probability"):
+            yield between(name, 0, 1)
+        yield between("presence_penalty", -2, 2)
+        yield between("frequency_penalty", -2, 2)
+        yield between("repetition_penalty", 0.01, 100)
+        yield count("penalty_last_n", -1, "a count, or -1 for all")
+        yield from map(count, ("min_new_tokens", "no_repeat_ngram_size", "min_keep"))
+        for name in ("top_n_sigma", "dynatemp_range"):
+            yield name, getattr(self, name) <= 100, "at most 100, or 0 for off"
+        yield between("dry_multiplier", 0, 100)
+        yield "mirostat", self.mirostat in (0, 1, 2), "0, 1 or 2"
+        # Front ends send anything at all for a sampler that is off.
+        if self.uses_dry:
+            yield between("dry_base", 1, 100)
+            yield count("dry_allowed_length")
+            yield count("dry_penalty_last_n", -1, "a count, or -1 for all")
+        if self.xtc_probability:
+            yield between("xtc_threshold", 0, 1)
+        if self.mirostat:
+            yield between("mirostat_tau", 0, 100)
+            yield between("mirostat_eta", 0, 10)
+        if self.dynatemp_range > 0:
+            yield between("dynatemp_exponent", 0, 100)
 
 
 def _is_number(value: Any) -> bool:
@@ -192,6 +242,7 @@ class Request:
     # Counts of the prompt's tokens that a later prompt is likely to share: the ends of messages.
     boundaries: Sequence[int] = ()
     images: Sequence[Image] = ()  # In order.
+    dry_breakers: Breakers = field(default_factory=dict)  # Needed only if `sampling.uses_dry`.
 
     # The engine fills these before the first event.
     progress: Progress = field(default_factory=Progress, init=False)
