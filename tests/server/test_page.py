@@ -1,117 +1,174 @@
-"""The chat page, in Chromium."""
+"""The chat page in Chromium: sending, stopping, failures and the key."""
 
-import shutil
+import contextlib
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from chat.sample_images import noise, saved
 from ktrt.server import Access
-from server.scripted_engine import NAME, PATIENCE, REPLY, ScriptedEngine, scripted_model, wait_until
+from server.relay import Relay
+from server.scripted_engine import NAME, REPLY, ScriptedEngine, scripted_model, wait_until
 from server.serving_thread import served
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+pytest_plugins = ["server.page_fixtures"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser, port, engine):
-    with browser.new_page() as page:
-        page.set_default_timeout(PATIENCE * 1000)
-        yield page
-
-
-def send(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def test_a_conversation_needs_no_other_host(page, port, engine):
+def test_a_conversation_stays_text_and_needs_no_other_host(profile, open_tab, port, engine):
     urls, complaints = [], []
-    page.on("request", lambda request: urls.append(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", complaints.append)
-    engine.reply = "<think>Hm.</think>Run `ls`:\n```sh\nls -l\n```\n世界"
-    page.goto(f"http://127.0.0.1:{port}/")
-    expect(page.locator("#model")).to_have_text(NAME)
-    send(page, "One")
-    expect(page.locator("#turns small")).to_contain_text("tokens")
-    expect(page.locator(".reasoning")).to_have_text("Hm.", use_inner_text=True)
-    expect(page.locator("pre")).to_have_text("ls -l")
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
-    send(page, "Two")
-    expect(page.locator("pre")).to_have_count(2)
-    assert engine.last_prompt == f"[user]One[assistant]{engine.reply}[user]Two[assistant]"
+    profile.on("request", lambda request: urls.append(request.url))
+    profile.on("console", lambda message: complaints.append(message.text))
+    markup = "<img src=x onerror=alert(1)><script>alert(1)</script>"
+    engine.reply = (
+        f"<think>{markup}</think>{markup} **{markup}** ![a](http://127.0.0.1:1/a.png)\n\n"
+        f"|a|\n|-:|\n|`{markup}`|\n```\n{markup}"
+    )
+    tab = open_tab()
+    expect(tab.page.locator("#model")).to_have_text(NAME)
+    expect(tab.page.get_by_label("API key")).to_be_hidden()
+    tab.ask(markup)
+    assert tab.page.locator("#turns").inner_text().count(markup) == 6
+    assert tab.page.locator("#turns img, #turns script").count() == 0
+    expect(tab.page.locator(".reasoning")).to_have_text(markup)
+    expect(tab.page.locator("td")).to_have_css("text-align", "right")
+    expect(tab.page.locator("#turns small")).to_contain_text(f"{len(engine.reply) + 1} tokens")
+    tab.ask("Two")
+    assert engine.last_prompt == f"[user]{markup}[assistant]{engine.reply}[user]Two[assistant]"
     assert all(url.startswith(f"http://127.0.0.1:{port}/") for url in urls)
     assert not complaints
+    policy = profile.request.get(tab.page.url).headers["content-security-policy"]
+    assert "default-src 'none'" in policy
+    assert "trusted-types 'none'" in policy
 
 
-def test_model_output_stays_text(page, port, engine):
-    markup = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
-    engine.reply = f"<think>{markup}</think>{markup} **{markup}** `{markup}`\n```\n{markup}"
-    response = page.goto(f"http://127.0.0.1:{port}/")
-    assert "default-src 'none'" in response.headers["content-security-policy"]
-    send(page, markup)
-    expect(page.locator("#turns small")).to_contain_text("tokens")
-    assert page.locator("#turns").inner_text().count(markup) == 6
-    assert page.locator("#turns img, #turns script").count() == 0
-    assert page.title() == "ktrt"
-
-
-def test_stop_cancels_and_a_failure_is_shown(page, port, engine):
+def test_send_and_stop_do_only_their_own_jobs(open_tab, engine):
     engine.stall = True
-    page.goto(f"http://127.0.0.1:{port}/")
-    send(page, "One")
-    expect(page.locator(".content")).to_have_text(REPLY)
-    page.get_by_role("button", name="Stop").click()
+    tab = open_tab()
+    tab.box.press_sequentially("a")
+    tab.box.press("Shift+Enter")
+    tab.box.press_sequentially("b")
+    tab.button("Send").dblclick(delay=30)
+    expect(tab.replies).to_have_text(REPLY)
+    expect(tab.box).to_be_focused()
+    tab.type_and_enter("Draft")
+    assert [request.cancelled for request in engine.requests] == [False]
+
+    tab.button("Stop").dblclick(delay=30)
     wait_until(lambda: engine.requests[0].cancelled)
-    engine.fault = "Layer 3 gave NaN."
-    send(page, "Two")
-    expect(page.get_by_role("alert")).to_have_text(engine.fault)
+    expect(tab.alert).to_have_text("Cut short. You stopped it.")
+    expect(tab.questions).to_have_count(1)
+    expect(tab.box).to_have_value("Draft")
+    expect(tab.box).to_be_focused()
+
+    engine.reply = ""
+    tab.send("Two")
+    tab.box.fill("Three")
+    tab.box.press("Escape")
+    expect(tab.alert.last).to_have_text("No reply. You stopped it.")
+    tab.send("Three")
+    assert engine.last_prompt == f"[user]a\nb[assistant]{REPLY}[user]Two\n\nThree[assistant]"
 
 
-def test_images_are_chosen_or_pasted(page, seeing_port, seeing_engine):
+def test_a_dead_server_is_explained_and_the_reply_retried(open_tab, port, engine):
+    engine.stall = True
+    with contextlib.closing(Relay(port)) as relay:
+        tab = open_tab(relay.port)
+        tab.send("One")
+        expect(tab.replies).to_have_text(REPLY)
+        tab.box.fill("Draft")
+        relay.dead = True
+        expect(tab.alert).to_contain_text("Cut short. The connection to the server was lost")
+        expect(tab.page.get_by_role("status")).to_contain_text("Not connected")
+        tab.button("Retry").click()
+        expect(tab.alert).to_contain_text("The server cannot be reached")
+        expect(tab.replies).to_have_text(REPLY)
+
+        relay.dead = False
+        engine.stall, engine.reply, engine.fault = False, "Half", "Layer 3 gave NaN."
+        tab.button("Retry").click()
+        expect(tab.alert).to_have_text("Cut short. Layer 3 gave NaN.")
+        expect(tab.replies).to_have_text("Half")
+
+        engine.reply, engine.fault = "a" * 2000, None
+        tab.button("Retry").click()
+        expect(tab.alert).to_contain_text("Cut short. The reply reached the limit")
+
+        engine.reply = "Whole"
+        tab.button("Retry").click()
+        expect(tab.replies).to_have_text("Whole")
+        expect(tab.alert).to_have_count(0)
+        expect(tab.page.get_by_text("Not connected")).to_be_hidden()
+    assert engine.last_prompt == "[user]One[assistant]"
+    expect(tab.box).to_have_value("Draft")
+    expect(tab.box).to_be_focused()
+
+
+def test_a_refused_message_can_be_edited_and_spoils_no_other(open_tab, seeing_port, seeing_engine):
     seeing_engine.reset()
-    page.goto(f"http://127.0.0.1:{seeing_port}/")
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Image").click()
+    tab = open_tab(seeing_port, seeing_engine)
+    attached = tab.page.locator("#attached img")
+    with tab.page.expect_file_chooser() as chooser:
+        tab.button("Image").click()
     files = [saved(noise(56, 28)), b"broken"]
     chooser.value.set_files([{"name": "a", "mimeType": "image/png", "buffer": f} for f in files])
-    expect(page.locator("#attached img")).to_have_count(2)
-    send(page, "Read")
-    expect(page.get_by_role("alert")).to_contain_text("not a readable")
-    page.get_by_title("Remove this image").last.click()
-    paste = """(box, bytes) => {
-        const clipboardData = new DataTransfer();
-        clipboardData.items.add(new File([new Uint8Array(bytes)], "b", { type: "image/png" }));
-        box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
-    }"""
-    page.get_by_label("Message").evaluate(paste, list(saved(noise(28, 28))))
-    expect(page.locator("#attached img")).to_have_count(2)
-    page.get_by_role("button", name="Send").click()
-    expect(page.locator(".content")).to_have_text(REPLY)
-    assert seeing_engine.last_prompt == "[user](<image><image>)(<image>)Read[assistant]"
-    expect(page.locator(".user img").first).to_have_js_property("naturalWidth", 56)
+    expect(attached).to_have_count(2)
+    tab.type_and_enter("Read")
+    expect(tab.alert).to_contain_text("not a readable")
+    tab.box.fill("this")
+    tab.button("Edit").click()
+    tab.button("Remove this image").last.click()
+    tab.paste_image(saved(noise(28, 28)))
+    expect(attached).to_have_count(2)
+    tab.button("Send").click()
+    expect(tab.button("Copy reply")).to_be_visible()
+    first = "[user](<image><image>)(<image>)Read\n\nthis[assistant]"
+    assert seeing_engine.last_prompt == first
+
+    tab.type_and_enter("long " * 300)
+    expect(tab.alert).to_contain_text("No reply. The prompt is too long")
+    tab.ask("Short")
+    assert seeing_engine.last_prompt == f"{first}{REPLY}[user]Short[assistant]"
+    expect(tab.questions).to_have_count(3)
 
 
-def test_the_page_asks_for_the_key(page):
-    with served(scripted_model(ScriptedEngine()), Access("sk-right")) as port:
-        page.goto(f"http://127.0.0.1:{port}/")
-        expect(page.get_by_role("alert")).to_contain_text("needs an API key")
-        page.get_by_label("API key").fill("sk-right")
-        send(page, "One")
-        expect(page.locator(".content")).to_have_text(REPLY)
+def test_the_key_is_asked_for_and_kept_only_as_told(open_tab):
+    engine = ScriptedEngine()
+    model = scripted_model(engine)
+
+    def enter(tab, key):
+        tab.page.get_by_label("API key").fill(key)
+        tab.button("Connect").click()
+
+    with served(model, Access("sk-right")) as port:
+        tab = open_tab(port, engine)
+        problem = tab.page.locator("#key-problem")
+        expect(problem).to_have_text("This server needs an API key.")
+        expect(tab.page.get_by_label("API key")).to_be_focused()
+        tab.type_and_enter("One")
+        expect(tab.button("Retry")).to_be_visible()
+        for wrong in ("sk-wrong", "sk-世界"):
+            enter(tab, wrong)
+            expect(problem).to_have_text("The API key is wrong.")
+        enter(tab, " sk-right ")
+        expect(tab.replies).to_have_text(REPLY)
+        expect(problem).to_be_hidden()
+        tab.page.reload()
+        expect(tab.page.locator("#model")).to_have_text(NAME)
+        assert "sk-right" not in tab.page.evaluate("JSON.stringify(localStorage)")
+
+        other = open_tab(port, engine)
+        other.page.get_by_label("Remember it").check()
+        enter(other, "sk-right")
+        expect(other.page.locator("#model")).to_have_text(NAME)
+        other.page.evaluate("sessionStorage.clear()")
+        other.page.reload()
+        other.button("Settings").click()
+        other.button("Forget the key").click()
+        expect(other.alert).to_have_text("This server needs an API key.")
+        assert "sk-right" not in other.page.evaluate("JSON.stringify(localStorage)")
 
 
-def test_a_page_from_another_origin_cannot_use_the_model(page, port, seeing_port, engine):
+def test_a_page_from_another_origin_cannot_use_the_model(profile, port, seeing_port, engine):
+    page = profile.new_page()
     page.goto(f"http://127.0.0.1:{seeing_port}/health")
     url = f"http://127.0.0.1:{port}/v1/completions"
     request = {"method": "POST", "mode": "no-cors", "body": '{"prompt": "x"}'}

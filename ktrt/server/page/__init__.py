@@ -2,14 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 from importlib import resources
+from pathlib import PurePath
 
 from fastapi import Response
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/static/chat.css": ("chat.css", "text/css"),
-    "/static/chat.js": ("chat.js", "text/javascript"),
-    "/static/icon.svg": ("icon.svg", "image/svg+xml"),
+_MEDIA_TYPES = {
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".svg": "image/svg+xml",
 }
 _HEADERS = {
     "Content-Security-Policy": (
@@ -26,7 +27,12 @@ _Route = Callable[[], Awaitable[Response]]
 
 
 def page_routes() -> dict[str, _Route]:
-    return {path: _route(*file) for path, file in _FILES.items()}
+    routes = {"/": _route("index.html", "text/html")}
+    for folder in ("", "markdown/", "vendor/"):
+        for name in sorted(file.name for file in (resources.files(__name__) / folder).iterdir()):
+            if media_type := _MEDIA_TYPES.get(PurePath(name).suffix):
+                routes[f"/static/{folder}{name}"] = _route(folder + name, media_type)
+    return routes
 
 
 def _route(name: str, media_type: str) -> _Route:

@@ -1,214 +1,214 @@
-// What the model says enters the page only as text nodes. The server's CSP enforces that too.
+// The open chat, and what the user can do with it.
 
-const byId = (id) => document.getElementById(id);
-const history = [];
+import { servedModel } from "./api.js";
+import { onChatChoice } from "./chat-list.js";
+import * as chats from "./chats.js";
+import { onCompose, showBusy, showDraft } from "./composer.js";
+import { byId, newId, say } from "./dom.js";
+import { deleteImagesExcept } from "./images.js";
+import { askForKey, onKeyChange, stopAskingForKey } from "./key.js";
+import { receive } from "./reply.js";
+import { onTurnAction, scrollToEnd, showLastTurn, showTurns } from "./turns.js";
+
+const SAVE_EVERY_MS = 1000;
+const RECONNECT_MS = 3000;
+
+let chat = chats.lastOpen();
+// A draft that only mirrors another tab's may be replaced by that tab.
+let ownsDraft = chats.openInThisTab() !== null;
 let underWay = null;
+let reconnection;
 
-function element(tag, text, className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
+const focusBox = () => byId("message").focus();
+const tidyImages = () => deleteImagesExcept(chats.imagesInUse());
+
+function notify(text, undo = null) {
+  say(byId("notice"), text);
+  Object.assign(byId("undo"), { hidden: !undo, onclick: undo });
 }
 
-function picture(src) {
-  return Object.assign(document.createElement("img"), { src, alt: "An attached image" });
+function save() {
+  if (chats.save(chat))
+    notify("Another tab changed this chat, so this tab goes on with a copy. Chats has both.");
 }
 
-function attach(url) {
-  const button = Object.assign(element("button", ""), { title: "Remove this image" });
-  button.append(picture(url));
-  button.onclick = () => button.remove();
-  byId("attached").append(button);
+function show() {
+  showTurns(chat.turns, underWay);
+  showDraft(chat.draft);
+  showBusy(Boolean(underWay));
 }
 
-async function attachFiles(files) {
-  for (const file of [...files]) {
-    const reader = new FileReader();
-    reader.readAsDataURL(file);
-    await new Promise((resolve) => (reader.onloadend = resolve));
-    if (reader.error) complain(`${file.name} cannot be read.`);
-    else attach(reader.result);
-  }
+function end(state, note = "") {
+  if (!underWay) return;
+  underWay.controller.abort();
+  underWay = null;
+  Object.assign(chat.turns.at(-1), { state, note });
+  save();
+  show();
 }
 
-function inline(text) {
-  return text.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*)/).map((part, index) => {
-    if (index % 2 === 0) return part;
-    return part[0] === "`" ? element("code", part.slice(1, -1)) : element("b", part.slice(2, -2));
+const stop = () => end("stopped", "You stopped it.");
+
+// Drawing takes at most a quarter of the time, however long the reply and slow the device.
+function redrawer(attempt) {
+  let due = false;
+  let rested = 0;
+  const draw = () => {
+    if (underWay !== attempt) return;
+    const started = performance.now();
+    if (started < rested) return requestAnimationFrame(draw);
+    due = false;
+    showLastTurn(chat.turns.at(-1), attempt);
+    rested = started + 4 * (performance.now() - started);
+  };
+  return () => {
+    if (!due) requestAnimationFrame(draw);
+    due = true;
+  };
+}
+
+async function ask() {
+  const attempt = (underWay = {
+    controller: new AbortController(),
+    waiting: { text: "Waiting for the model" },
   });
-}
-
-function formatted(text) {
-  const parts = text.split(/(?:^|\n+) *```.*\n*/);
-  return parts.flatMap((part, index) => (index % 2 ? element("pre", part) : inline(part)));
-}
-
-function complain(message) {
-  Object.assign(byId("problem"), { textContent: message, hidden: !message });
-}
-
-function showSettings(shown) {
-  byId("settings").hidden = !shown;
-  byId("toggle-settings").ariaExpanded = shown;
-}
-
-async function call(route, options = {}) {
-  const key = byId("key").value.trim();
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(route, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    showSettings(true);
-    throw new Error(key ? "The API key is wrong." : "This server needs an API key.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-}
-
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (pending + read.value).split("\n\n");
-    pending = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      if (event.startsWith("data: ")) yield JSON.parse(event.slice("data: ".length));
-    }
-  }
-  throw new Error("The connection closed before the reply ended.");
-}
-
-function requestBody() {
-  const system = byId("system").value.trim();
-  const temperature = byId("temperature").value;
-  return JSON.stringify({
-    messages: system ? [{ role: "system", content: system }, ...history] : history,
-    temperature: temperature ? Number(temperature) : null,
-    stream: true,
-    stream_options: { include_usage: true },
-  });
-}
-
-function keepingTheEndInView(change) {
-  const main = document.querySelector("main");
-  const atEnd = main.scrollHeight - main.scrollTop - main.clientHeight < 60;
-  change();
-  if (atEnd) main.scrollTop = main.scrollHeight;
-}
-
-function show(reply, view) {
-  view.querySelector("details").hidden = !reply.reasoning_content;
-  view.querySelector(".reasoning").textContent = reply.reasoning_content ?? "";
-  view.querySelector(".content").replaceChildren(...formatted(reply.content));
-}
-
-function summary(tokens, seconds, finish) {
-  const rate = seconds > 0.2 ? ` · ${((tokens - 1) / seconds).toFixed(1)} tokens/s` : "";
-  return `${tokens} tokens${rate}${finish === "length" ? " · the context is full" : ""}`;
-}
-
-async function receive(reply, view, signal) {
-  const response = await call("v1/chat/completions", { method: "POST", body: requestBody(), signal });
-  let started, finish;
-  for await (const { error, choices, usage } of chunks(response)) {
-    if (error) throw new Error(error.message);
-    for (const name of ["reasoning_content", "content"]) {
-      const text = choices[0]?.delta[name];
-      if (!text) continue;
-      started ??= performance.now();
-      reply[name] = (reply[name] ?? "") + text;
-      keepingTheEndInView(() => show(reply, view));
-    }
-    finish = choices[0]?.finish_reason ?? finish;
-    if (usage) {
-      const text = summary(usage.completion_tokens, (performance.now() - started) / 1000, finish);
-      keepingTheEndInView(() => (view.querySelector("small").textContent = text));
-    }
-  }
-}
-
-function setUnderWay(controller) {
-  underWay = controller;
-  byId("send").hidden = byId("clear").disabled = Boolean(controller);
-  byId("stop").hidden = !controller;
-}
-
-async function send(text, images) {
-  const question = element("article", text, "user");
-  const view = byId("reply").content.firstElementChild.cloneNode(true);
-  const reply = { role: "assistant", content: "" };
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  history.push({ role: "user", content: [...parts, { type: "text", text }] });
-  question.prepend(...images.map(picture));
-  byId("turns").append(question, view);
-  view.scrollIntoView();
-  view.ariaBusy = true;
-  complain("");
-  setUnderWay(new AbortController());
+  const redraw = redrawer(attempt);
+  Object.assign(chat.turns.at(-1), { state: "writing", note: "", figures: "" });
+  notify("");
+  save();
+  show();
+  scrollToEnd();
   try {
-    await receive(reply, view, underWay.signal);
+    await receive(chat.turns, attempt.controller.signal, (waiting) => {
+      attempt.waiting = waiting;
+      if (Date.now() - chat.saved > SAVE_EVERY_MS) save();
+      redraw();
+    });
+    if (underWay === attempt) end("done");
   } catch (error) {
-    if (error.name !== "AbortError") complain(error.message);
+    if (underWay !== attempt) return;
+    // The server would refuse every later message too, if it came with this one.
+    const state = { 400: "refused", 413: "refused", 401: "locked" }[error.status] ?? "failed";
+    end(state, error.message);
+    if (state === "locked") return askForKey(error.message);
   }
-  setUnderWay(null);
-  view.ariaBusy = false;
-  if (reply.content || reply.reasoning_content) {
-    history.push(reply);
-    return;
+  // The server may have gone, come back, or come back with another model.
+  connect();
+}
+
+function send() {
+  if (underWay || !chats.hasContent(chat.draft)) return;
+  chat.turns.push({ id: newId(), ...chat.draft, reply: "", reasoning: "" });
+  chat.draft = chats.emptyDraft();
+  ask();
+}
+
+function retry() {
+  if (!underWay) ask();
+  focusBox();
+}
+
+function edit() {
+  const { text, images } = chat.turns.pop();
+  const { draft } = chat;
+  changeDraft({
+    text: [text, draft.text].filter(Boolean).join("\n\n"),
+    images: [...images, ...draft.images],
+  });
+  show();
+  focusBox();
+}
+
+function changeDraft(draft) {
+  chat.draft = draft;
+  ownsDraft = true;
+  save();
+}
+
+function open(id) {
+  stop();
+  chat = chats.load(id);
+  ownsDraft = false;
+  chats.markOpen(chat);
+  notify("");
+  show();
+  scrollToEnd();
+  focusBox();
+}
+
+// It returns the id of the chat that it left.
+function openWithDraft(id) {
+  stop();
+  const [left, { draft }] = [chat, chat];
+  open(id);
+  if (chats.hasContent(draft) && !chats.hasContent(chat.draft)) {
+    changeDraft(draft);
+    left.draft = chats.emptyDraft();
+    chats.save(left);
+    chats.markOpen(chat);
+    show();
   }
-  // Nothing came, so the message goes back to be sent again.
-  history.pop();
-  question.remove();
-  view.remove();
-  byId("message").value ||= text;
-  images.forEach(attach);
+  return left.id;
+}
+
+function startNewChat() {
+  if (!chat.turns.length) return focusBox();
+  const previous = openWithDraft(newId());
+  notify("The last chat is kept under Chats.", () => openWithDraft(previous));
+}
+
+function remove(id) {
+  if (id === chat.id) open(newId());
+  chats.remove(id);
+  notify("");
+  tidyImages();
 }
 
 async function connect() {
+  clearTimeout(reconnection);
   try {
-    const { data } = await (await call("v1/models")).json();
-    byId("model").textContent = data[0].id;
-    byId("attach").hidden = !data[0].input_modalities.includes("image");
-    complain("");
+    const model = await servedModel();
+    byId("model").textContent = model.id;
+    byId("attach").hidden = !model.input_modalities?.includes("image");
+    say(byId("offline"), "");
+    stopAskingForKey();
+    return true;
   } catch (error) {
-    complain(error.message);
+    const locked = error.status === 401;
+    say(
+      byId("offline"),
+      locked ? "" : `Not connected. ${error.status ? error.message : "Trying again…"}`,
+    );
+    if (locked) askForKey(error.message);
+    else reconnection = setTimeout(connect, RECONNECT_MS);
+    return false;
   }
 }
 
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  const text = byId("message").value;
-  const images = [...byId("attached").querySelectorAll("img")].map((image) => image.src);
-  if (underWay || !(text.trim() || images.length)) return;
-  byId("message").value = "";
-  byId("attached").replaceChildren();
-  send(text, images);
-};
-byId("attach").onclick = () => byId("files").click();
-byId("files").onchange = () => {
-  attachFiles(byId("files").files);
-  byId("files").value = "";
-};
-byId("message").onpaste = ({ clipboardData }) => {
-  // Office programs copy a picture of the text along with it.
-  if (!byId("attach").hidden && !clipboardData.getData("text")) attachFiles(clipboardData.files);
-};
-byId("message").onkeydown = (event) => {
-  // While an input method composes, Enter picks a character.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-};
-byId("stop").onclick = () => underWay?.abort();
-byId("clear").onclick = () => {
-  history.length = 0;
-  byId("turns").replaceChildren();
-  complain("");
-};
-byId("toggle-settings").onclick = () => showSettings(byId("settings").hidden);
-byId("key").value = sessionStorage.getItem("key") ?? "";
-byId("key").onchange = () => {
-  sessionStorage.setItem("key", byId("key").value);
-  connect();
-};
+onCompose({ change: changeDraft, send, stop, removeImage: tidyImages });
+onTurnAction({ retry, edit });
+onChatChoice(() => chat, { open, remove });
+onKeyChange(async () => {
+  if ((await connect()) && chat.turns.at(-1)?.state === "locked") retry();
+});
+chats.watch(
+  () => chat,
+  (unsaved) => {
+    if (unsaved || underWay || (ownsDraft && chats.hasContent(chat.draft))) return save();
+    chat = chats.load(chat.id);
+    ownsDraft = false;
+    show();
+  },
+);
+byId("clear").onclick = startNewChat;
+addEventListener("pagehide", () => end("failed", "The page was closed or reloaded."));
+
+// On a slow link, someone may have begun to type before this script came.
+const early = byId("message").value;
+if (early && early !== chat.draft.text) {
+  changeDraft({ ...chat.draft, text: [chat.draft.text, early].filter(Boolean).join("\n\n") });
+}
+chats.markOpen(chat);
+show();
 connect();
+tidyImages();
