@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from ktformats.errors import CheckError, InputError
+from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
+from ktrt.chat.constraints import GrammarConstraint, OptionalReasoning, cause
 from ktrt.chat.dialects import Dialect
 from ktrt.chat.json_values import children, require_json
-from ktrt.chat.lark import reply_grammar
-from ktrt.chat.tokenizer import Tokenizer
+from ktrt.chat.lark import after_reasoning, reply_grammar
+from ktrt.chat.tokenizer import Tokenizer, require_unicode
 from ktrt.chat.tools import Tool
-from ktrt.chat.written import Kind, require_source
 from ktrt.confined.pool import ConfinedError, LimitError, call
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+__all__ = ["GrammarConstraint", "Grammars", "Kind"]
+
+Kind = Literal["gbnf", "regex", "choice"]
 
 MAX_SCHEMA_BYTES = 256 * 1024
 # llguidance takes seconds over far more of these, and overflows its stack on chains of references.
@@ -31,37 +33,14 @@ MAX_REFERENCE_LEVELS = 1000
 MAX_COMPILE_SECONDS = 2.0
 # An optional property takes four items.
 _LIMITS: dict[str, Any] = {"max_items_in_row": 8 * MAX_PROPERTIES, "verbose_errors": False}
-_MAX_ERROR_LENGTH = 300
+# GBNF becomes one large terminal, or is parsed character by character. Each takes far more work.
+_WRITTEN_LIMITS = _LIMITS | {
+    "initial_lexer_fuel": 5_000_000,
+    "step_lexer_fuel": 2_000_000,
+    "step_max_items": 5_000_000,
+}
 _STACK_BYTES = 64 * 2**20  # The references allowed overflow 2 MiB, which may be all a thread has.
 _stack_size_lock = threading.Lock()
-
-
-class GrammarConstraint:
-    """The engine's `Constraint`, for one reply."""
-
-    def __init__(self, matcher: LLMatcher, stop_tokens: Sequence[int]) -> None:
-        self._matcher = matcher
-        self._stop_tokens = list(stop_tokens)
-
-    def copy(self) -> GrammarConstraint:
-        """For another reply. It costs next to nothing, unlike compiling."""
-        return GrammarConstraint(self._matcher.deep_copy(), self._stop_tokens)
-
-    def mask(self, logits: np.ndarray) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
-        allowed[self._stop_tokens] = self._matcher.is_accepting()
-        np.putmask(logits, ~allowed, -np.inf)
-
-    def advance(self, token: int) -> None:
-        if token not in self._stop_tokens:
-            self._matcher.consume_token(token)
-            self._check()
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise CheckError(f"The reply could not be held to its schema: {_cause(self._matcher)}")
 
 
 class Grammars:
@@ -113,11 +92,12 @@ class Grammars:
                 f"A schema in {field} is too complex to compile: {error}. Simplify it.", field
             ) from None
         check_cancelled()
-        matcher = _compile(self._vocabulary(dialect.markers), grammar)
+        matcher = _compile(self._vocabulary(dialect.markers), grammar, _LIMITS)
         if matcher.is_error():
             if tools and field != "tools":
                 self.constraint(dialect, prompt, tools=tools)  # Raises if the fault is theirs.
-            raise InputError(f"A schema in {field} cannot be enforced: {_cause(matcher)}", field)
+            fault = cause(matcher.get_error())
+            raise InputError(f"A schema in {field} cannot be enforced: {fault}", field)
         return GrammarConstraint(matcher, self._stop_tokens)
 
     def written(
@@ -135,26 +115,27 @@ class Grammars:
         dialect = dialect or Dialect("plain")
         if not self._stop_tokens:
             raise InputError(f"This model has no end token, which {field} needs.", field)
-        require_source(kind, source, field)
-        reasoning = dialect.reasoning_after(prompt)
+        _require_source(kind, source, field)
+        frames = after_reasoning(dialect.reasoning_after(prompt), "@answer")
+        arguments = kind, source, frames, _WRITTEN_LIMITS
         try:
-            grammars = call(
-                "grammars:convert", kind, source, reasoning, _LIMITS, seconds=MAX_COMPILE_SECONDS
-            )
+            grammars = call("grammars:convert", *arguments, seconds=MAX_COMPILE_SECONDS)
         except LimitError as error:
             raise InputError(
                 f"{field} is too complex to compile: {error}. Simplify it.", field
             ) from None
         except ConfinedError as error:
-            raise InputError(f"{field} cannot be read: {error}", field) from None
-        constraints = []
+            raise InputError(f"{field} cannot be enforced: {cause(str(error))}", field) from None
+        matchers = []
         for grammar in grammars:
             check_cancelled()
-            matcher = _compile(self._vocabulary(dialect.markers), grammar)
-            if matcher.is_error():
-                raise InputError(f"{field} cannot be enforced: {_cause(matcher)}", field)
-            constraints.append(GrammarConstraint(matcher, self._stop_tokens))
-        return constraints[0]
+            matchers.append(_compile(self._vocabulary(dialect.markers), grammar, _WRITTEN_LIMITS))
+            if error_text := matchers[-1].get_error():
+                raise InputError(f"{field} cannot be enforced: {cause(error_text)}", field)
+        if len(matchers) == 1:
+            return GrammarConstraint(matchers[0], self._stop_tokens)
+        token_bytes = partial(self._tokenizer.token_bytes, shown=dialect.markers)
+        return OptionalReasoning(matchers[1], matchers[0], self._stop_tokens, token_bytes)
 
     def _vocabulary(self, markers: frozenset[str]) -> LLTokenizer:
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -189,10 +170,10 @@ class _ShownTokens:
         return self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False)
 
 
-def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+def _compile(vocabulary: LLTokenizer, grammar: str, settings: dict[str, Any]) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = LLParserLimits(**_LIMITS)
+    limits = LLParserLimits(**settings)
     with ThreadPoolExecutor(1) as thread, _stack_size_lock:
         usual = threading.stack_size(_STACK_BYTES)
         try:
@@ -202,6 +183,16 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = compiled.result()
     matcher.compute_bitmask()  # Some faults show only now, and the engine is spared the work.
     return matcher
+
+
+def _require_source(kind: Kind, source: object, field: str) -> None:
+    texts = source if kind == "choice" else [source]
+    if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
+        expected = "a list of one or more strings" if kind == "choice" else "a string"
+        raise InputError(f"{field} must be {expected}.", field)
+    require_unicode(whole := "\n".join(texts), field)
+    if len(whole.encode()) > MAX_SCHEMA_BYTES:
+        raise InputError(f"{field} is longer than {MAX_SCHEMA_BYTES:,} bytes.", field)
 
 
 def _require_modest(schema: object, field: str) -> None:
@@ -233,11 +224,3 @@ def _require_modest(schema: object, field: str) -> None:
             "Use fewer definitions.",
             field,
         )
-
-
-def _cause(matcher: LLMatcher) -> str:
-    """Without the place in our grammar and its listing, which mean nothing to a client."""
-    cause = re.sub(
-        r"^at \d+\(\d+\): |\n *\d+ \|.*|<non-verbose/>", "", matcher.get_error(), flags=re.S
-    )
-    return " ".join(cause.split())[:_MAX_ERROR_LENGTH]

@@ -52,14 +52,14 @@ def reply_grammar(
     free = schema is None and not forced
     answers = [] if schema is None or forced else [grammar.json(schema or {"type": "object"})]
     triggers = syntax.triggers if syntax and tools else ()
-    trigger = _either([literal(word) for word in triggers])
+    trigger = _either([_literal(word) for word in triggers])
     excluded = [_containing(word) for word in triggers]
     after_trigger = ""
     # The reader would take this for reasoning, so it cannot also be the answer's text.
-    not_text = [rf"(/\s*/ {literal(THINK_OPEN)} {_ANY})"] if reasoning == "possible" else []
+    not_text = [rf"(/\s*/ {_literal(THINK_OPEN)} {_ANY})"] if reasoning == "possible" else []
     if syntax and tools:
         opening, calls = _calls(grammar, syntax, tools, single or not syntax.parallel)
-        after_trigger = _join(literal(opening.removeprefix(syntax.trigger)), calls)
+        after_trigger = _join(_literal(opening.removeprefix(syntax.trigger)), calls)
         if free and syntax.bare_start:
             brackets = "".join(rf"\s*\{c}" for c in dict.fromkeys(syntax.bare_start + "{"))
             not_text.append(rf'/{brackets}\s*"(name|arguments|parameters)"\s*:(?s:.*)/')
@@ -80,13 +80,13 @@ def reply_grammar(
 
     starts = [] if reasoning == "open" else [answer]
     if reasoning != "closed":
-        opener = rf"/\s*/ {literal(THINK_OPEN)}" if free else literal(THINK_OPEN)
+        opener = rf"/\s*/ {_literal(THINK_OPEN)}" if free else _literal(THINK_OPEN)
         may_call = bool(syntax and syntax.ends_reasoning and triggers)
         thought = _without([_containing(THINK_CLOSE), *(excluded if may_call else [])])
         thought = _join(opener if reasoning == "possible" else "", thought)
         # GLM starts a line before it thinks.
         gap = f"{_GAP}?" if reasoning == "possible" and not free else ""
-        starts.append(_join(gap, grammar.terminal(f"{thought} {literal(THINK_CLOSE)}"), answer))
+        starts.append(_join(gap, grammar.terminal(f"{thought} {_literal(THINK_CLOSE)}"), answer))
         if may_call:
             starts.append(_join(gap, grammar.terminal(f"{thought} {trigger}"), after_trigger))
     return "\n".join([_OPTIONS, f"start: {_either(starts)}", *grammar.lines])
@@ -99,8 +99,8 @@ def after_reasoning(reasoning: str, answer: str) -> list[str]:
     """
     grammars = []
     if reasoning != "closed":
-        opener = f"{_GAP}? {literal(THINK_OPEN)}" if reasoning == "possible" else ""
-        thought = _join(opener, _without([_containing(THINK_CLOSE)]), literal(THINK_CLOSE))
+        opener = rf'"\n"? {_literal(THINK_OPEN)}' if reasoning == "possible" else ""
+        thought = _join(opener, _without([_containing(THINK_CLOSE)]), _literal(THINK_CLOSE))
         # A terminal of one character cannot take the start of the answer away.
         grammars.append(f"{_OPTIONS}\nstart: THOUGHT /[ \\n]/{{0,4}} {answer}\nTHOUGHT: {thought}")
     if reasoning != "open":
@@ -142,17 +142,17 @@ def _calls(
     for tool in tools:
         before, after = syntax.head(tool.name)
         before = before.removeprefix(opening)
-        head = literal(before + after)
+        head = _literal(before + after)
         if syntax.numbered_prefix:
-            head = _join(literal(before), "/[0-9]{1,6}/", literal(after))
+            head = _join(_literal(before), "/[0-9]{1,6}/", _literal(after))
         if syntax.tags:
             arguments = _tagged_arguments(grammar, syntax.tags, tool)
         else:
             arguments = grammar.json({**tool.parameters, "type": "object"})
         options.append(_join(head, arguments))
-    call = grammar.rule(_join(_either(options), literal(syntax.tail)))
-    more = "" if single else f"({literal(syntax.separator + opening)} {call})*"
-    calls = grammar.rule(_join(call, more, literal(syntax.section_close)))
+    call = grammar.rule(_join(_either(options), _literal(syntax.tail)))
+    more = "" if single else f"({_literal(syntax.separator + opening)} {call})*"
+    calls = grammar.rule(_join(call, more, _literal(syntax.section_close)))
     return syntax.section_open + opening, calls
 
 
@@ -164,7 +164,7 @@ def _tagged_arguments(grammar: _Grammar, tags: Tags, tool: Tool) -> str:
     if not isinstance(properties, dict) or not _is_list_of_text(required):
         raise InputError(f"The schema of {tool.name} has bad properties or required.", "tools")
     if "properties" not in schema and not required and others is not False:
-        key = _join(literal(tags.key_open), "/[A-Za-z0-9_]{1,64}/")
+        key = _join(_literal(tags.key_open), "/[A-Za-z0-9_]{1,64}/")
         return f"({key} {_tagged_value(grammar, tags, others, tool)})*"
     members = []
     for key in dict.fromkeys([*properties, *required]):
@@ -189,16 +189,16 @@ def _tagged_value(grammar: _Grammar, tags: Tags, schema: Any, tool: Tool, key: s
         if not tags.json_key_close:
             excluded += [_LOOKALIKES[o["type"]] for o in others if o["type"] in _LOOKALIKES]
             # These start as text does, so they must be in its terminal.
-            word_values = [literal(json.dumps(v)) for o in others for v in _word_values(o)]
+            word_values = [_literal(json.dumps(v)) for o in others for v in _word_values(o)]
             others = [option for option in others if option["type"] not in _WORD_VALUES]
         text = _either([f"({_either(texts)} & {_without(excluded)})", *word_values])
-        value = grammar.terminal(f"{text} {literal(closing)}")
-        forms.append(_join(literal(key + tags.key_close + tags.padding), value))
+        value = grammar.terminal(f"{text} {_literal(closing)}")
+        forms.append(_join(_literal(key + tags.key_close + tags.padding), value))
     if others:
         types = sorted({option["type"] for option in others})
         value = grammar.json(_standalone({"allOf": [schema, {"type": types}]}, tool.parameters))
         opening = key + (tags.json_key_close or tags.key_close) + tags.padding
-        forms.append(_join(literal(opening), value, literal(closing)))
+        forms.append(_join(_literal(opening), value, _literal(closing)))
     if not forms:
         raise InputError(f"No value fits a parameter of {tool.name}.", "tools")
     return grammar.rule(_either(forms))
@@ -214,7 +214,7 @@ def _bare_text(schema: Schema, tool: Tool) -> str:
         raise InputError(f"The schema of {tool.name} has a bad length or pattern.", "tools")
     conditions = [f"/(?s:.{{{shortest},{longest}}})/"]
     if listed is not None:
-        texts = [literal(value) or '""' for value in listed if isinstance(value, str)]
+        texts = [_literal(value) or '""' for value in listed if isinstance(value, str)]
         if not texts:
             raise InputError(f"No value fits a parameter of {tool.name}.", "tools")
         conditions.append(_either(texts))
@@ -268,12 +268,12 @@ def _is_list_of_text(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
-def literal(text: str) -> str:
+def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
 
 
 def _containing(text: str) -> str:
-    return f"({_ANY} {literal(text)} {_ANY})"
+    return f"({_ANY} {_literal(text)} {_ANY})"
 
 
 def _without(excluded: Sequence[str]) -> str:
