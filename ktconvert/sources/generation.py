@@ -12,7 +12,7 @@ GENERATION_FILE = "generation_config.json"
 
 _LLAMA_CPP_ORDER = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"
 # What transformers, vLLM or llama.cpp would act on, with the values that ask for nothing. Keys that
-# only tune one of these, such as length_penalty and mirostat_tau, need no row.
+# only tune one of these, such as length_penalty, need no row.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "constraints": (),
     "dola_layers": (),
@@ -27,8 +27,6 @@ _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "guidance_scale": (1,),
     "max_time": (),
     "min_length": (0, 1),
-    "mirostat": (0,),
-    "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
     "num_return_sequences": (1,),
     "penalty_alpha": (0,),
@@ -36,10 +34,10 @@ _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "token_healing": (False,),
     "top_h": (1,),
-    "typical_p": (1,),
     "watermarking_config": (),
-    "xtc_probability": (0,),
 }
+# Many files spell out that these are off, which is not worth keeping.
+_OFF = {"mirostat": 0, "no_repeat_ngram_size": 0, "typical_p": 1, "xtc_probability": 0}
 # transformers 4 wrote its own defaults into many a config.json.
 _FILLERS = {"do_sample": False, "top_k": 50}
 
@@ -66,7 +64,7 @@ def kept_generation(
                 f"To run the model without it, set it to null {place}."
             )
     kept = {key: saved[key] for key in GENERATION_KEYS if saved.get(key) not in (None, [])}
-    kept = {key: _respelt(key, value) for key, value in kept.items()}
+    kept = {key: _respelt(key, value) for key, value in kept.items() if value != _OFF.get(key)}
     if saved.get("do_sample") is False:
         kept["temperature"] = 0.0
     sampling, stop_tokens = generation_defaults(

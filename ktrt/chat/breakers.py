@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -52,15 +52,21 @@ class SequenceBreakers:
                 self._vocabulary = vocabulary
             for rest, tokens in vocabulary.beginning(string.encode()):
                 heads[self._tail(rest, vocabulary)].update(tokens)
-        return {tail: frozenset(tokens) for tail, tokens in heads.items()}
+        return {tail: frozenset(tokens) for tail, tokens in heads.items() if tokens}
 
     def _tail(self, rest: bytes, vocabulary: "_Vocabulary") -> tuple[int, ...]:
         text = rest.decode(errors="ignore")
         # The rest of a character that a token has cut can only be spelt in bytes.
         cut = rest[: len(rest) - len(text.encode())]
         tokens = [vocabulary.byte_tokens.get(byte, -1) for byte in cut]
-        tokens += self._tokenizer.encode(text, add_special_tokens=False)
-        return tuple(tokens[:MAX_TAIL_TOKENS])
+        return tuple((tokens + self._encode_within(text))[:MAX_TAIL_TOKENS])
+
+    def _encode_within(self, text: str) -> list[int]:
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        if self._tokenizer.token_bytes(encode("a")[0]) == b"a":
+            return encode(text)
+        # SentencePiece puts a space before the start of a text.
+        return encode("\n" + text)[len(encode("\n")) :]
 
 
 class _Vocabulary:

@@ -1,6 +1,5 @@
 """The kinds of work that the engine does with a sequence's logits."""
 
-import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,10 +11,8 @@ from ktformats.errors import CheckError
 from ktrt.engine.images import PromptImages
 from ktrt.engine.logits import Penalties, logprob
 from ktrt.engine.request import Failure, FinishReason, Request, Token
+from ktrt.engine.samplers import Sampler, SamplerChain
 from ktrt.engine.scheduler import Sequence
-
-# (logits, temperature, top_k, top_p, min_p, a uniform draw) to a token, or -1 if not finite.
-Sampler = Callable[[np.ndarray, float, int, float, float, float], int]
 
 
 class Job(Sequence, ABC):
@@ -39,13 +36,12 @@ class Generate(Job):
         super().__init__(prompt, request.score_prompt, request.boundaries, end=end)
         self._request = request
         self._end = end
-        self._sampler = sampler
-        self._penalties = Penalties(request.sampling, prompt)
+        rules, stop_tokens = request.sampling, request.stop_tokens
+        self._samplers = SamplerChain(rules, stop_tokens, sampler)
+        self._penalties = Penalties(rules, prompt, request.dry_breakers, stop_tokens)
         if request.images:
             self.images = PromptImages(request.images, len(prompt))
             self.images.mark(self.tokens)
-        seed = request.sampling.seed
-        self._random = random.Random(None if seed is None else int(seed))
 
     @property
     def cancelled(self) -> bool:
@@ -88,14 +84,12 @@ class Generate(Job):
         self._request.on_event(Failure(message))
 
     def _draw(self, logits: np.ndarray) -> int:
-        rules = self._request.sampling
         started = time.thread_time()
         self._penalties.apply(logits)
         if self._request.constraint:
             self._request.constraint.mask(logits)
         self.mask_seconds = time.thread_time() - started
-        top_k, uniform = min(rules.top_k, len(logits)), self._random.random()
-        token = self._sampler(logits, rules.temperature, top_k, rules.top_p, rules.min_p, uniform)
+        token = self._samplers.draw(logits)
         if token < 0:
             raise CheckError("the logits are not finite, or no token is allowed")
         self._penalties.count(token)

@@ -1,11 +1,13 @@
 """What is done to a row of logits before a token is drawn, and what is reported of it."""
 
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from ktrt.engine.request import Logprob, Sampling
+from ktrt.engine.repeats import Dry, Repeats
+from ktrt.engine.request import Breakers, Logprob, Sampling
 
 FORBIDDEN = -1e9  # Finite, so that a constraint which allows nothing else still has its way.
 
@@ -22,8 +24,17 @@ def logprob(logits: np.ndarray, token: int, top: int) -> Logprob:
 class Penalties:
     """One reply's penalties and biases."""
 
-    def __init__(self, rules: Sampling, prompt: Sequence[int]) -> None:
-        self._rules, self._tokens, self._prompt_length = rules, list(prompt), len(prompt)
+    def __init__(
+        self,
+        rules: Sampling,
+        prompt: Sequence[int],
+        breakers: Breakers | None = None,
+        stop_tokens: Collection[int] = (),
+    ) -> None:
+        self._rules, self._tokens, self._prompt_length = rules, array("q", prompt), len(prompt)
+        self._ends = {*rules.eos_token_id, *stop_tokens}
+        self._repeats = Repeats(prompt) if rules.uses_dry or rules.no_repeat_ngram_size else None
+        self._dry = Dry(rules, breakers or {}, prompt) if rules.uses_dry else None
         self._counts: Counter[int] = Counter()
         self._seen = np.unique(self._tokens) if rules.repetition_penalty != 1 else None
         banned = [[token] for token in rules.suppress_tokens]
@@ -42,20 +53,29 @@ class Penalties:
             logits[token : token + 1] += bias  # A model may name tokens that it does not have.
         if self._seen is not None:
             factor, window = rules.repetition_penalty, rules.penalty_last_n
-            seen = self._seen if window < 0 else np.array(self._last(window), int)
+            partial = 0 <= window < len(self._tokens)
+            seen = np.asarray(self._last(window)) if partial else self._seen
             logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
         if counts and (rules.presence_penalty or rules.frequency_penalty):
             times = np.fromiter(counts.values(), np.float32)
             logits[list(counts)] -= rules.presence_penalty + rules.frequency_penalty * times
+        if self._repeats and self._dry:
+            self._dry.apply(logits, self._repeats)
+        if self._repeats and (size := rules.no_repeat_ngram_size):
+            logits[self._repeats.continuations(size - 1, len(self._tokens))[0]] = FORBIDDEN
 
     def count(self, token: int) -> None:
         if self._seen is not None and token not in self._counts:
             self._seen = np.append(self._seen, token)
         self._counts[token] += 1
         self._tokens.append(token)
+        if self._repeats:
+            self._repeats.append(token)
+        if self._dry:
+            self._dry.note(self._tokens)
 
-    def _last(self, count: int) -> list[int]:
-        return self._tokens[-count:] if count else []
+    def _last(self, count: int) -> Sequence[int]:
+        return self._tokens[len(self._tokens) - count :]
 
     def _biases(self) -> Iterator[tuple[int, float]]:
         rules, made = self._rules, len(self._tokens) - self._prompt_length
@@ -65,7 +85,7 @@ class Penalties:
         if made == 0:
             yield from ((token, FORBIDDEN) for token in rules.begin_suppress_tokens)
         if made < rules.min_new_tokens:
-            yield from ((token, FORBIDDEN) for token in rules.eos_token_id)
+            yield from ((token, FORBIDDEN) for token in self._ends)
 
 
 def _is_end(run: Sequence[int], rules: Sampling) -> bool:

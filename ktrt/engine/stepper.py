@@ -11,8 +11,9 @@ from typing import Protocol
 import numpy as np
 
 from ktrt.engine.images import Encoder, PromptImages
-from ktrt.engine.jobs import Job, Sampler
+from ktrt.engine.jobs import Job
 from ktrt.engine.request import Image
+from ktrt.engine.samplers import Sampler
 from ktrt.engine.scheduler import Scheduler
 from ktrt.engine.speculation.planner import Planner
 from ktrt.integrity import PackWatch

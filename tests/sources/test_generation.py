@@ -86,7 +86,7 @@ def test_a_requests_neutral_value_overrides_the_models(source):
     defaults, _ = generation_defaults(kept(with_settings(source, settings)), source)
     neutral = dict.fromkeys(settings, 0) | {"repetition_penalty": 1}
     for asked, expected in (({}, settings), (neutral, neutral)):
-        sampling = Options(**asked).sampling(defaults, 0)
+        sampling = Options(sampling=asked).rules(defaults)
         assert {key: getattr(sampling, key) for key in settings} == expected
 
 
@@ -119,8 +119,9 @@ def test_the_defaults_that_transformers_4_wrote_out_change_nothing(source):
     ("key", "value"),
     [
         ("num_beams", 4),
-        ("typical_p", 0.9),
-        ("no_repeat_ngram_size", 3),
+        ("typical_p", 1.5),
+        ("mirostat", 3),
+        ("eta_cutoff", 0.1),
         ("repetition_penalty", 0),
         ("bad_words_ids", [[]]),
         ("sequence_bias", [[[1], float("nan")]]),
@@ -142,13 +143,19 @@ def test_llama_cpps_converter_carries_the_settings_over(source):
     assert kept(path, with_settings(source, {"top_k": 5})) == kept(path) | {"top_k": 5}
 
 
-@pytest.mark.parametrize(
-    ("key", "value"), [("mirostat", 2), ("xtc_probability", 0.5), ("sequence", "top_p;top_k")]
-)
-def test_a_sampler_of_llama_cpp_is_refused_until_a_config_turns_it_off(source, key, value):
-    path = llama_cpp.convert(with_settings(source, {key: value}))
-    refusal(path, path, key, "--config")
-    assert kept(path, with_settings(source, {key: None})) == {"eos_token_id": [256]}
+def test_llama_cpps_samplers_are_kept(source):
+    settings = {"mirostat": 2, "mirostat_tau": 4.0, "mirostat_eta": 0.25}
+    settings |= {"xtc_probability": 0.5, "xtc_threshold": 0.125}
+    path = llama_cpp.convert(with_settings(source, settings))
+    assert generation_defaults(kept(path), path)[0] == Sampling(**settings, eos_token_id=[256])
+    settings |= {"typical_p": 0.9, "top_n_sigma": 1.5, "dry_multiplier": 0.8, "dynatemp_range": 1}
+    assert kept(with_settings(source, settings)) == settings | {"eos_token_id": [256]}
+
+
+def test_another_order_of_samplers_is_refused_until_a_config_turns_it_off(source):
+    path = llama_cpp.convert(with_settings(source, {"sequence": "top_p;top_k"}))
+    refusal(path, path, "sequence", "--config")
+    assert kept(path, with_settings(source, {"sequence": None})) == {"eos_token_id": [256]}
 
 
 def test_a_ggufs_suppressed_tokens_and_glms_ends(tmp_path):
@@ -157,7 +164,7 @@ def test_a_ggufs_suppressed_tokens_and_glms_ends(tmp_path):
     keys |= {"general.sampling.mirostat": 0, "general.sampling.mirostat_tau": 5.0}
     for pre, ends in (("gpt-2", [257]), ("glm4", [257, 258])):
         path = write(tmp_path / "model.gguf", keys | {"tokenizer.ggml.pre": pre})
-        assert kept(path) == {"suppress_tokens": [5], "eos_token_id": ends}
+        assert kept(path) == {"suppress_tokens": [5], "mirostat_tau": 5, "eos_token_id": ends}
 
 
 @pytest.mark.parametrize("sampled", [True, False])

@@ -1,0 +1,187 @@
+"""Draws a token from a row of logits. The usual samplers are native; llama.cpp's others are here.
+
+Sorting the vocabulary would cost more than a layer, so no filter does.
+"""
+
+import math
+import random
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from ktrt.engine.logits import FORBIDDEN
+from ktrt.engine.request import Sampling
+
+# (logits, temperature, top_k, top_p, min_p, a uniform draw) to a token, or -1 if not finite.
+Sampler = Callable[[np.ndarray, float, int, float, float, float], int]
+
+_GREEDY_BELOW = 1e-6  # As in the native sampler.
+_LEAST_LOG = -80.0  # Less would give subnormal floats, which are slow.
+_ZIPF_TOKENS = 100  # Those from which Mirostat 1 estimates its exponent.
+
+
+class SamplerChain:
+    """For one reply."""
+
+    def __init__(self, rules: Sampling, stop_tokens: Collection[int], native: Sampler) -> None:
+        self._rules, self._stop_tokens, self._native = rules, frozenset(stop_tokens), native
+        self._random = random.Random(None if rules.seed is None else int(rules.seed))
+        self._dynamic = rules.dynatemp_range > 0 and not rules.mirostat
+        self._is_native = not self._dynamic and (
+            rules.temperature < _GREEDY_BELOW or not _needs_more_than_native(rules)
+        )
+        self._most_surprise = 2 * rules.mirostat_tau  # Mirostat's mu, in bits.
+
+    def draw(self, logits: np.ndarray) -> int:
+        """-1 if the logits hold NaN or +infinity, or nothing finite."""
+        rules, uniform = self._rules, self._random.random()
+        if self._is_native:
+            top_k = min(rules.top_k, len(logits))
+            return self._native(logits, rules.temperature, top_k, rules.top_p, rules.min_p, uniform)
+        if not math.isfinite(largest := logits.max()):
+            return -1
+        # A banned token would distort the statistics, and a filter could leave no other.
+        left = _Candidates(logits - largest)
+        left.keep(left.logits > FORBIDDEN / 2)
+        if rules.mirostat:
+            return self._mirostat(left, len(logits), uniform)
+        self._filter(left)
+        temperature = rules.temperature
+        if self._dynamic:
+            temperature = _dynamic_temperature(left.logits, rules)
+        return left.token(self._native(left.logits, temperature, 0, 1, 0, uniform))
+
+    def _filter(self, left: "_Candidates") -> None:
+        rules, fewest = self._rules, max(self._rules.min_keep, 1)
+        # A dynamic temperature is known only after the filters.
+        sharpness = 1 if self._dynamic else 1 / rules.temperature
+        if rules.top_n_sigma > 0:
+            left.keep(left.logits >= -rules.top_n_sigma * left.logits.std())
+        if rules.top_k > 0:
+            left.keep(_likeliest(left.logits, rules.top_k))
+        if rules.typical_p < 1:
+            logs, probabilities = _softmax(left.logits)
+            distances = np.abs(logs + _entropy(logs, probabilities))
+            left.keep(_nucleus(distances, probabilities, rules.typical_p, fewest))
+        if rules.top_p < 1:
+            logs, probabilities = _softmax(left.logits * sharpness)
+            left.keep(_nucleus(-logs, probabilities, rules.top_p, fewest))
+        if rules.min_p > 0:
+            likely = (left.logits - left.logits.max()) * sharpness >= math.log(rules.min_p)
+            enough = np.count_nonzero(likely) >= fewest
+            left.keep(likely if enough else _likeliest(left.logits, fewest))
+        if rules.xtc_probability and self._random.random() < rules.xtc_probability:
+            self._exclude_top_choices(left, fewest)
+
+    def _exclude_top_choices(self, left: "_Candidates", fewest: int) -> None:
+        top = np.flatnonzero(_softmax(left.logits)[1] >= self._rules.xtc_threshold)
+        if len(top) < 2 or self._rules.xtc_threshold > 0.5:
+            return
+        kept = np.ones(len(left.logits), bool)
+        kept[np.delete(top, left.logits[top].argmin())] = False
+        # As in text-generation-webui, where XTC began. A reply that may not end rambles.
+        spares_ends = self._stop_tokens.isdisjoint(left.tokens(np.flatnonzero(~kept)).tolist())
+        if spares_ends and np.count_nonzero(kept) >= fewest:
+            left.keep(kept)
+
+    def _mirostat(self, left: "_Candidates", vocab_size: int, uniform: float) -> int:
+        rules, sharpness = self._rules, 1 / self._rules.temperature
+        if rules.mirostat == 1:
+            top = np.sort(left.logits[_likeliest(left.logits, _ZIPF_TOKENS)])[::-1] * sharpness
+            left.keep(_likeliest(left.logits, _zipf_count(top, self._most_surprise, vocab_size)))
+        else:
+            logs, _ = _softmax(left.logits * sharpness)
+            likely = logs >= -self._most_surprise * math.log(2)
+            left.keep(likely if likely.any() else _likeliest(left.logits, 1))
+        place = self._native(left.logits, rules.temperature, 0, 1, 0, uniform)
+        surprise = -float(_softmax(left.logits * sharpness)[0][place]) / math.log(2)
+        self._most_surprise -= rules.mirostat_eta * (surprise - rules.mirostat_tau)
+        return left.token(place)
+
+
+class _Candidates:
+    def __init__(self, logits: np.ndarray) -> None:
+        self.logits = logits
+        self._tokens: np.ndarray | None = None  # None while all are left.
+
+    def keep(self, chosen: np.ndarray) -> None:
+        """Takes a mask, or places."""
+        if chosen.dtype == bool:
+            if chosen.all():
+                return
+            chosen = np.flatnonzero(chosen)
+        self.logits, self._tokens = self.logits[chosen], self.tokens(chosen)
+
+    def tokens(self, places: np.ndarray) -> np.ndarray:
+        return places if self._tokens is None else self._tokens[places]
+
+    def token(self, place: int) -> int:
+        return place if self._tokens is None else int(self._tokens[place])
+
+
+def _needs_more_than_native(rules: Sampling) -> bool:
+    return bool(
+        rules.mirostat
+        or rules.typical_p < 1
+        or rules.top_n_sigma > 0
+        or (rules.xtc_probability and rules.xtc_threshold <= 0.5)
+        or (rules.min_keep > 1 and (rules.top_p < 1 or rules.min_p > 0))
+    )
+
+
+def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The logarithms of the probabilities, and the probabilities."""
+    logs = logits - logits.max()
+    weights = np.maximum(logs, _LEAST_LOG + math.log(len(logs)))
+    np.exp(weights, out=weights)
+    total = float(weights.sum())
+    logs -= math.log(total)
+    weights /= total
+    return logs, weights
+
+
+def _entropy(logs: np.ndarray, probabilities: np.ndarray) -> float:
+    # A dot product would wake the threads of BLAS, which compete with the model's.
+    return -float((logs * probabilities).sum())
+
+
+def _likeliest(logits: np.ndarray, count: int) -> np.ndarray:
+    """Their places. Among equals the first win."""
+    count = min(count, len(logits))
+    least = np.partition(logits, -count)[-count]
+    places = np.flatnonzero(logits >= least)
+    if surplus := len(places) - count:
+        places = np.delete(places, np.flatnonzero(logits[places] == least)[-surplus:])
+    return places
+
+
+def _nucleus(ranks: np.ndarray, probabilities: np.ndarray, mass: float, fewest: int) -> np.ndarray:
+    """The places of the fewest tokens, from the least rank on, that have more than `mass`."""
+    # Whole bins of rank are taken or left, and only the one on the edge is sorted.
+    bins = (np.minimum(ranks, 64) * 16).astype(np.intp)
+    masses = np.bincount(bins, probabilities).cumsum()
+    edge = min(int(np.searchsorted(masses, mass, side="right")), len(masses) - 1)
+    inside, on_edge = np.flatnonzero(bins < edge), np.flatnonzero(bins == edge)
+    on_edge = on_edge[np.argsort(ranks[on_edge], kind="stable")]
+    sums = probabilities[on_edge].cumsum(dtype=float) + (masses[edge - 1] if edge else 0)
+    places = np.concatenate([inside, on_edge[: np.searchsorted(sums, mass, side="right") + 1]])
+    return places if len(places) >= fewest else _likeliest(-ranks, fewest)
+
+
+def _dynamic_temperature(logits: np.ndarray, rules: Sampling) -> float:
+    low = max(rules.temperature - rules.dynatemp_range, 0)
+    high = rules.temperature + rules.dynatemp_range
+    share = _entropy(*_softmax(logits)) / math.log(max(len(logits), 2))
+    return low + (high - low) * math.pow(min(max(share, 0), 1), rules.dynatemp_exponent)
+
+
+def _zipf_count(top: np.ndarray, surprise: float, vocab_size: int) -> int:
+    """Mirostat 1's top-k for a surprise, from a fit of Zipf's law to the sorted `top` logits."""
+    if len(top) < 2:
+        return 1
+    steps = np.diff(np.log(np.arange(1, len(top) + 1)))
+    exponent = float((steps * -np.diff(top)).sum() / (steps * steps).sum())
+    excess = exponent - 1 or 1e-9
+    scale = excess / -math.expm1(-excess * math.log(vocab_size))
+    log_count = (math.log(scale) + surprise * math.log(2)) / max(exponent, 1e-9)
+    return max(int(math.exp(min(log_count, math.log(vocab_size + 1)))), 1)
