@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ktrt.commands import launch
+from ktrt.commands import config_file, defaults, launch
 from ktrt.console import parse_size, run_command
 
 if TYPE_CHECKING:
@@ -195,6 +195,15 @@ def ktrt() -> None:
     type=lambda text: 0 if text == "0" else parse_size(text),
     help="For earlier prompts' state; 0 for none.  [default: a tenth of the pack, at least 1G]",
 )
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    show_default=True,
+    help="info has a line for each request, and warning only for those that fail.",
+)
+@config_file.option
+@_options(*defaults.options())
 @click.argument("model", required=False)
 @_options(*launch.options())
 @_model_options
@@ -205,6 +214,7 @@ def serve(
     cors_origin: tuple[str, ...],
     allowed_host: tuple[str, ...],
     shutdown_timeout: float,
+    log_level: str,
     **options: Any,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page.
@@ -212,13 +222,17 @@ def serve(
     MODEL is a pack, or a folder, GGUF or Hugging Face id to convert once. The flags of
     KTransformers' launch line, such as --kt-weight-path, are accepted too.
     """
+    sampling, variables, budget = defaults.take(options)
     load = _loader(**launch.translate(options))
     from ktrt import server
 
     access = server.Access(api_key, cors_origin, allowed_host)
     server.listen(host, port).close()  # A taken port should not wait for a long load.
     with load() as model:
-        server.serve(model, host, port, access, shutdown_timeout)
+        defaults.apply(model, sampling, variables)
+        server.log_to_stderr(log_level)
+        chat_defaults = server.ChatDefaults(variables, budget)
+        server.serve(model, host, port, access, shutdown_timeout, chat_defaults)
 
 
 @ktrt.command()
@@ -241,7 +255,7 @@ def chat(
     from ktrt.commands.chat import converse
 
     with load() as model:
-        converse(model, system, Options(max_tokens, temperature, seed=seed))
+        converse(model, system, Options(max_tokens, {"temperature": temperature, "seed": seed}))
 
 
 @ktrt.command()
@@ -262,14 +276,12 @@ def run(
 ) -> None:
     """Answer one prompt."""
     load = _loader(**options)
-    from ktrt.commands.chat import without_controls
+    from ktrt.api.options import Options
+    from ktrt.commands.chat import answer_once
 
+    asked = Options(max_tokens, {"temperature": temperature, "seed": seed})
     with load() as model:
-        as_chat = not raw and model._pipeline.template is not None
-        asked = [{"role": "user", "content": prompt}] if as_chat else prompt
-        for text in model.generate(asked, max_tokens, temperature, seed=seed):
-            click.echo(without_controls(text) if sys.stdout.isatty() else text, nl=False)
-        click.echo()
+        answer_once(model, prompt, raw, asked)
 
 
 @ktrt.command()

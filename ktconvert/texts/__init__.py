@@ -11,7 +11,6 @@ from ktconvert.sources import Source
 from ktformats.errors import InputError
 from ktformats.files import read_text
 from ktrt.chat import ControlTokens
-from ktrt.chat.messages import content_text
 
 CALIBRATION = Path(__file__).with_name("calibration.jsonl")
 PARITY = Path(__file__).with_name("parity.jsonl")
@@ -132,10 +131,19 @@ def _message(given: object) -> dict[str, Any]:
     """Logged chats hold tool calls and their results, which pass on to the template."""
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError("each message needs a role")
-    message = given | {"content": content_text(given.get("content") or "", "content")}
+    message = given | {"content": _text(given.get("content") or "")}
     if isinstance(calls := given.get("tool_calls"), list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
     return message
+
+
+def _text(content: object) -> str:
+    match content:
+        case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
+            return text
+        case [*parts]:
+            return "\n".join(map(_text, parts))
+    raise InputError('content must be text, or parts of the type "text"')
 
 
 def _tool_call(call: Any) -> Any:

@@ -1,11 +1,13 @@
 """From one request's tokens to the parts of its reply."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from ktformats.errors import CheckError
+from ktrt.api.lines import LineLimits
+from ktrt.api.options import Options, ReasoningPlace
 from ktrt.chat import CallStart, Content, Detokenizer, Part, Reasoning, ReplyReader
 from ktrt.chat.stops import StopStrings
+from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN
 from ktrt.engine.request import Event, Failure, Request, Token
 
 Ending = Literal["stop", "length", "tool_calls"]
@@ -18,11 +20,12 @@ class Generation:
         self,
         request: Request,
         detokenizer: Detokenizer,
-        stop: str | Sequence[str] | None,
+        options: Options,
         reader: ReplyReader | None = None,
         single_call: bool = False,
-        silent: bool = False,
+        reasoning_place: ReasoningPlace = "apart",
     ) -> None:
+        stop = request.sampling.stop
         self.request = request
         self.tokens: list[Token] = []
         self.reasoning_tokens = 0
@@ -33,7 +36,13 @@ class Generation:
         self._withheld = ""
         self._reader = reader
         self._single_call = single_call
-        self._silent = silent  # The engine always generates a token, which this drops.
+        self._silent = options.max_tokens == 0  # The engine's one token is dropped.
+        self._keep_stop = options.keep_stop
+        self._lines = None
+        if options.least_indent or options.decode_seconds is not None:
+            self._lines = LineLimits(options.least_indent, options.decode_seconds)
+        self._reasoning_place = reasoning_place
+        self._in_tags = False
         self._called = False
 
     @property
@@ -49,17 +58,37 @@ class Generation:
         if self._silent:
             self.finish_reason = "length"
             return []
+        released = self._read(event)
+        return released if self._reasoning_place == "apart" else self._placed(released)
+
+    def _read(self, event: Token) -> list[Part]:
         self.tokens.append(event)
         released: list[Part] = []
         for part in self._parts(event):
             if not self._release(part, released):
                 self.request.cancel()
-                self._finish("stop")
+                if self._keep_stop and self.stop_string:
+                    released.append(Content(self.stop_string))
+                self._finish("stop" if self._stops.matched or self._called else "length")
                 return released
         if event.finish:
             self._release_held(released)
             self._finish(event.finish)
         return released
+
+    def _placed(self, parts: list[Part]) -> list[Part]:
+        if self._reasoning_place == "hidden":
+            return [part for part in parts if not isinstance(part, Reasoning)]
+        placed: list[Part] = []
+        for part in parts:
+            if isinstance(part, Reasoning) != self._in_tags:
+                self._in_tags = not self._in_tags
+                placed.append(Content(THINK_OPEN if self._in_tags else THINK_CLOSE))
+            if isinstance(part, Reasoning):
+                placed.append(Content(part.text))
+            if not isinstance(part, Reasoning) or self._reasoning_place == "both":
+                placed.append(part)
+        return placed
 
     def _parts(self, token: Token) -> list[Part]:
         text = "" if token.finish == "stop" else self._detokenizer.push(token.id)
@@ -73,10 +102,14 @@ class Generation:
     def _release(self, part: Part, released: list[Part]) -> bool:
         """Returns whether the reply goes on."""
         if isinstance(part, Content):
-            text = self._stops.push(part.text)
-            self._withheld = (self._withheld + part.text)[len(text) :]
+            kept = self._lines.push(part.text) if self._lines else part.text
+            text = self._stops.push(kept)
+            self._withheld = (self._withheld + kept)[len(text) :]
             if text:
                 released.append(Content(text))
+            if self._lines and self._lines.reached and not self._stops.matched:
+                self._release_held(released)
+                return False
             return not self._stops.matched
         self._release_held(released)
         if isinstance(part, Reasoning):

@@ -18,14 +18,7 @@ MAX_IMAGES = 256
 _LOW_DETAIL_PIXELS = 512 * 512  # As in OpenAI's API.
 
 
-def open_images(wanted: ImageFormat | None, parts: Sequence[ImagePart]) -> list[ImageFile]:
-    if parts and wanted is None:
-        field = parts[0].field
-        raise InputError(
-            f"This model reads only text, and {field} is an image. "
-            "Remove it, or serve a model that takes images, such as GLM-OCR.",
-            field,
-        )
+def open_images(parts: Sequence[ImagePart]) -> list[ImageFile]:
     if len(parts) > MAX_IMAGES:
         field = parts[MAX_IMAGES].field
         raise InputError(

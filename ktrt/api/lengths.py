@@ -30,7 +30,11 @@ def require_characters(count: int) -> None:
 
 def require_tokens(count: int, most: int, remark: str = "") -> None:
     if count > most:
-        advice = "Shorten it, or raise --max-model-len."
+        # litellm, and so aider, knows an overflow by these words.
+        advice = (
+            "This model's maximum context length is exceeded. "
+            "Shorten the prompt, or raise --max-model-len."
+        )
         raise TooLongError(f"{count} tokens > {most} maximum{remark}. {advice}")
 
 

@@ -59,27 +59,29 @@ class Model:
         """Continue a string, or answer a list of chat messages, yielding pieces of text.
 
         A sampling argument left as None takes the model's default; so does `max_tokens`, or else
-        the rest of the context. Bad input raises InputError at this call; a failure while
-        generating raises CheckError from the iterator. Closing or dropping the iterator cancels
-        the request.
+        the rest of the context, which is also its limit. Bad input raises InputError at this call;
+        a failure while generating raises CheckError from the iterator. Closing or dropping the
+        iterator cancels the request.
         """
-        options = Options(
-            max_tokens,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            seed,
-            stop,
-            ignore_eos,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            repetition_penalty=repetition_penalty,
-        )
+        sampling = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "seed": seed,
+            "stop": stop,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+            "repetition_penalty": repetition_penalty,
+        }
+        options = Options(max_tokens, sampling, ignore_eos)
         if isinstance(prompt_or_messages, str):
             prompt = self._pipeline.text_prompt(prompt_or_messages)
         else:
-            prompt = self._pipeline.chat_prompt(Conversation(prompt_or_messages, separated=False))
+            from ktrt.chat.messages import normalize_messages  # Importing pydantic is slow.
+
+            messages = normalize_messages(prompt_or_messages)
+            prompt = self._pipeline.chat_prompt(Conversation(messages, separated=False))
         texts = self._stream(prompt, options)
         next(texts)  # Submits now, and arms the cancelling even if the caller never iterates.
         return texts

@@ -12,7 +12,7 @@ from ktformats.errors import CheckError, InputError
 from ktrt.api.budget import ReasoningBudget
 from ktrt.api.generation import Generation
 from ktrt.api.lengths import require_tokens
-from ktrt.api.options import Conversation, Options
+from ktrt.api.options import Conversation, Options, ToolUse
 from ktrt.api.prompts import Prompt, PromptBuilder, offered_tools
 from ktrt.cancellation import check_cancelled
 from ktrt.chat import (
@@ -22,6 +22,8 @@ from ktrt.chat import (
     Tokenizer,
     message_boundaries,
 )
+from ktrt.chat.breakers import SequenceBreakers
+from ktrt.chat.detokenizer import SPECIAL_TOKENS
 from ktrt.chat.grammar import GrammarConstraint, Grammars
 from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.engine.request import Event, Request, Sampling
@@ -43,15 +45,16 @@ class Pipeline(PromptBuilder):
     ) -> None:
         super().__init__(tokenizer, template, engine.image_format, engine.max_model_len)
         self.engine = engine
-        self._sampling = sampling
+        self.sampling = sampling  # For what a request leaves out.
         self._stop_tokens = stop_tokens
         self._grammars = Grammars(tokenizer, engine.runner.vocab_size, stop_tokens)
+        self._breakers = SequenceBreakers(tokenizer, engine.runner.vocab_size)
 
     def chat_prompt(
         self, conversation: Conversation, add_special_tokens: bool = False, any_length: bool = False
     ) -> Prompt:
         """A template takes seconds over a flood of messages, and each takes at least a token."""
-        if isinstance(conversation.messages, list) and not any_length:
+        if not any_length:
             most = self.engine.max_model_len - 1
             require_tokens(len(conversation.messages), most, ", at one for each message")
         return super().chat_prompt(conversation, add_special_tokens, any_length)
@@ -61,22 +64,26 @@ class Pipeline(PromptBuilder):
     ) -> list[Generation]:
         """`options.n` for each prompt in turn. `on_event` is told a generation's place."""
         self.require_known(options.stop_token_ids, "stop_token_ids")
-        silent = options.echo and options.max_tokens == 0
         own_stops = frozenset() if options.ignore_eos else self._stop_tokens
-        stop_tokens = own_stops.union(options.stop_token_ids)
+        ends = sorted(self._stop_tokens.union(options.stop_token_ids))
+        defaults = replace(self.sampling, eos_token_id=ends)
+        rules = options.rules(defaults)
+        breakers = self._breakers.tokens(rules.dry_sequence_breakers) if rules.uses_dry else {}
         generations: list[Generation] = []
         for prompt in prompts:
             # What is slow is done once for all of a prompt's choices.
             grammar = self._grammar(prompt, options)
             is_chat = prompt.conversation is not None
             boundaries = message_boundaries(self.tokenizer, prompt.token_ids) if is_chat else ()
+            stop_tokens = own_stops.union(options.stop_token_ids, prompt.stop_tokens)
             for draw in range(options.n):
                 check_cancelled()
                 request = Request(
                     prompt.token_ids,
                     partial(on_event, len(generations)),
-                    max_tokens=1 if silent else options.max_tokens,
-                    sampling=options.sampling(self._sampling, draw),
+                    max_tokens=options.token_limit(self.require_room(prompt)),
+                    sampling=options.rules(defaults, draw),
+                    dry_breakers=breakers,
                     stop_tokens=stop_tokens,
                     constraint=grammar and grammar.copy(),
                     logprobs=options.logprobs,
@@ -84,7 +91,7 @@ class Pipeline(PromptBuilder):
                     boundaries=boundaries,
                     images=prompt.images,
                 )
-                generations.append(self._generation(request, prompt, options, silent))
+                generations.append(self._generation(request, prompt, options))
         return generations
 
     def submit(self, generations: Sequence[Generation]) -> None:
@@ -117,73 +124,78 @@ class Pipeline(PromptBuilder):
         if not all(0 <= token < size for token in token_ids):
             raise InputError(f"{field} must hold token ids from 0 to {size - 1}.", field)
 
-    def _generation(
-        self, request: Request, prompt: Prompt, options: Options, silent: bool
-    ) -> Generation:
-        if prompt.conversation is not None:
-            return self._chat_generation(request, prompt.text, prompt.conversation, options)
-        detokenizer = Detokenizer(self.tokenizer, prompt.token_ids)
-        return Generation(request, detokenizer, request.sampling.stop, silent=silent)
-
-    def _chat_generation(
-        self, request: Request, text: str, conversation: Conversation, options: Options
-    ) -> Generation:
-        context = request.prompt if conversation.ending == "open" else ()
-        if not conversation.separated:
-            return Generation(request, Detokenizer(self.tokenizer, context), request.sampling.stop)
+    def _generation(self, request: Request, prompt: Prompt, options: Options) -> Generation:
+        conversation = prompt.conversation
+        continues = conversation is None or conversation.ending == "open"
+        shown = SPECIAL_TOKENS if options.show_special_tokens else frozenset()
+        new_detokenizer = partial(Detokenizer, self.tokenizer, request.prompt if continues else ())
+        if conversation is None or not conversation.separated:
+            return Generation(request, new_detokenizer(shown), options)
         dialect = self._chat_template().dialect
         tools = offered_tools(conversation.tool_use)
-        if conversation.tool_use.choice == "required" or conversation.schema is not None:
-            # The grammar holds every call, so the reader must not take a value's text for a slip.
+        if _holds_every_call(conversation, options):
+            # The reader must not take a value's text for a slip.
             tools = [replace(tool, strict=True) for tool in tools]
-        new_detokenizer = partial(Detokenizer, self.tokenizer, context, dialect.markers)
-        new_reader = partial(dialect.reader, text, tools, bool(tools))
+        new_reader = partial(dialect.reader, prompt.text, tools, bool(tools))
         if dialect.reasons and conversation.reasoning_budget:
             request.constraint = ReasoningBudget(
                 conversation.reasoning_budget,
                 self.tokenizer.encode(THINK_CLOSE, add_special_tokens=False),
-                new_detokenizer(),
+                new_detokenizer(dialect.markers),
                 new_reader(),
                 request.constraint,
             )
         return Generation(
             request,
-            new_detokenizer(),
-            request.sampling.stop,
+            new_detokenizer(shown if options.show_special_tokens else dialect.markers),
+            options,
             new_reader(),
             single_call=not conversation.tool_use.parallel,
+            reasoning_place=conversation.reasoning_place,
         )
 
     def _grammar(self, prompt: Prompt, options: Options) -> GrammarConstraint | None:
-        conversation = prompt.conversation
-        if conversation is None or not needs_grammar(conversation):
+        if not needs_grammar(prompt, options):
             return None
-        use = conversation.tool_use
-        tools = [tool for tool in offered_tools(use) if use.only in (None, tool.name)]
+        conversation, form = prompt.conversation, options.format
+        use = conversation.tool_use if conversation else ToolUse()
+        dialect = self._chat_template().dialect if conversation else None
+        tools = [tool for tool in offered_tools(use) if use.only is None or tool.name in use.only]
         forced = use.choice == "required"
         if forced and not tools:
             raise InputError("tool_choice asks for a tool that is not in tools.", "tool_choice")
         if options.ignore_eos:
             raise InputError(
-                "A reply with a schema or a forced call has to end. Remove ignore_eos.",
+                "A reply with a schema, a grammar or a forced call has to end. Remove ignore_eos.",
                 "ignore_eos",
             )
-        if conversation.ending == "open":
+        if conversation and conversation.ending == "open":
             raise InputError(
-                "A message that is already begun cannot be held to a schema or a forced call.",
+                "A message that is already begun cannot be held to a schema, a grammar or a "
+                "forced call.",
                 "messages",
             )
+        if form and form.kind != "json_schema":
+            if tools:
+                raise InputError(f"{form.field} leaves no room for calls. Send no tools.", "tools")
+            return self._grammars.written(dialect, prompt.text, form.kind, form.source, form.field)
         return self._grammars.constraint(
-            self._chat_template().dialect,
+            dialect,
             prompt.text,
-            schema=conversation.schema,
+            schema=form.source if form else None,
             tools=tools,
             forced=forced,
-            single=not use.parallel or use.only is not None,
+            single=not use.parallel,
         )
 
 
-def needs_grammar(conversation: Conversation) -> bool:
+def needs_grammar(prompt: Prompt, options: Options) -> bool:
+    if (conversation := prompt.conversation) is None:
+        return options.format is not None
+    strict = any(tool.strict for tool in offered_tools(conversation.tool_use))
+    return strict or _holds_every_call(conversation, options)
+
+
+def _holds_every_call(conversation: Conversation, options: Options) -> bool:
     use = conversation.tool_use
-    strict = any(tool.strict for tool in offered_tools(use))
-    return conversation.schema is not None or use.choice == "required" or strict
+    return options.format is not None or use.choice == "required" or use.only is not None

@@ -2,20 +2,25 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ktformats.errors import InputError
 from ktrt.api.images import open_images, place_images
 from ktrt.api.lengths import encode_within
 from ktrt.api.options import Conversation, ToolUse
-from ktrt.chat import ChatTemplate, ControlTokens, Tokenizer, Tool, normalize_messages
+from ktrt.chat import ChatTemplate, ControlTokens, Tokenizer, Tool
+from ktrt.chat.attachments import readable
+from ktrt.chat.errors import TooLongError
 from ktrt.chat.escaping import Escaper
 from ktrt.chat.image_files import ImageFile
+from ktrt.chat.infill import Infill, infill_format
 from ktrt.chat.replay import shown_images
 from ktrt.chat.syntax import THINK_CLOSE
-from ktrt.chat.turns import Message
+from ktrt.chat.turns import Message, joined, leading_system
 from ktrt.engine.request import Image
 from ktrt.models.image_format import ImageFormat
+
+_VERBOSITIES = {"low": "Keep your replies brief.", "high": "Make your replies thorough."}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Prompt:
     conversation: Conversation | None = None
     images: Sequence[Image] = ()
     files: Sequence[ImageFile] = ()  # Of those images. Each needs a `check` before it is submitted.
+    stop_tokens: frozenset[int] = frozenset()  # Beside the model's own.
+    truncated: bool = False  # Whether some of an infill's other files were left out.
 
 
 class PromptBuilder:
@@ -41,9 +48,8 @@ class PromptBuilder:
         self._context = context
         self.tokenizer = tokenizer
         self.template = template
-        if template:
-            image_token = image_format.token if image_format else None
-            self._control_tokens = ControlTokens(tokenizer, template, image_token)
+        image_token = image_format.token if image_format and template else None
+        self._control_tokens = ControlTokens(tokenizer, template, image_token)
 
     def text_prompt(
         self, given: str | Sequence[int], add_special_tokens: bool = True, any_length: bool = False
@@ -53,21 +59,48 @@ class PromptBuilder:
             return Prompt(encode_within(self.tokenizer, given, add_special_tokens, context))
         return Prompt(given)
 
+    def literal_prompt(self, text: str, add_special_tokens: bool) -> Prompt:
+        """Of any length, and with no control token for what the text spells."""
+        escaped = self._control_tokens.escaper().value(text)
+        return Prompt(self._encode(escaped, add_special_tokens, None))
+
+    def infill_prompt(self, infill: Infill, field: str, room: int = 1) -> Prompt:
+        """Drops the oldest of the other files while the prompt leaves fewer tokens than `room`."""
+        form = infill_format(self.tokenizer, field)
+        files, most = infill.files, self._context - min(room, self._context // 2)
+        while True:
+            text = form.render(replace(infill, files=files), self._control_tokens.escaper())
+            try:
+                token_ids = self._encode(text, True, self._context)
+                if len(token_ids) <= most or not files:
+                    return Prompt(
+                        token_ids, stop_tokens=form.stop_tokens, truncated=files != infill.files
+                    )
+            except TooLongError:
+                if not files:
+                    raise
+            files = files[(len(files) + 1) // 2 :]
+
     def chat_prompt(
         self, conversation: Conversation, add_special_tokens: bool = False, any_length: bool = False
     ) -> Prompt:
         """Control tokens come only from the template, and from the assistant's own turns."""
         template, wanted = self._chat_template(), self._image_format
-        messages = normalize_messages(conversation.messages)
-        files = open_images(wanted, shown_images(messages))
+        messages = readable(conversation.messages, sees=wanted is not None)
+        if advice := _VERBOSITIES.get(conversation.verbosity):
+            leading = leading_system(messages)
+            messages[: len(leading)] = [joined([*leading, {"role": "system", "content": advice}])]
+        files = open_images(shown_images(messages))
         text = _render(template, messages, conversation, self._control_tokens.escaper())
-        tokenizer = self._control_tokens.tokenizer_for(text)
-        context = None if any_length else self._context
-        token_ids = encode_within(tokenizer, text, add_special_tokens, context)
+        token_ids = self._encode(text, add_special_tokens, None if any_length else self._context)
         if wanted is None or not files:
             return Prompt(token_ids, text, conversation)
         token_ids, images = place_images(wanted, token_ids, files)
         return Prompt(token_ids, text, conversation, images, files)
+
+    def _encode(self, escaped: str, add_special_tokens: bool, context: int | None) -> list[int]:
+        tokenizer = self._control_tokens.tokenizer_for(escaped)
+        return encode_within(tokenizer, escaped, add_special_tokens, context)
 
     def _chat_template(self) -> ChatTemplate:
         if self.template is None:
@@ -84,7 +117,9 @@ def _render(
     conversation: Conversation,
     escaper: Escaper,
 ) -> str:
-    tools = offered_tools(conversation.tool_use)
+    offered = offered_tools(conversation.tool_use)
+    # With no tool at all, a template would not say how to call one.
+    tools = [tool for tool in offered if not tool.deferred] or offered
     if conversation.ending != "open":
         new_turn = conversation.ending == "turn"
         text = template.render(messages, tools, conversation.variables, new_turn, escaper)

@@ -1,15 +1,15 @@
 """Text on both sides of the engine: messages and templates in, reasoning, text and calls out."""
 
+from ktrt.chat.attachments import ImagePart
 from ktrt.chat.boundaries import message_boundaries
 from ktrt.chat.control_tokens import ControlTokens
 from ktrt.chat.detokenizer import Detokenizer
 from ktrt.chat.dialects import Dialect
-from ktrt.chat.messages import ImagePart, normalize_messages
 from ktrt.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
 from ktrt.chat.reader import ReplyReader
 from ktrt.chat.template import ChatTemplate
 from ktrt.chat.tokenizer import Tokenizer
-from ktrt.chat.tools import Tool, read_tools
+from ktrt.chat.tools import Tool
 
 __all__ = [
     "CallArguments",
@@ -26,6 +26,4 @@ __all__ = [
     "Tokenizer",
     "Tool",
     "message_boundaries",
-    "normalize_messages",
-    "read_tools",
 ]

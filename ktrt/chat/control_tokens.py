@@ -4,6 +4,7 @@ import re
 
 from ktformats.errors import InputError
 from ktrt.chat.escaping import MARK, Escaper, Spellings
+from ktrt.chat.infill import INFILL_TOKENS
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN
 from ktrt.chat.template import ChatTemplate
 from ktrt.chat.tokenizer import Tokenizer
@@ -19,7 +20,7 @@ class ControlTokens:
     """The special tokens, and the added tokens that are tags in the template's markup."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate, image_token: int | None = None
+        self, tokenizer: Tokenizer, template: ChatTemplate | None, image_token: int | None = None
     ) -> None:
         added = tokenizer.added_tokens
         if image_token is not None and image_token not in added:
@@ -27,7 +28,8 @@ class ControlTokens:
                 f"tokenizer.json has no added token {image_token}, which is the config's "
                 "image_token_id. Convert the model again with its own tokenizer."
             )
-        markup = " ".join([template.source, *template.dialect.markers, *_SOUGHT])
+        source, markers = (template.source, template.dialect.markers) if template else ("", ())
+        markup = " ".join([source, *markers, *_SOUGHT, *INFILL_TOKENS])
         tokens = {
             token
             for token_id, token in added.items()
@@ -36,9 +38,9 @@ class ControlTokens:
             or _ALWAYS_CONTROL.fullmatch(token)
             or (_TAG.fullmatch(token) and (token in markup or token.replace("/", "") in markup))
         }
-        self._control = Spellings(tokens | _SOUGHT, template.source)
+        self._control = Spellings(tokens | _SOUGHT, source)
         images = [] if image_token is None else [added[image_token]]
-        self._reserved = Spellings(images, template.source)
+        self._reserved = Spellings(images, source)
         self._for_marked = tokenizer.for_escaped_text(tokens)
         # Where the normalizer adds a space, the two differ on the template's own tokens too.
         self._for_unmarked = tokenizer if tokenizer.normalizer_prepends else self._for_marked

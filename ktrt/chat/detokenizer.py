@@ -8,6 +8,14 @@ from ktrt.chat.tokenizer import Tokenizer
 _MAX_PENDING_BYTES = 3  # A UTF-8 character has four at most.
 
 
+class _Everything(frozenset[str]):
+    def __contains__(self, token: object) -> bool:
+        return True
+
+
+SPECIAL_TOKENS: frozenset[str] = _Everything()
+
+
 class Detokenizer:
     """Yields whole characters only, in constant time a token. Invalid bytes become U+FFFD.
 

@@ -1,4 +1,4 @@
-"""The refusal that clients act on."""
+"""Refusals that need more than their message."""
 
 from ktformats.errors import InputError
 
@@ -8,3 +8,11 @@ class TooLongError(InputError):
 
     def __init__(self, detail: str) -> None:
         super().__init__(f"The prompt is too long: {detail}", "prompt")
+
+
+class QuotingError(InputError):
+    """Its `detail` may quote the request, so a log gets only the `summary`."""
+
+    def __init__(self, summary: str, detail: str, field: str) -> None:
+        super().__init__(f"{summary}: {detail}", field)
+        self.summary = f"{summary}."

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
-from ktrt.chat.messages import ImagePart
+from ktrt.chat.attachments import ImagePart
 
 MAX_PIXELS = 80_000_000  # A3 at 600 dpi has 70 million.
 

@@ -1,10 +1,12 @@
 """JSON that came from a client or a model, held to what every other reader can take."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from ktformats.errors import InputError
+from ktrt.chat.tokenizer import require_unicode
 
 MAX_DEPTH = 64
 
@@ -39,6 +41,22 @@ def require_json(value: object, field: str, max_bytes: int | None = None) -> Non
         ) from None
     if max_bytes is not None and size > max_bytes:
         raise InputError(f"{field} takes {size:,} bytes, and the limit is {max_bytes:,}.", field)
+
+
+def require_writable(value: object, field: str) -> None:
+    """JSON can spell lone surrogates and infinite numbers, which no reply or prompt can hold."""
+    if isinstance(value, str):
+        require_unicode(value, field)
+    elif isinstance(value, float) and math.isinf(value):
+        raise InputError(f"{field} is too large a number.", field)
+    elif isinstance(value, list):
+        for index, child in enumerate(value):
+            require_writable(child, f"{field}[{index}]")
+    elif isinstance(value, dict):
+        for key, child in value.items():
+            place = f"{field}.{key}" if field else key
+            require_writable(key, place)
+            require_writable(child, place)
 
 
 def children(value: object) -> list[object]:

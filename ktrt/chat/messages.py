@@ -1,158 +1,149 @@
-"""OpenAI-style messages, checked and reduced to the form that chat templates expect."""
+"""OpenAI's chat messages, and their reduction to the form that chat templates expect."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
 
 from ktformats.errors import InputError
-from ktrt.chat import json_values
-from ktrt.chat.tokenizer import require_unicode
-from ktrt.chat.tools import read_function
+from ktrt.chat.attachments import Attachment, ContentPart, ImagePart, joined_parts
+from ktrt.chat.json_values import require_writable
+from ktrt.chat.tools import MAX_NAME_LENGTH, call_message, is_tool_name
+from ktrt.validation import Either, Empty, Other, Section, spelt
 
-_TEMPLATE_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
-_OPTIONAL_TEXT = {
-    "name": "name",
-    "reasoning": "reasoning_content",
-    "reasoning_content": "reasoning_content",
-}
-_UNSUPPORTED = ("function_call", "audio")
+Detail = Literal["auto", "low", "high", "original"]
 
 
-@dataclass(frozen=True, repr=False)
-class ImagePart:
-    """An image in a message, not yet looked at. A client of another API names its own `field`."""
+def _require_tool_name(name: str) -> str:
+    if not is_tool_name(name):
+        raise ValueError(f"It must be 1 to {MAX_NAME_LENGTH} letters, digits or _ - . : /")
+    return name
 
+
+ToolName = Annotated[str, Field(min_length=1), AfterValidator(_require_tool_name)]
+
+
+class TextPart(Section):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Section):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class ThinkingPart(Section):
+    advisory = "signature"
+
+    type: Literal["thinking", "reasoning"]
+    thinking: str | None = spelt("thinking", "text")
+
+
+class ImageUrl(Section):
     url: str
-    field: str
-    low_detail: bool = False
+    detail: Detail = "auto"
 
-    @classmethod
-    def read(cls, holder: Mapping[str, Any], key: str, field: str) -> Self:
-        """From the object at `field`, which has the URL as `key`, and perhaps a `detail`."""
-        if (detail := holder.get("detail")) not in (None, "auto", "low", "high", "original"):
-            field = f"{field}.detail"
-            raise InputError(f"{field} must be auto, low, high or original.", field)
-        field = f"{field}.{key}"
-        if not isinstance(url := holder.get(key), str):
-            raise InputError(f"{field} must be a data URL: data:image/png;base64,...", field)
-        return cls(url, field, detail == "low")
+
+class ImageUrlPart(Section):
+    type: Literal["image_url"]
+    image_url: Annotated[str | ImageUrl, Either]
+    detail: Detail = "auto"
+
+    def image(self, field: str) -> ImagePart:
+        if isinstance(given := self.image_url, str):
+            return ImagePart(given, f"{field}.image_url", self.detail == "low")
+        return ImagePart(given.url, f"{field}.image_url.url", given.detail == "low")
+
+
+ChatPart = Annotated[TextPart | RefusalPart | ThinkingPart | ImageUrlPart | Other, Either]
+
+
+class CalledFunction(Section):
+    advisory = "parsed_arguments"
+
+    name: ToolName
+    arguments: Annotated[str | dict[str, Any], Either] = ""
+
+
+class ToolCall(Section):
+    advisory = "index"
+
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    id: str
+
+
+class ChatMessage(Section):
+    advisory = "annotations parsed refusal"
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str | list[ChatPart] | None, Either] = None
+    name: str | None = None
+    reasoning_content: str | None = spelt("reasoning_content", "reasoning")
+    tool_call_id: str | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    audio: Empty = None
+    function_call: Empty = None
+
+    def normal(self, field: str) -> dict[str, Any]:
+        for name, is_wrong, fault in (
+            ("content", self.content is None and self.role not in ("assistant", "tool"), "missing"),
+            ("tool_call_id", self.role == "tool" and self.tool_call_id is None, "missing"),
+            ("tool_calls", self.tool_calls and self.role != "assistant", "only for the assistant"),
+        ):
+            if is_wrong:
+                raise InputError(f"{field}.{name} is {fault}.", f"{field}.{name}")
+        given = self.content if isinstance(self.content, list) else []
+        parts = [_part(part, f"{field}.content[{at}]") for at, part in enumerate(given)]
+        thought = "".join(p.thinking or "" for p in given if isinstance(p, ThinkingPart)) or None
+        calls = [call_message(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        normal = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": joined_parts(p for p in parts if p is not None) or self._text(),
+            "name": self.name,
+            "reasoning_content": thought or self.reasoning_content,
+            "tool_call_id": self.tool_call_id if self.role == "tool" else None,
+            "tool_calls": calls or None,
+        }
+        return {key: value for key, value in normal.items() if value is not None}
+
+    def _text(self) -> str:
+        return self.content if isinstance(self.content, str) else ""
+
+
+ChatMessages = Annotated[list[ChatMessage], Field(min_length=1)]
+
+
+def normal_messages(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
+    """Each call's arguments become an object, and each content a text.
+
+    A content with images or attachments becomes a list of its parts instead.
+    """
+    return [message.normal(f"messages[{at}]") for at, message in enumerate(messages)]
+
+
+class _Chat(Section):
+    messages: ChatMessages
 
 
 def normalize_messages(messages: object) -> list[dict[str, Any]]:
-    """Each call's arguments become an object, and each content a text.
-
-    A content with images becomes a list of texts and `ImagePart`s instead.
-    """
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InputError("messages must be a list of at least one message.", "messages")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _message(message: object, field: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise InputError(f"{field} must be an object with a role and content.", field)
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _TEMPLATE_ROLES:
-        raise InputError(
-            f"{field}.role must be one of {', '.join(_TEMPLATE_ROLES)}.", f"{field}.role"
-        )
-    for key in _UNSUPPORTED:
-        if message.get(key):
-            raise InputError(f"{field}.{key} is not supported. Remove it.", f"{field}.{key}")
-    content = message.get("content")
-    if content is None and role in ("assistant", "tool"):
-        content = ""
-    normal: dict[str, Any] = {
-        "role": _TEMPLATE_ROLES[role],
-        "content": _content(content, role, f"{field}.content"),
-    }
-    for key, template_key in _OPTIONAL_TEXT.items():
-        if message.get(key) is not None:
-            normal[template_key] = _text(message[key], f"{field}.{key}")
-    if role == "tool":
-        normal["tool_call_id"] = _text(message.get("tool_call_id"), f"{field}.tool_call_id")
-    if calls := message.get("tool_calls"):
-        field = f"{field}.tool_calls"
-        if role != "assistant" or not isinstance(calls, list | tuple):
-            raise InputError(f"{field} must be a list, in an assistant's message.", field)
-        normal["tool_calls"] = [_call(call, f"{field}[{i}]") for i, call in enumerate(calls)]
+    """From a Python program's messages, in which a tuple or any mapping will do."""
+    chat = _Chat.parse({"messages": messages}, strict=False)
+    normal = normal_messages(chat.messages)
+    require_writable(normal, "messages")
     return normal
 
 
-def _call(call: Any, field: str) -> dict[str, Any]:
-    function = read_function(call, field)
-    arguments = _arguments(function.get("arguments"), f"{field}.function.arguments")
-    return {
-        "id": _text(call.get("id"), f"{field}.id"),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
-
-
-def _arguments(given: object, field: str) -> dict[str, Any]:
-    if isinstance(given, dict):
-        json_values.require_json(given, field)
-        return given
-    if given is None or not (text := _text(given, field)).strip():
-        return {}
-    with suppress(ValueError):
-        if isinstance(arguments := json_values.load(text), dict):
-            return arguments
-    # Agents send back calls that were cut off. A refusal would end the conversation for good.
-    return {"invalid_json": text}
-
-
-def _content(content: object, role: str, field: str) -> str | list[str | ImagePart]:
-    if not isinstance(content, list | tuple):
-        return _text(content, field)
-    parts = [_text_or_image(part, f"{field}[{index}]") for index, part in enumerate(content)]
-    joined: list[Any] = []
-    for are_images, group in groupby(parts, lambda part: isinstance(part, ImagePart)):
-        run: list[Any] = list(group)
-        joined += run if are_images else ["\n".join(run)]
-    images = [part for part in parts if isinstance(part, ImagePart)]
-    if images and role not in ("user", "tool"):
-        field = images[0].field
-        raise InputError(f"The image at {field} must be in a user's or a tool's message.", field)
-    return joined if images else "".join(joined)
-
-
-def _text_or_image(part: object, field: str) -> str | ImagePart:
-    if isinstance(part, ImagePart):
-        return part
-    if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal", "image_url"):
-        raise InputError(f'{field} must have the type "text" or "image_url".', field)
-    if part["type"] != "image_url":
-        return _part(part, field)
-    if isinstance(nested := part.get("image_url"), Mapping):
-        return ImagePart.read(nested, "url", f"{field}.image_url")
-    return ImagePart.read(part, "image_url", field)
-
-
-def content_text(content: object, field: str) -> str:
-    if isinstance(content, list | tuple):
-        return "\n".join(_part(part, f"{field}[{index}]") for index, part in enumerate(content))
-    return _text(content, field)
-
-
-def _part(part: object, field: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "refusal":
-        return _text(part.get("refusal"), f"{field}.refusal")
-    if not isinstance(part, Mapping) or part.get("type") != "text":
-        raise InputError(f'{field} must have the type "text": no other kind is supported.', field)
-    return _text(part.get("text"), f"{field}.text")
-
-
-def _text(value: object, field: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{field} must be text.", field)
-    require_unicode(value, field)
-    return value
+def _part(part: ChatPart, field: str) -> ContentPart | None:
+    match part:
+        case TextPart():
+            return part.text
+        case RefusalPart():
+            return part.refusal
+        case ImageUrlPart():
+            return part.image(field)
+        case ThinkingPart():
+            return None
+        case Other():
+            return Attachment(part.type, field)

@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from itertools import count, groupby
 
 from ktformats.errors import InputError
+from ktrt.chat.attachments import ImagePart
 from ktrt.chat.dialects import Dialect
 from ktrt.chat.json_values import dump
-from ktrt.chat.messages import ImagePart
 from ktrt.chat.syntax import CallSyntax
 from ktrt.chat.tools import Tool
 from ktrt.chat.turns import Message, Turns, joined, leading_system, sample_text

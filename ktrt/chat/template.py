@@ -6,6 +6,7 @@ from typing import Any
 
 from ktformats.errors import InputError
 from ktrt.chat.dialects import dialect_of
+from ktrt.chat.errors import QuotingError
 from ktrt.chat.escaping import MARK, Escaper, Spellings, unescaped
 from ktrt.chat.json_values import require_json
 from ktrt.chat.replay import Replay
@@ -17,7 +18,7 @@ from ktrt.confined.pool import ConfinedError, LimitError
 
 _VARIABLES_FIELD = "chat_template_kwargs"
 _REQUEST_VARIABLES = ("messages", "tools", "add_generation_prompt")
-_THINKING_SWITCHES = ("thinking", "enable_thinking")
+THINKING_SWITCHES = ("thinking", "enable_thinking")
 _TYPESCRIPT = "tools_ts_str"
 _NOTHING = Spellings(())
 
@@ -31,7 +32,7 @@ class ChatTemplate:
         """An ISO `date` stands for today's."""
         self.source = source
         self._template = SandboxedTemplate(source, date)
-        self._special_tokens = special_tokens
+        self.special_tokens = special_tokens
         self._reserved = {*_REQUEST_VARIABLES, *special_tokens, *self._template.global_names}
         self.dialect = dialect_of(source)
         self._replay = Replay(self.dialect, self._sample)
@@ -49,7 +50,7 @@ class ChatTemplate:
         The `escaper` leaves its marks in the prompt, which then needs the tokenizer for them.
         """
         escaper = escaper or Escaper(_NOTHING, _NOTHING)
-        given = self._checked(variables)
+        given = self.checked(variables)
         if tools and _TYPESCRIPT in self.source and (declared := typescript_declarations(tools)):
             given.setdefault(_TYPESCRIPT, declared)
         given = {name: escaper.value(value) for name, value in given.items()}
@@ -58,7 +59,7 @@ class ChatTemplate:
             escaped = list(map(escaper.message, messages))
             fitted = self._replay.fit(escaped, escaped_tools, add_generation_prompt)
         except (AttributeError, KeyError, TypeError) as error:  # Logged chats are not normalized.
-            raise InputError(f"A message is malformed: {error!r}", "messages") from error
+            raise QuotingError("A message is malformed", repr(error), "messages") from error
         prompt = self._run(fitted, escaped_tools, add_generation_prompt, **given)
         plain = unescaped(prompt) if tools else ""
         for tool in tools:
@@ -81,7 +82,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool, /, **others: Any
     ) -> str:
         variables = {
-            **self._special_tokens,
+            **self.special_tokens,
             "messages": messages,
             "tools": [tool.declaration() for tool in tools] or None,
             "documents": None,
@@ -90,12 +91,11 @@ class ChatTemplate:
         try:
             return self._template.render(variables | others)
         except ConfinedError as error:
-            raise InputError(
-                f"The model's chat template rejected the messages: {unescaped(str(error))}",
-                "messages",
-            ) from error
+            summary = "The model's chat template rejected the messages"
+            raise QuotingError(summary, unescaped(str(error)), "messages") from error
 
-    def _checked(self, variables: object) -> dict[str, Any]:
+    def checked(self, variables: object) -> dict[str, Any]:
+        """A client's variables, with both names of the switch for reasoning."""
         field = _VARIABLES_FIELD
         if variables is None:
             return {}
@@ -105,9 +105,9 @@ class ChatTemplate:
         require_json(given, field)
         if reserved := sorted(self._reserved.intersection(given)):
             raise InputError(f"{field} cannot set {', '.join(reserved)}.", field)
-        switches = [given[name] for name in _THINKING_SWITCHES if name in given]
+        switches = [given[name] for name in THINKING_SWITCHES if name in given]
         if not all(isinstance(switch, bool) and switch == switches[0] for switch in switches):
             raise InputError(
                 f"In {field}, thinking and enable_thinking are one switch: true or false.", field
             )
-        return given | dict.fromkeys(_THINKING_SWITCHES, switches[0]) if switches else given
+        return given | dict.fromkeys(THINKING_SWITCHES, switches[0]) if switches else given

@@ -1,4 +1,4 @@
-"""`ktrt chat`: a conversation in the terminal."""
+"""`ktrt chat` and `ktrt run`: a model in the terminal."""
 
 import contextlib
 import re
@@ -11,6 +11,8 @@ from ktrt.api import Model
 from ktrt.api.options import Conversation, Options
 from ktrt.api.pipeline import Pipeline
 from ktrt.chat import Content, Reasoning
+from ktrt.chat.json_values import require_writable
+from ktrt.chat.tokenizer import require_unicode
 from ktrt.console import notice
 
 # A terminal would obey these, so a model could move the cursor or write to the clipboard.
@@ -19,6 +21,19 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def without_controls(text: str) -> str:
     return _CONTROLS.sub("", text)
+
+
+def answer_once(model: Model, text: str, raw: bool, options: Options) -> None:
+    pipeline = model._pipeline
+    require_unicode(text, "prompt")
+    if raw or pipeline.template is None:
+        prompt = pipeline.text_prompt(text)
+    else:
+        messages = [{"role": "user", "content": text}]
+        prompt = pipeline.chat_prompt(Conversation(messages, separated=False))
+    for piece in model._stream(prompt, options):
+        click.echo(without_controls(piece) if sys.stdout.isatty() else piece, nl=False)
+    click.echo()
 
 
 def converse(model: Model, system: str | None, options: Options) -> None:
@@ -57,6 +72,7 @@ def _read_line(prompt: str) -> str:
 
 def _answer(pipeline: Pipeline, messages: list[dict[str, str]], options: Options) -> dict[str, str]:
     content = reasoning = ""
+    require_writable(messages, "messages")
     steps = pipeline.stream(pipeline.chat_prompt(Conversation(messages)), options)
     with contextlib.closing(steps), contextlib.suppress(KeyboardInterrupt):
         for part in (part for parts in steps for part in parts):

@@ -58,7 +58,7 @@ class KeyCheck:
                 "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
-            ).response(scope["path"])
+            )
         await answer(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:

@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from ktformats.errors import CheckError, InputError
 from ktrt.api import Model
@@ -24,16 +26,18 @@ from ktrt.server.apis.embeddings import (
     OpenAiEmbeddingParameters,
     embed,
 )
+from ktrt.server.apis.llama_cpp import InfillParameters, NativeCompletionParameters, properties
 from ktrt.server.apis.messages import CountParameters, MessagesParameters
 from ktrt.server.apis.responses import ResponsesParameters
-from ktrt.server.apis.tokens import DetokenizeParameters, TokenizeParameters
+from ktrt.server.apis.tokens import DetokenizeParameters, TemplateParameters, TokenizeParameters
 from ktrt.server.body import BodyBudget, parse_object, read_body
 from ktrt.server.delivery import GenerationResponse, Inbox, json_response
 from ktrt.server.errors import ApiError, error_response
-from ktrt.server.metrics import Metrics, RequestCounter
-from ktrt.server.openapi import document
+from ktrt.server.metrics import Metrics
 from ktrt.server.page import page_routes
-from ktrt.server.parameters import GenerationParameters, Parameters
+from ktrt.server.parameters import ChatDefaults, GenerationParameters, Parameters, Query
+from ktrt.server.paths import AnyBaseUrl
+from ktrt.server.records import IGNORED_HEADER, Record, Recorder
 from ktrt.server.reply import Exchange, Reply
 from ktrt.server.shutdown import CutShort
 from ktrt.server.sites import APP_ORIGINS, SiteCheck
@@ -42,14 +46,17 @@ from ktrt.server.workers import Lane, Lanes, while_connected
 _P = TypeVar("_P", bound=Parameters)
 _R = TypeVar("_R")
 _Route = Callable[[Request], Awaitable[Response]]
-_Query = CountParameters | TokenizeParameters | DetokenizeParameters
+_Schema = type[GenerationParameters | EmbeddingParameters | Query]
 
-_POSTS: dict[str, type[GenerationParameters | EmbeddingParameters | _Query]] = {
+_POSTS: dict[str, _Schema] = {
     "/v1/chat/completions": ChatParameters,
     "/v1/completions": CompletionParameters,
     "/v1/responses": ResponsesParameters,
     "/v1/messages": MessagesParameters,
     "/v1/messages/count_tokens": CountParameters,
+    "/completion": NativeCompletionParameters,
+    "/infill": InfillParameters,
+    "/apply-template": TemplateParameters,
     "/tokenize": TokenizeParameters,
     "/detokenize": DetokenizeParameters,
     "/v1/embeddings": OpenAiEmbeddingParameters,
@@ -57,26 +64,33 @@ _POSTS: dict[str, type[GenerationParameters | EmbeddingParameters | _Query]] = {
 }
 
 
-def create_app(model: Model, access: Access = OPEN) -> FastAPI:
+def create_app(
+    model: Model, access: Access = OPEN, defaults: ChatDefaults | None = None
+) -> FastAPI:
     """The ASGI application that serves `model`. Closing the model is left to the caller."""
     # No generated documentation: its pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, InputError, CheckError, BusyError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     metrics = Metrics(model._pipeline.engine)
-    routes = _Routes(model, metrics)
-    open_routes = {"/health": routes.health, **page_routes()}
+    routes = _Routes(model, metrics, defaults or ChatDefaults())
+    # Claude Code asks for /api/hello as it starts.
+    open_routes = {"/health": routes.health, "/api/hello": routes.health, **page_routes()}
     for path, route in open_routes.items():
         app.api_route(path, methods=["GET", "HEAD"])(route)
     app.get("/metrics")(metrics.report)
+    app.get("/props")(routes.properties)
     app.get("/v1/models")(routes.list_models)
     app.get("/v1/models/{name:path}")(routes.describe_model)
     for path, schema in _POSTS.items():
         app.post(path)(routes.post(schema))
 
     @app.get("/openapi.json")
-    def describe_routes() -> Response:
-        return json_response(document(model.name, _POSTS, bool(access.api_key)))
+    @cache
+    def describe_routes() -> dict[str, Any]:
+        from ktrt.server.openapi import document  # Its models would slow every start.
+
+        return document(_POSTS, bool(access.api_key))
 
     # The last one added runs first. A browser's preflight carries no key.
     app.add_middleware(BodyBudget)
@@ -89,15 +103,18 @@ def create_app(model: Model, access: Access = OPEN) -> FastAPI:
         allow_origin_regex=APP_ORIGINS,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
+        expose_headers=[IGNORED_HEADER],
     )
     if not access.api_key:  # No page knows the key.
         app.add_middleware(SiteCheck, access)
-    app.add_middleware(RequestCounter, metrics)
+    app.add_middleware(AnyBaseUrl, [route.path for route in app.routes if isinstance(route, Route)])
+    app.add_middleware(Recorder, metrics)
     return app
 
 
 class _Routes:
-    def __init__(self, model: Model, metrics: Metrics) -> None:
+    def __init__(self, model: Model, metrics: Metrics, defaults: ChatDefaults) -> None:
+        self._defaults = defaults
         self._name = model.name
         self._pipeline = model._pipeline
         self._engine = model._pipeline.engine
@@ -121,45 +138,45 @@ class _Routes:
         return json_response({"object": "list", "data": [self._description]})
 
     async def describe_model(self, name: str) -> Response:
-        self._require_model(name)
         return json_response(self._description)
 
-    def post(self, schema: type[GenerationParameters | EmbeddingParameters | _Query]) -> _Route:
+    async def properties(self) -> Response:
+        return json_response(properties(self._name, self._pipeline))
+
+    def post(self, schema: _Schema) -> _Route:
         async def answer(request: Request) -> Response:
-            if not issubclass(schema, _Query):
+            if not issubclass(schema, Query):
                 self._require_place(1)
             body = await read_body(request)
-            return await while_connected(request.receive, self._answer(schema, body))
+            work = self._answer(schema, body, Record.of(request.scope))
+            return await while_connected(request.receive, work)
 
         return answer
 
-    async def _answer(
-        self, schema: type[GenerationParameters | EmbeddingParameters | _Query], body: bytearray
-    ) -> Response:
+    async def _answer(self, schema: _Schema, body: bytearray, record: Record) -> Response:
         """Works off the loop: a large prompt takes seconds, and streams must go on."""
         lane = self._lanes.for_body(len(body))
         if issubclass(schema, GenerationParameters):
-            return await self._generate(schema, body, lane)
+            return await self._generate(schema, body, lane, record)
         if issubclass(schema, EmbeddingParameters):
-            return await self._embed(schema, body, lane)
-        _, response = await self._read(
-            schema, body, lane, lambda asked: json_response(asked.answer(self._pipeline))
-        )
+            return await self._embed(schema, body, lane, record)
+        _, response = await self._read(schema, body, lane, record, self._answer_query)
         return response
 
     async def _generate(
-        self, schema: type[GenerationParameters], body: bytearray, lane: Lane
+        self, schema: type[GenerationParameters], body: bytearray, lane: Lane, record: Record
     ) -> Response:
         inbox = Inbox(self._metrics.first_tokens.observe)
-        parameters, asked = await self._read(schema, body, lane, self._prompts)
+        parameters, asked = await self._read(schema, body, lane, record, self._prompts)
         prompts, options = asked
         self._require_place(len(prompts) * options.n)
 
         def prepare() -> Reply:
             generations = self._pipeline.prepare(prompts, options, inbox.put)
-            return parameters.reply(Exchange(self._name, self._pipeline, generations))
+            exchange = Exchange(self._name, self._pipeline, prompts, options, generations)
+            return parameters.reply(exchange)
 
-        if any(prompt.conversation and needs_grammar(prompt.conversation) for prompt in prompts):
+        if any(needs_grammar(prompt, options) for prompt in prompts):
             lane = self._lanes.grammars
         with parameters.own_errors():
             reply = await lane.run(prepare)
@@ -172,36 +189,47 @@ class _Routes:
                 for generation in reply.generations:
                     generation.request.cancel()
                 raise
+        record.reply = reply
         return GenerationResponse(inbox, reply, parameters.stream)
 
     async def _embed(
-        self, schema: type[EmbeddingParameters], body: bytearray, lane: Lane
+        self, schema: type[EmbeddingParameters], body: bytearray, lane: Lane, record: Record
     ) -> Response:
         parameters, inputs = await self._read(
-            schema, body, lane, lambda asked: asked.token_lists(self._pipeline)
+            schema, body, lane, record, lambda asked: asked.token_lists(self._pipeline)
         )
         self._require_engine()
         with parameters.own_errors():
             vectors = await embed(self._engine, inputs, parameters.dimensions)
-        tokens = sum(map(len, inputs))
+        record.embedded_tokens = tokens = sum(map(len, inputs))
         return await asyncio.to_thread(
             lambda: json_response(parameters.answer(self._name, vectors, tokens))
         )
 
     async def _read(
-        self, schema: type[_P], body: bytearray, lane: Lane, work: Callable[[_P], _R]
+        self,
+        schema: type[_P],
+        body: bytearray,
+        lane: Lane,
+        record: Record,
+        work: Callable[[_P], _R],
     ) -> tuple[_P, _R]:
         def parse_and_work() -> tuple[_P, _R]:
             parameters = schema.parse(parse_object(body))
-            self._require_model(parameters.model)
+            record.ignore(parameters.ignored())
             with parameters.own_errors():
                 return parameters, work(parameters)
 
         return await lane.run(parse_and_work)
 
     def _prompts(self, parameters: GenerationParameters) -> tuple[list[Prompt], Options]:
-        prompts = parameters.prompts(self._pipeline)
-        return prompts, parameters.options(min(map(self._pipeline.require_room, prompts)))
+        prompts = parameters.prompts(self._pipeline, self._defaults)
+        for prompt in prompts:
+            self._pipeline.require_room(prompt)
+        return prompts, parameters.options(self._pipeline)
+
+    def _answer_query(self, query: Query) -> Response:
+        return json_response(query.answer(self._pipeline, self._defaults))
 
     def _require_place(self, choices: int) -> None:
         """The engine would refuse a full queue too, but only after the work of preparing."""
@@ -213,8 +241,3 @@ class _Routes:
         if self._engine.damage or not self._engine.alive:
             cause = self._engine.damage or "The engine has stopped. Restart the server."
             raise ApiError(503, cause)
-
-    def _require_model(self, name: str | None) -> None:
-        if name and name != self._name:
-            message = f"The model {name!r} is not served here. Ask for {self._name!r}."
-            raise ApiError(404, message, "model", "model_not_found")

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import re
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktformats.errors import InputError
 from ktrt.api.lengths import require_characters
-from ktrt.chat.tokenizer import require_unicode
+from ktrt.chat.json_values import require_writable
 from ktrt.engine.request import BusyError
 from ktrt.server.errors import ApiError
 
@@ -24,6 +23,7 @@ MAX_NESTING = 64
 MAX_BODY_SECONDS = 120
 
 _TOO_DEEP = f"The request body nests deeper than the limit of {MAX_NESTING} levels."
+_URL_KEYS = ("url", "image_url", "file_data")
 _BASE64 = re.compile(rb'(?:;base64,|"data" ?: ?")[-\w+/=\\]{256,}')
 
 
@@ -88,7 +88,7 @@ def parse_object(body: bytearray) -> dict[str, Any]:
     try:  # Far quicker than the walk, which only a faulty body needs.
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
-        _refuse_unwritable(value, "")
+        require_writable(value, "")
     return value
 
 
@@ -110,7 +110,7 @@ def _text_length(value: object) -> int:
 
 
 def _is_image(parent: dict[str, Any], key: str) -> bool:
-    has_its_place = key in ("url", "image_url") or (key, parent.get("type")) == ("data", "base64")
+    has_its_place = key in _URL_KEYS or (key, parent.get("type")) == ("data", "base64")
     return has_its_place and isinstance(parent[key], str) and parent[key].isascii()
 
 
@@ -138,19 +138,3 @@ def _check_nesting(root: dict[str, Any]) -> None:
         if not level:
             return
     raise InputError(_TOO_DEEP)
-
-
-def _refuse_unwritable(value: object, field: str) -> None:
-    """JSON can spell lone surrogates and infinite numbers, which no reply or prompt can hold."""
-    if isinstance(value, str):
-        require_unicode(value, field)
-    elif isinstance(value, float) and math.isinf(value):
-        raise InputError(f"{field} is too large a number.", field)
-    elif isinstance(value, list):
-        for index, child in enumerate(value):
-            _refuse_unwritable(child, f"{field}[{index}]")
-    elif isinstance(value, dict):
-        for key, child in value.items():
-            place = f"{field}.{key}" if field else key
-            require_unicode(key, place)
-            _refuse_unwritable(child, place)

@@ -5,16 +5,17 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ktformats.errors import CheckError
 from ktrt.chat import Part
 from ktrt.engine.request import Event, Failure
 from ktrt.server.errors import ApiError, as_api_error, shutting_down
+from ktrt.server.records import Record
 from ktrt.server.reply import Block, Reply, add_part, to_json
 
 _log = logging.getLogger(__name__)
@@ -22,12 +23,16 @@ _log = logging.getLogger(__name__)
 _GATHER_SECONDS = 0.04
 # A long prefill is silent for minutes, and clients and proxies drop a silent connection.
 HEARTBEAT_SECONDS = 15
+# A reply that is no stream keeps its status open this long. nginx drops it after 60.
+WHOLE_REPLY_SECONDS = 45
+TICK_SECONDS = 0.25
 MAX_REPLY_LOGPROBS = 2**22  # Each takes a few hundred bytes until the reply is sent.
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Otherwise nginx holds the stream back.
 )
+_JSON_HEADERS = ((b"content-type", b"application/json"), (b"x-accel-buffering", b"no"))
 
 _Events = list[tuple[int, Event]]
 
@@ -70,12 +75,12 @@ class Inbox:
         self._woken.set()
 
     async def take(self) -> _Events:
-        """At least one, unless it is time for a heartbeat."""
+        """At least one, unless a tick passes first."""
         if self._gathering:
             await self._sleep(_GATHER_SECONDS)
         self._gathering = False
         self._woken.clear()
-        deadline = self._loop.time() + HEARTBEAT_SECONDS
+        deadline = self._loop.time() + TICK_SECONDS
         while not self._events and not self._hung_up and self._loop.time() < deadline:
             await self._sleep(deadline - self._loop.time())
             self._woken.clear()
@@ -120,10 +125,9 @@ class GenerationResponse(Response):
         try:
             with contextlib.suppress(ClientDisconnect):
                 if self._stream:
-                    await self._send_stream(send)
+                    await self._send_stream(scope, send)
                 else:
-                    response = await self._whole_response(scope["path"])
-                    await response(scope, receive, send)
+                    await self._send_whole(scope, receive, send)
         finally:
             self._cancel()
             watcher.cancel()
@@ -152,8 +156,15 @@ class GenerationResponse(Response):
                 on_step(index, generation.read(event))
                 self._unfinished -= generation.finish_reason is not None
 
-    async def _whole_response(self, path: str) -> Response:
+    async def _take(self, scope: Scope) -> _Events:
+        if not (events := await self._inbox.take()):
+            Record.of(scope).tell_progress()
+        return events
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A slow one begins early, with the white space that JSON allows before a value."""
         blocks: list[list[Block]] = [[] for _ in self._generations]
+        begun, due = False, time.monotonic() + WHOLE_REPLY_SECONDS
 
         def collect(index: int, parts: list[Part]) -> None:
             for part in parts:
@@ -162,45 +173,75 @@ class GenerationResponse(Response):
         def build() -> Response:
             return json_response(self._reply.whole(blocks))
 
+        failed = True
         try:
             while self._unfinished:
-                self._read(await self._inbox.take(), collect)
+                if time.monotonic() >= due:
+                    if not begun:
+                        await send(_start(_JSON_HEADERS))
+                    begun, due = True, time.monotonic() + HEARTBEAT_SECONDS
+                    await send(_body(b"\n"))
+                self._read(await self._take(scope), collect)
+            response = await asyncio.to_thread(build) if self._bulky else build()
+            failed = False
         except (ApiError, CheckError) as error:
-            return as_api_error(error).response(path)
-        return await asyncio.to_thread(build) if self._bulky else build()
+            response = as_api_error(error).response(scope)
+        except asyncio.CancelledError:  # Only the shutdown cancels a request's task.
+            response = shutting_down().response(scope)
+        self._cancel()
+        if begun:  # A failure leaves the body open, so that no client takes it for an answer.
+            await send(_body(bytes(response.body), more=failed))
+        else:
+            await response(scope, receive, send)
 
-    async def _send_stream(self, send: Send) -> None:
-        unsent: list[str] = []
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
+        reply, unsent, sent_at, computed = self._reply, [], time.monotonic(), -1
 
         def queue(index: int, parts: list[Part]) -> None:
-            unsent.append(self._reply.step(index, parts))
+            unsent.append(reply.step(index, parts))
 
-        async def flush(more: bool = True) -> None:
-            body = "".join(unsent).encode()
-            unsent.clear()
-            if body:
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+        def has_progress() -> bool:
+            nonlocal computed
+            before, computed = computed, reply.timings().computed
+            return computed != before
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        def fail(error: ApiError) -> None:
+            self._cancel()
+            error.note(scope)
+            unsent.append(reply.failure(error))
+
+        await send(_start(_STREAM_HEADERS))
         try:
-            unsent.append(self._reply.opening())
+            unsent.append(reply.opening())
             while self._unfinished:
-                await flush()
-                if not (events := await self._inbox.take()):
-                    unsent.append(self._reply.heartbeat)
-                elif self._bulky:
+                if body := "".join(unsent):
+                    unsent.clear()
+                    await send(_body(body.encode()))
+                    sent_at = time.monotonic()
+                events = await self._take(scope)
+                # Tokens may come for minutes with nothing to send, as while a call is held back.
+                is_due = time.monotonic() - sent_at >= HEARTBEAT_SECONDS
+                if (reply.tells_progress and has_progress()) or is_due:
+                    unsent.append(reply.heartbeat())
+                if self._bulky and events:
                     await asyncio.to_thread(self._read, events, queue)
                 else:
                     self._read(events, queue)
-            unsent.append(self._reply.closing())
+            unsent.append(reply.closing())
         except ClientDisconnect:
             raise
-        except asyncio.CancelledError:  # Only the shutdown cancels a request's task.
-            self._cancel()
-            unsent.append(self._reply.failure(shutting_down()))
+        except asyncio.CancelledError:
+            fail(shutting_down())
         except Exception as error:  # The status is sent, so only an event can say so.
             if not isinstance(error, ApiError | CheckError):  # The engine logs its own.
                 _log.exception("A reply failed")
-            self._cancel()
-            unsent.append(self._reply.failure(as_api_error(error)))
-        await flush(more=False)
+            fail(as_api_error(error))
+        await send(_body("".join(unsent).encode(), more=False))
+
+
+def _start(headers: Sequence[tuple[bytes, bytes]]) -> Message:
+    return {"type": "http.response.start", "status": 200, "headers": list(headers)}
+
+
+def _body(data: bytes, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}

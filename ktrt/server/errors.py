@@ -6,18 +6,19 @@ from typing import Any, Literal
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ktformats.errors import CheckError, InputError
-from ktrt.chat.errors import TooLongError
+from ktrt.chat.errors import QuotingError, TooLongError
 from ktrt.engine.request import BusyError
 
 CLIENT_LEFT = 499  # The status that nginx logs for it.
+CAUSE = "ktrt.cause"  # In the scope of a request that has failed: its status, and why.
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large"}
 _ROUTE_ADVICE = {
-    "openai": "The base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's. "
-    "/openapi.json lists the routes.",
+    "openai": "/openapi.json lists the routes.",
     "anthropic": "Of Anthropic's API, only /v1/messages and its count_tokens are served.",
     "ollama": "Of Ollama's API, only /api/embed is served. "
     "For the rest, use an OpenAI client: /v1/chat/completions, /v1/completions, /v1/models.",
@@ -34,8 +35,11 @@ class ApiError(Exception):
         param: str | None = None,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        summary: str | None = None,
     ) -> None:
+        """The log gets the `summary` of a message that may quote the request."""
         super().__init__(message)
+        self._summary = summary or message
         self.status = status
         self.param = param
         self.code = code
@@ -51,8 +55,15 @@ class ApiError(Exception):
         kind = self._type(_ANTHROPIC_TYPES, "api_error")
         return {"type": "error", "error": {"type": kind, "message": self._message_with_param()}}
 
-    def response(self, path: str) -> Response:
-        match error_style(path):
+    def note(self, scope: Scope) -> None:
+        scope[CAUSE] = self.status, self._summary
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.response(scope)(scope, receive, send)
+
+    def response(self, scope: Scope) -> Response:
+        self.note(scope)
+        match error_style(scope["path"]):
             case "anthropic":
                 body = self.anthropic_body()
             case "ollama":
@@ -88,6 +99,8 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case TooLongError():
             return ApiError(400, str(error), error.field, "context_length_exceeded")
+        case QuotingError():
+            return ApiError(400, str(error), error.field, summary=error.summary)
         case InputError():
             return ApiError(400, str(error), error.field)
         case BusyError():
@@ -104,4 +117,4 @@ async def error_response(request: Request, error: Exception) -> Response:
         advice = _ROUTE_ADVICE[error_style(path)] if error.status_code == 404 else ""
         message = f"{error.detail}: {request.method} {path}. {advice}".rstrip()
         error = ApiError(error.status_code, message, headers=error.headers)
-    return as_api_error(error).response(path)
+    return as_api_error(error).response(request.scope)

@@ -19,12 +19,15 @@ from ktrt.console import notice
 from ktrt.server.access import OPEN, Access
 from ktrt.server.app import create_app
 from ktrt.server.connections import IDLE_SECONDS, Connection, allow_many_connections
+from ktrt.server.parameters import ChatDefaults
 from ktrt.server.shutdown import exit_within
 
 SHUTDOWN_SECONDS = 20  # Kubernetes waits 30 before it kills, and systemd 90.
 _FAILED_DRAIN_SECONDS = 5
 _LAST_WORDS_SECONDS = 1  # For the errors of the replies that are cut short.
 _EXIT_SECONDS = 2
+
+_log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
@@ -51,7 +54,9 @@ class _Server(uvicorn.Server):
             await asyncio.wait([drained], timeout=0.1)
         if requests := list(self.server_state.tasks):
             if not self.force_exit:
-                notice(f"The shutdown timeout has passed. Requests cut short: {len(requests)}.")
+                _log.warning(
+                    "The shutdown timeout has passed. Requests cut short: %d.", len(requests)
+                )
             for request in requests:
                 request.cancel()
             await asyncio.wait(requests, timeout=_LAST_WORDS_SECONDS)
@@ -82,6 +87,7 @@ def serve(
     port: int,
     access: Access = OPEN,
     shutdown_timeout: float = SHUTDOWN_SECONDS,
+    defaults: ChatDefaults | None = None,
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish the replies under way. Port 0 picks a free one.
 
@@ -100,7 +106,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback
         access = replace(access, own_name=host, exposed=exposed)
-        server = create_server(model, access, shutdown_timeout)
+        server = create_server(model, access, shutdown_timeout, defaults)
         with _stopped_by_signals(server):
             notice(announcement(model.name, address, port, access))
             asyncio.run(run())
@@ -112,11 +118,12 @@ def create_server(
     model: Model,
     access: Access = OPEN,
     shutdown_timeout: float = SHUTDOWN_SECONDS,
+    defaults: ChatDefaults | None = None,
 ) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(model, access),
+        create_app(model, access, defaults),
         http=Connection,
-        log_level="warning",
+        log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
@@ -127,8 +134,9 @@ def create_server(
 
 
 def _is_no_cancellation(record: logging.LogRecord) -> bool:
-    """The shutdown cancels the replies under way, which uvicorn would log as crashes."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+    """uvicorn would log a reply that is cut short as a crash. Its own line has the cause."""
+    cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
+    return not cancelled and "without completing response" not in str(record.msg)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -10,14 +9,12 @@ from fastapi import Response
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from ktrt.server.errors import CLIENT_LEFT
 
 if TYPE_CHECKING:
     from ktrt.engine.engine import Engine
+    from ktrt.server.timings import Timings
 
-_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 # By field of the engine's status.
 _GAUGES = {
@@ -45,10 +42,10 @@ class Metrics:
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        self.requests = Counter(
+        self._requests = Counter(
             "ktrt_http_requests", "Requests answered", ("route", "status"), registry=registry
         )
-        self.durations = Histogram(
+        self._durations = Histogram(
             "ktrt_http_request_duration_seconds",
             "From a request to the end of its answer",
             ("route",),
@@ -61,6 +58,20 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+        self._prefills, self._decodes = (
+            Histogram(f"ktrt_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+            for name, meaning in (
+                ("prefill", "From a request's first step to the end of its prompt"),
+                ("decode", "From a request's first token to its last"),
+            )
+        )
+
+    def count(self, route: str, status: int, seconds: float, timings: Timings | None) -> None:
+        self._requests.labels(route, status).inc()
+        self._durations.labels(route).observe(seconds)
+        if timings and timings.started is not None:
+            self._prefills.observe(timings.prefill_seconds)
+            self._decodes.observe(timings.decode_seconds)
 
     def collect(self) -> Iterator[Metric]:
         status = self._engine.status()
@@ -71,27 +82,3 @@ class Metrics:
 
     async def report(self) -> Response:
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
-
-
-class RequestCounter:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, status = time.monotonic(), CLIENT_LEFT
-
-        async def note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, note_status)
-        except Exception:
-            status = 500
-            raise
-        finally:
-            route = getattr(scope.get("route"), "path", "other")
-            self._metrics.requests.labels(route, status).inc()
-            self._metrics.durations.labels(route).observe(time.monotonic() - start)

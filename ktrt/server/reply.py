@@ -4,12 +4,15 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from ktrt.api.generation import Generation
+from ktrt.api.options import Options
 from ktrt.api.pipeline import Pipeline
+from ktrt.api.prompts import Prompt
 from ktrt.chat import CallStart, Content, Part, Reasoning
 from ktrt.server.errors import ApiError
+from ktrt.server.timings import Timings
 
 BlockKind = Literal["content", "reasoning", "call"]
 
@@ -38,6 +41,8 @@ class Exchange:
 
     model_name: str
     pipeline: Pipeline
+    prompts: Sequence[Prompt]
+    options: Options
     generations: Sequence[Generation]
 
 
@@ -74,17 +79,25 @@ class Reply(ABC):
     A stream is `opening`, a `step` for each token, then `closing` or `failure`.
     """
 
-    heartbeat: ClassVar[str] = ": waiting\n\n"
+    tells_progress = False  # Whether a heartbeat is wanted after each step of the prefill.
 
     def __init__(self, exchange: Exchange) -> None:
         self.generations = exchange.generations
+        self._n = exchange.options.n
+
+    def timings(self) -> Timings:
+        return Timings.of(self.generations, self._n)
 
     @abstractmethod
-    def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
+    def whole(self, blocks: Sequence[list[Block]]) -> Any:
         """Takes the blocks of each generation."""
 
     def opening(self) -> str:
         return ""
+
+    def heartbeat(self) -> str:
+        """Keeps a client waiting while there is nothing to send."""
+        return ": waiting\n\n"
 
     @abstractmethod
     def step(self, index: int, parts: list[Part]) -> str:

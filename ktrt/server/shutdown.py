@@ -28,7 +28,7 @@ class CutShort:
         except asyncio.CancelledError:
             if begun:
                 raise
-            await shutting_down().response(scope["path"])(scope, receive, send)
+            await shutting_down()(scope, receive, send)
 
 
 def exit_within(seconds: float, status: int) -> None:

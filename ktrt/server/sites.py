@@ -36,7 +36,7 @@ class SiteCheck:
         if scope["type"] == "http":
             headers = Headers(scope=scope)
             if refusal := self._foreign_host(headers) or self._foreign_page(scope, headers):
-                answer = refusal.response(scope["path"])
+                answer = refusal
         await answer(scope, receive, send)
 
     def _foreign_host(self, headers: Headers) -> ApiError | None:

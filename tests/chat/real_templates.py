@@ -7,7 +7,7 @@ from pathlib import Path
 import ktrt.models
 import llama_cpp
 from chat.sample_tokenizers import GRANITE, hub_config
-from ktrt.chat import CallArguments, CallStart, ChatTemplate, Content, Reasoning, read_tools
+from ktrt.chat import CallArguments, CallStart, ChatTemplate, Content, Reasoning, Tool
 
 SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
 # A template's name: its dialect, and what ends the assistant's turn.
@@ -51,7 +51,7 @@ DECLARED = [
     {"type": "function", "function": {"name": name, "description": "Does it", "parameters": schema}}
     for name, schema in (("write_file", WRITE), ("clock.now", {"type": "object", "properties": {}}))
 ]
-TOOLS = read_tools(DECLARED)
+TOOLS = [Tool(**declared["function"]) for declared in DECLARED]
 ARGUMENTS = {
     "path": "123",
     "text": '\n  if a < b:\n\tprint("你好 \\ 🙂 </parameter> </arg_value>, </tool_call> ```")\n\n',

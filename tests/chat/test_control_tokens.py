@@ -23,7 +23,8 @@ from chat.sample_tokenizers import (
 from ktformats.errors import InputError
 from ktrt.api.options import Conversation, ToolUse
 from ktrt.api.prompts import PromptBuilder
-from ktrt.chat import ChatTemplate, Tokenizer, escaping, normalize_messages, read_tools
+from ktrt.chat import ChatTemplate, Tokenizer, Tool, escaping
+from ktrt.chat.messages import normalize_messages
 
 # What real tokenizers hold as added tokens, most of them without the special flag.
 TAGS = re.compile(
@@ -31,6 +32,10 @@ TAGS = re.compile(
     r"|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|｜DSML｜|\]~!b\[|\]~b\]|\[e~\["
 )
 ORDINARY = ["    ", "function", "<td>", "..."]
+
+
+def read_tools(declared):
+    return [Tool(**tool["function"]) for tool in declared]
 
 
 class Chat:
@@ -45,7 +50,9 @@ class Chat:
 
     def ids(self, messages, tools=None, **others):
         use = ToolUse(read_tools(tools))
-        return self.builder.chat_prompt(Conversation(messages, use, **others)).token_ids
+        return self.builder.chat_prompt(
+            Conversation(normalize_messages(messages), use, **others)
+        ).token_ids
 
     def controls(self, ids):
         return [self.control[id] for id in ids if id in self.control]

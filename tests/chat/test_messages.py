@@ -1,18 +1,14 @@
-"""What clients send as messages and tools."""
+"""What clients send as messages."""
 
 import pytest
 
 from ktformats.errors import InputError
-from ktrt.chat import Tool, normalize_messages, read_tools
+from ktrt.chat.messages import normalize_messages
 
 
 def calling(**function):
     call = {"id": "1", "type": "function", "function": {"name": "f", **function}}
     return {"role": "assistant", "content": None, "tool_calls": [call]}
-
-
-def nested(depth):
-    return {"items": nested(depth - 1)} if depth else {}
 
 
 def test_newer_spellings_are_reduced():
@@ -62,36 +58,3 @@ def test_a_bad_message_names_its_field(message, field):
     with pytest.raises(InputError) as error:
         normalize_messages([message])
     assert error.value.field == f"messages[0].{field}"
-
-
-def test_a_tool_needs_only_a_name():
-    assert read_tools([{"function": {"name": "f", "description": None, "strict": True}}]) == [
-        Tool("f", "", {"type": "object", "properties": {}}, strict=True)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("given", "field"),
-    [
-        ({}, ""),
-        ([{"function": {"name": f"f{i}"}} for i in range(513)], ""),
-        ([{"type": "web_search"}], "[0].type"),
-        ([{"type": "function"}], "[0].function"),
-        ([{"function": {"name": "f"}}] * 2, "[1].function.name"),
-        *(
-            ([{"function": {"name": "f", key: value}}], f"[0].function.{key}")
-            for key, value in [
-                ("name", "f" * 129),
-                ("description", "\ud800"),
-                ("parameters", "{}"),
-                ("parameters", {"type": "array"}),
-                ("parameters", nested(70)),
-                ("parameters", {"title": "a" * 2**18}),
-            ]
-        ),
-    ],
-)
-def test_a_bad_tool_names_its_field(given, field):
-    with pytest.raises(InputError) as error:
-        read_tools(given)
-    assert error.value.field == f"tools{field}"

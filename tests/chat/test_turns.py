@@ -8,7 +8,8 @@ import pytest
 
 from chat.real_templates import SPECIAL, TEMPLATES, TOOLS, source
 from chat.sample_tokenizers import SMOLLM, hub_config
-from ktrt.chat import ChatTemplate, normalize_messages
+from ktrt.chat import ChatTemplate
+from ktrt.chat.messages import normalize_messages
 
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
 OPENING = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

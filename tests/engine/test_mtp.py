@@ -10,7 +10,7 @@ import ktrt
 import mtp_layers
 import tiny_models
 from engines import FreeDrafts, picture, submit, with_images
-from ktrt.api.options import Conversation, Options
+from ktrt.api.options import Conversation, Format, Options
 from ktrt.backends.native.runner import NativeRunner
 from tiny_models import MTP_KINDS, random_tokens, row_errors
 
@@ -95,8 +95,11 @@ def test_a_trained_layer_has_its_drafts_accepted(tmp_path, monkeypatch):
 
     def answers(loaded):
         pipeline, schema = loaded._pipeline, {"type": "array", "items": {"type": "integer"}}
-        asked = Conversation([{"role": "user", "content": "a"}], schema=schema | {"maxItems": 4})
-        steps = pipeline.stream(pipeline.chat_prompt(asked), Options(40, 0))
+        asked = Conversation([{"role": "user", "content": "a"}])
+        form = Format("json_schema", schema | {"maxItems": 4})
+        steps = pipeline.stream(
+            pipeline.chat_prompt(asked), Options(40, {"temperature": 0}, format=form)
+        )
         constrained = "".join(part.text for parts in steps for part in parts)
         return constrained, "".join(loaded.generate("!(", 30, 0, stop="R"))
 

@@ -55,6 +55,7 @@ GENERATING = {
 }
 EMBEDDING = {"/v1/embeddings": {"input": ["a", "b"]}, "/api/embed": {"input": ["a"] * 100}}
 EVERY = GENERATING | EMBEDDING
+PREFILL_SECONDS, TOKEN_SECONDS = 2, 0.1  # As it reports them.
 PATIENCE = 10  # Seconds after which a test has hung.
 
 BYTES, IMAGE_BYTES = byte_tokenizer(), byte_tokenizer()
@@ -68,7 +69,7 @@ class ScriptedEngine:
     def __init__(self, sees=False):
         self.image_format = IMAGES if sees else None
         self.tokenizer = IMAGE_BYTES if sees else BYTES
-        self.runner = SimpleNamespace(vocab_size=self.tokenizer.get_vocab_size())
+        self.runner = SimpleNamespace(vocab_size=self.tokenizer.get_vocab_size(), slots=4)
         self.reset()
 
     def reset(self):
@@ -147,7 +148,12 @@ class ScriptedEngine:
 
     @staticmethod
     def _play(request, events, saw_cancel):
-        for event in events:
+        progress, now = request.progress, time.perf_counter()
+        progress.started, progress.prefilled = now, now + PREFILL_SECONDS
+        progress.prompt_tokens = len(request.prompt) if events else request.cached_tokens
+        for count, event in enumerate(events):
+            progress.new_tokens = count + 1
+            progress.decoded = progress.prefilled + count * TOKEN_SECONDS
             request.on_event(event)
         while not request.cancelled:
             saw_cancel.wait(0.005)

@@ -3,74 +3,47 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from ktformats.errors import InputError
-from ktrt.api.options import Options
+from ktrt.server.apis.sampling import SamplingParameters
 from ktrt.server.errors import ApiError
-from ktrt.server.parameters import GenerationParameters, Parameters, Section
 from ktrt.server.reply import Block, Exchange, Reply, data_event
+from ktrt.validation import Absent, Integer, Only, Section
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 
-OPENAI_ADVISORY = Parameters.advisory | {
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-}
+TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 _DONE = "data: [DONE]\n\n"
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI writes.
 
 
 class _StreamOptions(Section):
+    advisory = "include_obfuscation"
+
     include_usage: bool = False
 
 
-class ChoiceParameters(GenerationParameters):
-    advisory = OPENAI_ADVISORY | {"cache_prompt", "prediction"}
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "best_of": (1,),
-        "min_tokens": (0,),
-        "response_format": ({"type": "text"},),
-        "skip_special_tokens": (True,),
-    }
+class OpenAiParameters(SamplingParameters):
+    advisory = """
+        prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier service_tier
+    """
 
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    stop: Any = None
-    stop_token_ids: list[int] = Field(default_factory=list)
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = Field(default_factory=dict)
-    stream_options: _StreamOptions = _StreamOptions()
+    moderation: Absent = None
 
-    def own_names(self) -> Mapping[str, str]:
-        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
-    def _choice_options(self, default_max_tokens: int | None, **others: Any) -> Options:
-        if not all(key.isdecimal() and len(key) < 11 for key in self.logit_bias):
-            raise InputError("The keys of logit_bias must be token ids.", "logit_bias")
-        limits = (self.max_completion_tokens, self.max_tokens)
-        return self._options(
-            max_tokens=next((n for n in limits if n is not None), default_max_tokens),
-            n=self.n,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
-            **others,
-        )
+class ChoiceParameters(OpenAiParameters):
+    advisory = "prediction"
+
+    n: Integer = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    n_probs: TopLogprobs = 0
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
+    timings_per_token: bool = False
+    return_progress: bool = False
+    best_of: Annotated[Any, Only(1)] = None
 
 
 class ChoiceReply(Reply):
@@ -81,7 +54,8 @@ class ChoiceReply(Reply):
     def __init__(self, exchange: Exchange, parameters: ChoiceParameters) -> None:
         super().__init__(exchange)
         self._tokenizer = exchange.pipeline.tokenizer
-        self._n = parameters.n
+        self.tells_progress = parameters.return_progress
+        self._always_timed = parameters.timings_per_token
         self._include_usage = parameters.stream_options.include_usage
         self._scored = exchange.generations[0].request.logprobs is not None
         self._header = {
@@ -99,10 +73,13 @@ class ChoiceReply(Reply):
             "object": self.whole_object,
             "choices": choices,
             "usage": self._usage(),
+            **self._timings(),
         }
 
     def closing(self) -> str:
-        return self._event([], self._usage()) + _DONE if self._include_usage else _DONE
+        if not self._include_usage:
+            return _DONE
+        return self._event([], usage=self._usage(), **self._timings()) + _DONE
 
     def failure(self, error: ApiError) -> str:
         return data_event(error.openai_body()) + _DONE
@@ -111,11 +88,21 @@ class ChoiceReply(Reply):
     def _choice(self, index: int, blocks: list[Block]) -> dict[str, Any]: ...
 
     def _chunk(self, index: int, **members: Any) -> str:
-        return self._event([{"index": index, "logprobs": None, "finish_reason": None} | members])
+        choice = {"index": index, "logprobs": None, "finish_reason": None} | members
+        timed = self._always_timed or choice["finish_reason"]
+        return self._event([choice], **(self._timings() if timed else {}))
 
-    def _event(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
+    def _empty_chunk(self, **members: Any) -> str:
+        choice = {"index": 0, "logprobs": None, "finish_reason": None} | members
+        progress = {"prompt_progress": self.timings().progress()} if self.tells_progress else {}
+        return self._event([choice], **progress)
+
+    def _event(self, choices: list[dict[str, Any]], **others: Any) -> str:
         chunk = self._header | {"object": self.chunk_object, "choices": choices}
-        return data_event(chunk | {"usage": usage} if self._include_usage else chunk)
+        return data_event(chunk | ({"usage": None} if self._include_usage else {}) | others)
+
+    def _timings(self) -> dict[str, Any]:
+        return {"timings": self.timings().reported()}
 
     def _usage(self) -> dict[str, Any]:
         requests = [generation.request for generation in self.generations[:: self._n]]
@@ -129,7 +116,3 @@ class ChoiceReply(Reply):
             "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in requests)},
             "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
-
-
-def finite(logprob: float) -> float:
-    return max(logprob, _LOWEST_LOGPROB)

@@ -1,10 +1,8 @@
 """OpenAI's text completions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, Self
-
-from pydantic import Field
+from typing import Annotated, Any, Literal
 
 from ktformats.errors import InputError
 from ktrt.api.lengths import MAX_CHARACTERS
@@ -12,47 +10,36 @@ from ktrt.api.options import Options
 from ktrt.api.pipeline import Pipeline
 from ktrt.api.prompts import Prompt
 from ktrt.chat import Content, Part, Tokenizer
+from ktrt.chat.infill import Infill
 from ktrt.engine.request import Logprob, Request, Token
-from ktrt.server.apis.choices import (
-    MAX_CHOICES,
-    MAX_TOP_LOGPROBS,
-    ChoiceParameters,
-    ChoiceReply,
-    finite,
-)
-from ktrt.server.apis.spelling import decode, speller, token_name
-from ktrt.server.parameters import texts_or_token_ids
+from ktrt.server.apis.choices import MAX_CHOICES, ChoiceParameters, ChoiceReply, TopLogprobs
+from ktrt.server.apis.spelling import decode, finite, speller, token_name
+from ktrt.server.parameters import ChatDefaults, Texts, as_batch
 from ktrt.server.reply import Block, Exchange, Reply, text_event
+from ktrt.validation import Either
 
 MAX_ECHOED_LOGPROBS = 2**21  # Each takes a few hundred bytes until the reply is sent.
+_USUAL_MAX_TOKENS = 16
 
 
 class CompletionParameters(ChoiceParameters):
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **ChoiceParameters.neutral,
-        "suffix": ("",),
-    }
-
-    prompt: Any
+    prompt: Texts
+    suffix: str = ""
     add_special_tokens: bool = True
     echo: bool = False
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    # Clients that also speak chat send false here, where a count belongs.
+    logprobs: Annotated[TopLogprobs | Literal[False] | None, Either] = None
 
-    @classmethod
-    def parse(cls, body: dict[str, Any]) -> Self:
-        # Clients that also speak chat send false here, where a count belongs.
-        return super().parse(body | {"logprobs": None} if body.get("logprobs") is False else body)
-
-    def prompts(self, pipeline: Pipeline) -> list[Prompt]:
+    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
         batch = self.batch()
         if len(batch) * self.n > MAX_CHOICES:
             raise InputError(f"n times the count of prompts must be at most {MAX_CHOICES}.", "n")
         prompts = []
         for given in batch:
-            prompts.append(pipeline.text_prompt(given, self.add_special_tokens))
+            prompts.append(self._prompt(pipeline, given))
             pipeline.require_room(prompts[-1])
-        if self.echo and self.logprobs is not None:
-            count = sum(len(prompt.token_ids) for prompt in prompts) * self.n * (self.logprobs + 1)
+        if self.echo and (top := self._top()) is not None:
+            count = sum(len(prompt.token_ids) for prompt in prompts) * self.n * (top + 1)
             if count > MAX_ECHOED_LOGPROBS:
                 raise InputError(
                     f"This echo has {count} logprobs, and the limit is {MAX_ECHOED_LOGPROBS}. "
@@ -62,7 +49,7 @@ class CompletionParameters(ChoiceParameters):
         return prompts
 
     def batch(self) -> list[str | list[int]]:
-        return texts_or_token_ids(self.prompt, "prompt", MAX_CHOICES)
+        return as_batch(self.prompt, "prompt", MAX_CHOICES)
 
     def echoes(self, tokenizer: Tokenizer) -> list[str]:
         texts, size = [], 0
@@ -75,11 +62,25 @@ class CompletionParameters(ChoiceParameters):
                 )
         return texts
 
-    def options(self, room: int) -> Options:
-        return self._choice_options(16, logprobs=self.logprobs, echo=self.echo)
+    def options(self, pipeline: Pipeline) -> Options:
+        return self._options(
+            pipeline, _USUAL_MAX_TOKENS, self.echo, n=self.n, logprobs=self._top(), echo=self.echo
+        )
 
     def reply(self, exchange: Exchange) -> Reply:
         return _CompletionReply(exchange, self)
+
+    def _prompt(self, pipeline: Pipeline, given: str | list[int]) -> Prompt:
+        if not self.suffix:
+            return pipeline.text_prompt(given, self.add_special_tokens)
+        if self.echo or not isinstance(given, str):
+            raise InputError("suffix needs a prompt that is text, and no echo.", "suffix")
+        return pipeline.infill_prompt(Infill(given, self.suffix), "suffix")
+
+    def _top(self) -> int | None:
+        if self.logprobs is None or self.logprobs is False:
+            return self.n_probs or None
+        return self.logprobs
 
 
 class _Scores:
@@ -133,10 +134,14 @@ class _CompletionReply(ChoiceReply):
             texts = parameters.echoes(self._tokenizer)
             self._unsent_echoes = {index: texts[index // self._n] for index in indexes}
 
+    def heartbeat(self) -> str:
+        """A load generator would take an empty chunk for the first token."""
+        return self._empty_chunk(text="") if self.tells_progress else super().heartbeat()
+
     def step(self, index: int, parts: list[Part]) -> str:
         generation = self.generations[index]
         text = "".join([part.text for part in parts if isinstance(part, Content)])
-        if self._scored or index in self._unsent_echoes:
+        if self._scored or self._always_timed or index in self._unsent_echoes:
             events = self._chunk(index, **self._members(index, text, generation.tokens[-1:]))
         else:
             events = self._text[index](text) if text else ""

@@ -14,7 +14,7 @@ from ktformats.errors import InputError
 from ktrt.api.lengths import encode_start, require_tokens
 from ktrt.api.pipeline import Pipeline
 from ktrt.cancellation import check_cancelled
-from ktrt.server.parameters import Parameters, texts_or_token_ids
+from ktrt.server.parameters import Parameters, Texts, as_batch
 
 if TYPE_CHECKING:
     from ktrt.engine.engine import Engine
@@ -24,11 +24,11 @@ _AT_ONCE = 32  # So that a large batch leaves room in the queue for others.
 
 
 class EmbeddingParameters(Parameters):
-    input: Any
+    input: Texts
     dimensions: int | None = None
 
     def token_lists(self, pipeline: Pipeline) -> list[Sequence[int]]:
-        batch = texts_or_token_ids(self.input, "input", MAX_INPUTS)
+        batch = as_batch(self.input, "input", MAX_INPUTS)
         inputs = []
         for index, given in enumerate(batch):
             check_cancelled()
@@ -70,7 +70,7 @@ class OpenAiEmbeddingParameters(EmbeddingParameters):
 
 
 class OllamaEmbeddingParameters(EmbeddingParameters):
-    advisory = Parameters.advisory | {"keep_alive", "options"}
+    advisory = "keep_alive options"
 
     truncate: bool = True
 

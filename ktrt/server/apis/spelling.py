@@ -1,25 +1,21 @@
 """Tokens as text for clients that asked about tokens, so special ones are shown too."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ktformats.errors import InputError
 from ktrt.api.lengths import MAX_CHARACTERS
 from ktrt.cancellation import check_cancelled
 from ktrt.chat import Detokenizer, Tokenizer
+from ktrt.chat.detokenizer import SPECIAL_TOKENS
+from ktrt.engine.request import Logprob
 
 _TOKENS_AT_ONCE = 4096
-
-
-class _Everything(frozenset[str]):
-    def __contains__(self, token: object) -> bool:
-        return True
-
-
-_SPECIAL_TOKENS = _Everything()
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI writes.
 
 
 def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
-    return tokenizer.token_bytes(token_id, shown=_SPECIAL_TOKENS) or b""
+    return tokenizer.token_bytes(token_id, shown=SPECIAL_TOKENS) or b""
 
 
 def token_name(tokenizer: Tokenizer, token_id: int) -> str:
@@ -31,8 +27,22 @@ def token_name(tokenizer: Tokenizer, token_id: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def scored_token(tokenizer: Tokenizer, token_id: int, logprob: Logprob) -> dict[str, Any]:
+    """OpenAI's form, with llama.cpp's `id`."""
+
+    def entry(token: int, value: float) -> dict[str, Any]:
+        name, data = token_name(tokenizer, token), token_bytes(tokenizer, token)
+        return {"id": token, "token": name, "bytes": list(data), "logprob": finite(value)}
+
+    return entry(token_id, logprob.value) | {"top_logprobs": [entry(*e) for e in logprob.top]}
+
+
 def speller(tokenizer: Tokenizer) -> Detokenizer:
-    return Detokenizer(tokenizer, shown=_SPECIAL_TOKENS)
+    return Detokenizer(tokenizer, shown=SPECIAL_TOKENS)
 
 
 def decode(tokenizer: Tokenizer, token_ids: Sequence[int], field: str) -> str:

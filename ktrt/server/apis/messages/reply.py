@@ -1,0 +1,130 @@
+"""The reply of Anthropic's messages."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from ktrt.chat import Part, json_values
+from ktrt.server.errors import ApiError
+from ktrt.server.reply import Block, BlockReply, Exchange, named_event, text_event
+
+_SIGNATURE = "unsigned"  # Some clients drop a thinking block whose signature is empty.
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesReply(BlockReply):
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._max_tokens = exchange.options.max_tokens
+        self._started = False
+        self._header = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": exchange.model_name,
+        }
+
+    def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
+        kept, ending = [_as_text(b) if _is_broken(b) else b for b in blocks[0]], self._ending()
+        if ending["stop_reason"] == "tool_use" and not any(block.call for block in kept):
+            ending["stop_reason"] = "end_turn"
+        content = [_content_block(block, block.text) for block in kept]
+        return {**self._header, "content": content, **ending, **self._figures()}
+
+    def heartbeat(self) -> str:
+        return self._start() + named_event({"type": "ping"})
+
+    def step(self, index: int, parts: list[Part]) -> str:
+        return self._start() + super().step(index, parts)
+
+    def closing(self) -> str:
+        delta = {"type": "message_delta", "delta": self._ending(), **self._figures()}
+        return named_event(delta) + named_event({"type": "message_stop"})
+
+    def failure(self, error: ApiError) -> str:
+        return named_event(error.anthropic_body())
+
+    def _start(self) -> str:
+        """As late as can be, since it tells of the cached tokens."""
+        if self._started:
+            return ""
+        self._started = True
+        unfinished: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
+        message = {**self._header, **unfinished, "usage": self._usage()}
+        return named_event({"type": "message_start", "message": message})
+
+    def _figures(self) -> dict[str, Any]:
+        return {"usage": self._usage(), "timings": self.timings().reported()}
+
+    def _open_block(self, place: int) -> str:
+        block = self._blocks[place]
+        kind, name = _DELTAS[block.kind]
+        self._delta = text_event(lambda text: _delta_event(place, {"type": kind, name: text}))
+        empty = _content_block(block, "")
+        return named_event({"type": "content_block_start", "index": place, "content_block": empty})
+
+    def _fill_block(self, place: int, text: str) -> str:
+        return self._delta(text)
+
+    def _close_block(self, place: int) -> str:
+        stop = named_event({"type": "content_block_stop", "index": place})
+        if self._blocks[place].kind != "reasoning":
+            return stop
+        return _delta_event(place, {"type": "signature_delta", "signature": _SIGNATURE}) + stop
+
+    def _ending(self) -> dict[str, str | None]:
+        generation = self._generation
+        if generation.finish_reason == "length":
+            usual = generation.request.sampling.max_new_tokens
+            as_asked = len(generation.tokens) == (
+                usual if self._max_tokens is None else self._max_tokens
+            )
+            reason = "max_tokens" if as_asked else "model_context_window_exceeded"
+        elif generation.finish_reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if generation.stop_string else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": generation.stop_string}
+
+    def _usage(self) -> dict[str, int]:
+        request = self._generation.request
+        return {
+            "input_tokens": len(request.prompt) - request.cached_tokens,
+            "cache_read_input_tokens": request.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(self._generation.tokens),
+        }
+
+
+def _delta_event(place: int, delta: dict[str, str]) -> str:
+    return named_event({"type": "content_block_delta", "index": place, "delta": delta})
+
+
+def _content_block(block: Block, text: str) -> dict[str, Any]:
+    if call := block.call:
+        return {
+            "type": "tool_use",
+            "id": call.id,
+            "name": call.name,
+            "input": json.loads(text or "{}"),
+        }
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
+    return {"type": "text", "text": text}
+
+
+def _is_broken(block: Block) -> bool:
+    try:
+        return bool(block.call) and not isinstance(json_values.load(block.text), dict)
+    except ValueError:
+        return True
+
+
+def _as_text(block: Block) -> Block:
+    """This API has no place for arguments that are not JSON, and empty ones could be run."""
+    return Block("content", texts=[f"{block.call and block.call.name} ", *block.texts])
