@@ -5,6 +5,8 @@ import contextlib
 from playwright.sync_api import expect
 
 from chat.sample_images import noise, saved
+from chat.sample_tokenizers import BYTE_EOS
+from ktrt.engine.request import Token
 from ktrt.server import Access
 from server.relay import Relay
 from server.scripted_engine import NAME, REPLY, ScriptedEngine, scripted_model, wait_until
@@ -38,6 +40,24 @@ def test_a_conversation_stays_text_and_needs_no_other_host(profile, open_tab, po
     policy = profile.request.get(tab.page.url).headers["content-security-policy"]
     assert "default-src 'none'" in policy
     assert "trusted-types 'none'" in policy
+
+
+def test_a_long_prompt_shows_its_progress_and_then_the_timings(open_tab, engine):
+    engine.stall, engine.reply, engine.cached_tokens = True, "", 20
+    tab = open_tab()
+    tab.send("a" * 503)
+    request, waiting = engine.requests[0], tab.page.locator(".waiting")
+    wait_until(lambda: request.progress.prompt_tokens)
+    request.progress.prompt_tokens = 120
+    expect(waiting).to_have_text("Reading the prompt: 120 of 520 tokens, about 8 s left")
+    expect(tab.page.get_by_role("progressbar")).to_have_js_property("value", 120 / 520)
+    request.progress.prompt_tokens = 520
+    tab.go_on("Hi")
+    expect(waiting).to_be_hidden()
+    request.progress.new_tokens, request.progress.decoded = 3, request.progress.prefilled + 0.5
+    request.on_event(Token(BYTE_EOS, "stop"))
+    figures = "3 tokens at 4.0 tokens/s · prompt: 500 tokens at 250 tokens/s, 20 cached"
+    expect(tab.page.locator("#turns small")).to_have_text(figures)
 
 
 def test_send_and_stop_do_only_their_own_jobs(open_tab, engine):

@@ -67,6 +67,7 @@ export async function receive(turns, signal, onChange) {
     messages: await messages(turns, system),
     temperature,
     stream: true,
+    return_progress: true,
     stream_options: { include_usage: true },
   };
   // An earlier attempt's text stays until there is some to replace it.
@@ -83,7 +84,7 @@ export async function receive(turns, signal, onChange) {
       fresh.reasoning += delta.reasoning_content ?? "";
       Object.assign(turn, fresh);
       onChange(null);
-    } else if (chunk.prompt_progress && !isAnswered(fresh)) {
+    } else if (chunk.prompt_progress?.processed && !isAnswered(fresh)) {
       onChange(progress(chunk.prompt_progress));
     }
   }

@@ -62,12 +62,13 @@ class TurnView {
 function followTheEnd() {
   const selection = getSelection();
   const selecting = !selection.isCollapsed && scroller.contains(selection.anchorNode);
-  if (following && !selecting) scroller.scrollTop = scroller.scrollHeight;
+  if (following && !selecting) scrollToEnd();
 }
 
 export function scrollToEnd() {
   following = true;
   scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
 }
 
 export function showTurns(turns, underWay) {
