@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 from pydantic import (
     AliasChoices,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
@@ -29,15 +28,10 @@ _KINDS: dict[Any, str] = {
     tuple: "a list",
     dict: "an object",
 }
+_NULL = {"type": "null"}
 _TAG = "\0"  # Tells a union's tag from a member's name, in an error's location.
 
 
-def _whole(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-# JSON has one kind of number, and some clients write 40 as 40.0.
-Integer = Annotated[int, BeforeValidator(_whole)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -47,10 +41,16 @@ def spelt(*names: str) -> Any:
     return Field(default=None, validation_alias=AliasChoices(*names), description=others)
 
 
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and some clients write 40 as 40.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _allow_nulls(schema: dict[str, Any]) -> None:
-    for name, member in schema["properties"].items():
-        if (name not in schema.get("required", ()) and "type" in member) or "$ref" in member:
-            schema["properties"][name] = {"anyOf": [member, {"type": "null"}]}
+    members = schema["properties"]
+    for name in members.keys() - schema.get("required", ()):
+        if _NULL not in members[name].get("anyOf", ()):
+            members[name] = {"anyOf": [members[name], _NULL]}
 
 
 def _stop_at_first_error(schema: object) -> None:
@@ -89,7 +89,7 @@ class Section(BaseModel):
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
         if isinstance(given, Mapping):
-            return {name: value for name, value in given.items() if value is not None}
+            return {name: _whole(value) for name, value in given.items() if value is not None}
         return given
 
     @classmethod

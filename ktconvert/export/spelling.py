@@ -101,7 +101,7 @@ def model_config(family: str, model: Decoder) -> Settings:
 
 def generation_config(kept: Settings) -> Settings:
     if kept.get("temperature") == 0:  # transformers refuses the settings of sampling without it.
-        drawing = ("temperature", "top_k", "top_p", "min_p")
+        drawing = ("temperature", "top_k", "top_p", "min_p", "typical_p")
         return {key: value for key, value in kept.items() if key not in drawing} | {
             "do_sample": False
         }

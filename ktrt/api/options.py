@@ -94,4 +94,6 @@ class Options:
         if "seed" in chosen:
             # OpenAI's seeds are signed, and random generators' are not.
             chosen["seed"] = (int(chosen["seed"]) + draw) % 2**64
-        return replace(defaults, bad_words_ids=[*defaults.bad_words_ids, *self.banned], **chosen)
+        if self.banned:
+            chosen["bad_words_ids"] = [*defaults.bad_words_ids, *self.banned]
+        return replace(defaults, **chosen)

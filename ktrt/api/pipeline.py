@@ -65,9 +65,7 @@ class Pipeline(PromptBuilder):
         """`options.n` for each prompt in turn. `on_event` is told a generation's place."""
         self.require_known(options.stop_token_ids, "stop_token_ids")
         own_stops = frozenset() if options.ignore_eos else self._stop_tokens
-        ends = sorted(self._stop_tokens.union(options.stop_token_ids))
-        defaults = replace(self.sampling, eos_token_id=ends)
-        rules = options.rules(defaults)
+        rules = options.rules(self.sampling)
         breakers = self._breakers.tokens(rules.dry_sequence_breakers) if rules.uses_dry else {}
         generations: list[Generation] = []
         for prompt in prompts:
@@ -82,7 +80,7 @@ class Pipeline(PromptBuilder):
                     prompt.token_ids,
                     partial(on_event, len(generations)),
                     max_tokens=options.token_limit(self.require_room(prompt)),
-                    sampling=options.rules(defaults, draw),
+                    sampling=options.rules(self.sampling, draw),
                     dry_breakers=breakers,
                     stop_tokens=stop_tokens,
                     constraint=grammar and grammar.copy(),

@@ -12,6 +12,7 @@ from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
 from ktrt.chat.constraints import GrammarConstraint, OptionalReasoning, cause
 from ktrt.chat.dialects import Dialect
+from ktrt.chat.errors import QuotingError
 from ktrt.chat.json_values import children, require_json
 from ktrt.chat.lark import after_reasoning, reply_grammar
 from ktrt.chat.tokenizer import Tokenizer, require_unicode
@@ -97,7 +98,7 @@ class Grammars:
             if tools and field != "tools":
                 self.constraint(dialect, prompt, tools=tools)  # Raises if the fault is theirs.
             fault = cause(matcher.get_error())
-            raise InputError(f"A schema in {field} cannot be enforced: {fault}", field)
+            raise QuotingError(f"A schema in {field} cannot be enforced", fault, field)
         return GrammarConstraint(matcher, self._stop_tokens)
 
     def written(
@@ -125,13 +126,13 @@ class Grammars:
                 f"{field} is too complex to compile: {error}. Simplify it.", field
             ) from None
         except ConfinedError as error:
-            raise InputError(f"{field} cannot be enforced: {cause(str(error))}", field) from None
+            raise QuotingError(f"{field} cannot be enforced", cause(str(error)), field) from None
         matchers = []
         for grammar in grammars:
             check_cancelled()
             matchers.append(_compile(self._vocabulary(dialect.markers), grammar, _WRITTEN_LIMITS))
             if error_text := matchers[-1].get_error():
-                raise InputError(f"{field} cannot be enforced: {cause(error_text)}", field)
+                raise QuotingError(f"{field} cannot be enforced", cause(error_text), field)
         if len(matchers) == 1:
             return GrammarConstraint(matchers[0], self._stop_tokens)
         token_bytes = partial(self._tokenizer.token_bytes, shown=dialect.markers)

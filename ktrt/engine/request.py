@@ -49,6 +49,7 @@ class Sampling:
     dynatemp_range: float = 0.0  # 0 or less is off.
     dynatemp_exponent: float = 1.0
     min_keep: int = 0
+    samplers: Sequence[str] | None = None  # Which filters apply, in order, and the temperature.
     # Only a model sets the rest, which mean what they do in transformers.
     max_new_tokens: int | None = None  # For a request with no max_tokens.
     eos_token_id: Sequence[int] = ()  # What min_new_tokens holds back.

@@ -15,6 +15,8 @@ from ktrt.engine.request import Sampling
 # (logits, temperature, top_k, top_p, min_p, a uniform draw) to a token, or -1 if not finite.
 Sampler = Callable[[np.ndarray, float, int, float, float, float], int]
 
+FILTERS = ("top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc")
+
 _GREEDY_BELOW = 1e-6  # As in the native sampler.
 _LEAST_LOG = -80.0  # Less would give subnormal floats, which are slow.
 _ZIPF_TOKENS = 100  # Those from which Mirostat 1 estimates its exponent.
@@ -27,7 +29,8 @@ class SamplerChain:
         self._rules, self._stop_tokens, self._native = rules, frozenset(stop_tokens), native
         self._random = random.Random(None if rules.seed is None else int(rules.seed))
         self._dynamic = rules.dynatemp_range > 0 and not rules.mirostat
-        self._is_native = not self._dynamic and (
+        ordered = rules.samplers is not None and not rules.mirostat
+        self._is_native = not (self._dynamic or ordered) and (
             rules.temperature < _GREEDY_BELOW or not _needs_more_than_native(rules)
         )
         self._most_surprise = 2 * rules.mirostat_tau  # Mirostat's mu, in bits.
@@ -45,33 +48,50 @@ class SamplerChain:
         left.keep(left.logits > FORBIDDEN / 2)
         if rules.mirostat:
             return self._mirostat(left, len(logits), uniform)
-        self._filter(left)
         temperature = rules.temperature
-        if self._dynamic:
-            temperature = _dynamic_temperature(left.logits, rules)
+        if rules.samplers is None:
+            # A dynamic temperature is known only after the filters.
+            for name in FILTERS:
+                self._filter(name, left, 1 if self._dynamic else 1 / temperature)
+            if self._dynamic:
+                temperature = _dynamic_temperature(left.logits, rules)
+        else:
+            temperature = 1
+            for name in rules.samplers:
+                self._filter(name, left, 1)
         return left.token(self._native(left.logits, temperature, 0, 1, 0, uniform))
 
-    def _filter(self, left: "_Candidates") -> None:
+    def _filter(self, name: str, left: "_Candidates", sharpness: float) -> None:
+        """top_p and min_p see the logits times `sharpness`."""
         rules, fewest = self._rules, max(self._rules.min_keep, 1)
-        # A dynamic temperature is known only after the filters.
-        sharpness = 1 if self._dynamic else 1 / rules.temperature
-        if rules.top_n_sigma > 0:
-            left.keep(left.logits >= -rules.top_n_sigma * left.logits.std())
-        if rules.top_k > 0:
-            left.keep(_likeliest(left.logits, rules.top_k))
-        if rules.typical_p < 1:
-            logs, probabilities = _softmax(left.logits)
-            distances = np.abs(logs + _entropy(logs, probabilities))
-            left.keep(_nucleus(distances, probabilities, rules.typical_p, fewest))
-        if rules.top_p < 1:
-            logs, probabilities = _softmax(left.logits * sharpness)
-            left.keep(_nucleus(-logs, probabilities, rules.top_p, fewest))
-        if rules.min_p > 0:
-            likely = (left.logits - left.logits.max()) * sharpness >= math.log(rules.min_p)
-            enough = np.count_nonzero(likely) >= fewest
-            left.keep(likely if enough else _likeliest(left.logits, fewest))
-        if rules.xtc_probability and self._random.random() < rules.xtc_probability:
-            self._exclude_top_choices(left, fewest)
+        match name:
+            case "top_n_sigma" if rules.top_n_sigma > 0:
+                least = left.logits.max() - rules.top_n_sigma * left.logits.std()
+                left.keep(left.logits >= least)
+            case "top_k" if rules.top_k > 0:
+                left.keep(_likeliest(left.logits, rules.top_k))
+            case "typ_p" if rules.typical_p < 1:
+                logs, probabilities = _softmax(left.logits)
+                distances = np.abs(logs + _entropy(logs, probabilities))
+                left.keep(_nucleus(distances, probabilities, rules.typical_p, fewest))
+            case "top_p" if rules.top_p < 1:
+                logs, probabilities = _softmax(left.logits * sharpness)
+                left.keep(_nucleus(-logs, probabilities, rules.top_p, fewest))
+            case "min_p" if rules.min_p > 0:
+                likely = (left.logits - left.logits.max()) * sharpness >= math.log(rules.min_p)
+                enough = np.count_nonzero(likely) >= fewest
+                left.keep(likely if enough else _likeliest(left.logits, fewest))
+            case "xtc" if rules.xtc_probability and self._random.random() < rules.xtc_probability:
+                self._exclude_top_choices(left, fewest)
+            case "infill":
+                left.keep(_likeliest(left.logits, 1))
+            case "temperature":
+                usual = rules.temperature
+                temperature = _dynamic_temperature(left.logits, rules) if self._dynamic else usual
+                if temperature < _GREEDY_BELOW:
+                    left.keep(_likeliest(left.logits, 1))
+                else:
+                    left.logits = (left.logits - left.logits.max()) / temperature
 
     def _exclude_top_choices(self, left: "_Candidates", fewest: int) -> None:
         top = np.flatnonzero(_softmax(left.logits)[1] >= self._rules.xtc_threshold)

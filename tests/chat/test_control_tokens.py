@@ -23,8 +23,9 @@ from chat.sample_tokenizers import (
 from ktformats.errors import InputError
 from ktrt.api.options import Conversation, ToolUse
 from ktrt.api.prompts import PromptBuilder
-from ktrt.chat import ChatTemplate, Tokenizer, Tool, escaping
+from ktrt.chat import ChatTemplate, Tokenizer, escaping
 from ktrt.chat.messages import normalize_messages
+from ktrt.server.apis.tools import Function
 
 # What real tokenizers hold as added tokens, most of them without the special flag.
 TAGS = re.compile(
@@ -35,7 +36,7 @@ ORDINARY = ["    ", "function", "<td>", "..."]
 
 
 def read_tools(declared):
-    return [Tool(**tool["function"]) for tool in declared]
+    return [Function(**tool["function"]).tool() for tool in declared or ()]
 
 
 class Chat:

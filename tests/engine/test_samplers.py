@@ -59,6 +59,31 @@ def finite(logits):
     return set(np.flatnonzero(np.isfinite(logits)).tolist())
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_requests_own_order(seed):
+    logits = random_logits(np.random.default_rng(seed))
+    warpers = {
+        "temperature": transformers.TemperatureLogitsWarper(2.0),
+        "top_k": transformers.TopKLogitsWarper(25),
+        "top_p": transformers.TopPLogitsWarper(0.8),
+        "min_p": transformers.MinPLogitsWarper(0.1),
+        "typ_p": transformers.TypicalLogitsWarper(0.9),
+    }
+    order = random.Random(seed).sample(list(warpers), 4)
+    expected = warped(logits, *map(warpers.get, order))
+    rules = Sampling(2, 25, 0.8, 0.1, typical_p=0.9, samplers=order)
+    drawn = []
+    SamplerChain(rules, (), lambda left, t, *_: drawn.append(left / t) or 0).draw(logits)
+    likeliest = np.sort(softmax(expected[np.isfinite(expected)]))
+    np.testing.assert_allclose(np.sort(softmax(drawn[0])), likeliest, rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"samplers": ["temperature"]}, {"samplers": ["infill"]}])
+def test_an_order_that_is_greedy(settings):
+    logits = random_logits(np.random.default_rng(0))
+    assert offered(logits, temperature=0, **settings)[0] == {logits.argmax()}
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_the_filters_in_their_order(seed):
     noise = np.random.default_rng(seed)

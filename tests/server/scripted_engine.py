@@ -60,15 +60,19 @@ PATIENCE = 10  # Seconds after which a test has hung.
 
 BYTES, IMAGE_BYTES = byte_tokenizer(), byte_tokenizer()
 IMAGE_BYTES.add_tokens(["<image>"])
+FILL_TOKENS = [f"<|{name}|>" for name in ("fim_prefix", "fim_suffix", "fim_middle")]
+FILL_TOKENS += ["<|repo_name|>", "<|file_sep|>"]
+FILL_BYTES = byte_tokenizer()
+FILL_BYTES.add_tokens(FILL_TOKENS)
 IMAGES = ImageFormat(BYTE_EOS + 1, 14, 2, 2, 28 * 28, 9_633_792, (0.5,) * 3, (0.5,) * 3)
 
 
 class ScriptedEngine:
     max_model_len = CONTEXT
 
-    def __init__(self, sees=False):
+    def __init__(self, sees=False, fills=False):
         self.image_format = IMAGES if sees else None
-        self.tokenizer = IMAGE_BYTES if sees else BYTES
+        self.tokenizer = IMAGE_BYTES if sees else FILL_BYTES if fills else BYTES
         self.runner = SimpleNamespace(vocab_size=self.tokenizer.get_vocab_size(), slots=4)
         self.reset()
 

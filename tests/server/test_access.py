@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from ktrt.server import Access, create_app
+from ktrt.server.page import page_routes
 from server.scripted_engine import NAME, ScriptedEngine, scripted_model
 from server.serving_thread import anthropic_client, http_client, openai_client, served
 
@@ -34,8 +35,9 @@ def test_only_health_and_the_page_are_open(model, guarded):
     assert ("GET", "/metrics") in routes
     routes += [("GET", "/nothing"), ("GET", "/static/other"), ("GET", "/health/x")]
     open_paths = {path for verb, path in routes if guarded.request(verb, path).status_code != 401}
-    page = {"/", "/static/chat.js", "/static/chat.css", "/static/icon.svg"}
-    assert open_paths == {"/health", *page}
+    assert open_paths == {"/health", "/api/hello", *page_routes()}
+    for path in "/models", "/v1/v1/models/x", "/v1/props/", "/v1/metrics":
+        assert guarded.get(path).status_code == 401
 
 
 @pytest.mark.parametrize("given", [b"Bearer sk-righ", b"Basic sk-right", b"Bearer", b"Bearer \xe9"])

@@ -62,16 +62,6 @@ def test_a_disconnect_cancels_embeddings(port, engine, route):
     wait_until(lambda: all(future.cancelled() for future in engine.embeddings))
 
 
-@pytest.mark.parametrize(
-    ("route", "beat"), [("/v1/completions", ": waiting"), ("/v1/messages", "event: ping")]
-)
-def test_a_silent_stream_is_kept_alive(http, engine, monkeypatch, route, beat):
-    monkeypatch.setattr("ktrt.server.delivery.HEARTBEAT_SECONDS", 0.01)
-    engine.reply, engine.stall = "", True
-    with http.stream("POST", route, json=GENERATING[route] | {"stream": True}) as response:
-        assert next(response.iter_lines()) == beat
-
-
 def test_a_body_that_never_ends(port, engine, monkeypatch):
     monkeypatch.setattr("ktrt.server.body.MAX_BODY_SECONDS", 0.01)
     with connect(port, "/tokenize", {}, missing=1) as connection:

@@ -161,10 +161,10 @@ def test_refusals_name_the_field(seeing, http, engine, route):
     ("route", "given", "words"),
     [
         (CHAT, {"type": "image_url", "image_url": "file:///a.png"}, "no path is opened"),
-        (CHAT, {"type": "image_url"}, "must be a data URL"),
+        (CHAT, {"type": "image_url"}, "image_url is missing"),
         (CHAT, image_part(WIDE, detail="some"), "image_url.detail"),
         (RESPONSES, {"type": "input_image", "image_url": "https://a.invalid"}, "No URL is fetched"),
-        (RESPONSES, {"type": "input_image", "file_id": "1"}, "must be a data URL"),
+        (RESPONSES, {"type": "input_image", "file_id": "1"}, "is not inline"),
         (MESSAGES, {"type": "image", "source": {"type": "url"}}, "No URL is fetched"),
     ],
 )

@@ -87,13 +87,14 @@ def test_a_signal_drains_and_nothing_is_logged(streaming, number):
     assert '"finish_reason":"length"' in "".join(lines)
 
 
-def test_a_second_interrupt_cuts_the_reply_short_and_nothing_is_logged(streaming):
+def test_a_second_interrupt_cuts_the_reply_short_with_no_traceback(streaming):
     process, port, lines = streaming
     process.send_signal(signal.SIGINT)
     wait_until(lambda: refuses_connections(port))
     process.send_signal(signal.SIGINT)
     assert process.wait(PATIENCE) == 0
-    assert process.stderr.read() == ""
+    [logged] = process.stderr.readlines()
+    assert "cause='The server is shutting down." in logged
     assert "shutting down" in "".join(lines)
 
 
@@ -111,7 +112,9 @@ def test_the_shutdown_ends_whatever_clients_and_threads_do(streaming):
         assert process.wait(PATIENCE) == 0
         assert whole.recv(12) == unfinished.recv(12) == b"HTTP/1.1 503"
     assert "shutting down" in "".join(lines)
-    assert process.stderr.read() == "The shutdown timeout has passed. Requests cut short: 4.\n"
+    notice, *logged = process.stderr.readlines()
+    assert notice == "The shutdown timeout has passed. Requests cut short: 4.\n"
+    assert [line.startswith("#") for line in logged] == [True] * 4
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -125,7 +128,9 @@ def test_a_signal_at_the_ready_line_stops_the_server(number):
 
 def test_the_process_fails_with_its_engine(streaming):
     process, _, lines = streaming
-    assert process.communicate("die\n", PATIENCE) == ("", "ktrt: The GPU is gone.\n")
+    logged, last = process.communicate("die\n", PATIENCE)[1].splitlines()
+    assert logged.endswith("cause='The GPU is gone.'")
+    assert last == "ktrt: The GPU is gone."
     assert process.returncode == 1
     assert "The GPU is gone." in "".join(lines)
 

@@ -139,10 +139,9 @@ def test_count_tokens(claude, engine):
 @pytest.mark.parametrize(
     ("parameters", "status", "words"),
     [
-        ({"model": "claude"}, 404, NAME),
         ({"system": "x" * CONTEXT}, 400, "prompt is too long"),
         ({"stop_sequences": ["a"] * 65}, 400, "stop_sequences"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "tools[0]"),
+        ({"tools": [{"name": "no_schema"}]}, 400, "tools[0].input_schema"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, 400, "tool_choice"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "content[0]"),
     ],

@@ -1,30 +1,71 @@
 """The OpenAPI document, beside the routes. scripts/check_clients.py runs schemathesis on it."""
 
+import jsonschema
+import pytest
+
 from ktrt.server import create_app
-from server.scripted_engine import NAME, ScriptedEngine, scripted_model
+from server.scripted_engine import GENERATING, HELLO, ScriptedEngine, scripted_model
+from server.test_refusals import FULL
+
+BODIES = GENERATING | FULL
+BODIES |= {
+    "/v1/messages/count_tokens": {"messages": HELLO},
+    "/tokenize": {"content": "é", "with_pieces": True},
+    "/detokenize": {"tokens": [1]},
+    "/apply-template": {"messages": HELLO},
+}
 
 
-def test_each_route_that_takes_a_body_is_described_and_takes_its_example(http, engine):
-    paths = http.get("/openapi.json").json()["paths"]
-    posts = {path: methods["post"] for path, methods in paths.items() if "post" in methods}
+@pytest.fixture(scope="module")
+def document(http):
+    return http.get("/openapi.json").json()
+
+
+def fits(document, described, value):
+    schema = described["content"]["application/json"]["schema"]
+    return jsonschema.Draft202012Validator(document | schema).is_valid(value)
+
+
+def test_each_route_that_takes_a_body_is_described(document):
     routes = create_app(scripted_model(ScriptedEngine())).routes
-    assert posts.keys() == {route.path for route in routes if "POST" in route.methods}
-    for path, operation in posts.items():
-        body = operation["requestBody"]["content"]["application/json"]
-        assert body["example"].keys() <= body["schema"]["properties"].keys()
-        engine.busy = "embed" in path  # The scripted engine never finishes an embedding.
-        response = http.post(path, json=body["example"])
-        answer = operation["responses"]["4XX" if engine.busy else "200"]["content"]
-        assert response.status_code == (429 if engine.busy else 200)
-        assert set(answer["application/json"]["schema"]["required"]) <= response.json().keys()
+    described = {path for path, methods in document["paths"].items() if "post" in methods}
+    assert described == {route.path for route in routes if "POST" in route.methods}
 
 
-def test_the_document_admits_what_the_route_does(http):
-    operation = http.get("/openapi.json").json()["paths"]["/v1/completions"]["post"]
-    schema = operation["requestBody"]["content"]["application/json"]["schema"]
-    members = schema["properties"]
-    assert schema["required"] == ["prompt"]
-    assert any(value is False for value in members["logprobs"]["anyOf"][0]["enum"])
-    assert members["model"]["anyOf"] == [{"enum": [NAME, ""]}, {"type": "null"}]
-    assert members["best_of"] == {"enum": [None, 1]}
-    assert "user" in members
+@pytest.mark.parametrize("route", BODIES)
+def test_requests_answers_and_refusals_fit(document, http, engine, route):
+    operation = document["paths"][route]["post"]
+    body = BODIES[route] | {"unknown": 1, "stream": None}
+    assert fits(document, operation["requestBody"], body)
+    assert fits(document, operation["responses"]["200"], http.post(route, json=body).json())
+    body["model"] = 1
+    assert not fits(document, operation["requestBody"], body)
+    assert fits(document, operation["responses"]["4XX"], http.post(route, json=body).json())
+
+
+@pytest.mark.parametrize("route", ["/health", "/props", "/v1/models", "/v1/models/{name}"])
+def test_what_is_got_fits(document, http, engine, route):
+    described = document["paths"][route]["get"]["responses"]["200"]
+    assert fits(document, described, http.get(route).json())
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"logprobs": False},
+        {"logprobs": True},
+        {"logprobs": 21},
+        {"best_of": 1},
+        {"best_of": 2},
+        {"prompt": None},
+        {"prompt": [1.5]},
+        {"top_k": 4.0},
+        {"stop": [1]},
+        {"stream_options": {"include_usage": None}},
+    ],
+    ids=str,
+)
+def test_the_document_admits_what_the_route_does(document, http, engine, given):
+    body, route = {"prompt": "x"} | given, "/v1/completions"
+    admitted = fits(document, document["paths"][route]["post"]["requestBody"], body)
+    assert admitted == (http.post(route, json=body).status_code == 200)

@@ -1,6 +1,7 @@
 """The server on a tiny model, against transformers."""
 
 import json
+import re
 
 import numpy as np
 import openai
@@ -240,3 +241,45 @@ def test_images_agree_with_transformers_and_the_cache_tells_them_apart(tiny, tin
         other_first = ask(client, noise(300, 200, 4), second, third)
     # The first image has tokens 7 to 46, and the second 77 to 106. Whole pages are cached.
     assert other_first <= 7 < 47 <= other_second <= 77 < 107 <= same
+
+
+@pytest.mark.parametrize(
+    ("given", "pattern"),
+    [
+        ({"grammar": 'root ::= "a" [0-9]{2} "é"'}, r"a\d\dé"),
+        ({"ebnf": 'root ::= "x" | "y"'}, "x|y"),
+        ({"guided_regex": "[a-c]{3}"}, "[a-c]{3}"),
+        ({"guided_choice": ["no", "(yes"]}, r"no|\(yes"),
+        ({"structured_outputs": {"choice": ["no"]}}, "no"),
+        ({"json_schema": json.dumps({"enum": [1, 22]})}, "1|22"),
+    ],
+    ids=str,
+)
+def test_each_servers_grammars_hold(port, given, pattern):
+    with http_client(port) as http:
+        chat = http.post("/chat/completions", json={"messages": HELLO} | NO_THINKING | given)
+        native = http.post("/completion", json={"prompt": "a"} | given)
+    assert re.fullmatch(pattern, chat.json()["choices"][0]["message"]["content"].strip())
+    assert re.fullmatch(pattern, native.json()["content"].strip())
+
+
+def test_dry_breaks_a_loop(port):
+    [a] = BYTES.encode("a").ids
+    body = {"prompt": "b", "n_predict": 30, "temperature": 0, "logit_bias": [[a, 50]]}
+    with http_client(port) as http:
+        assert http.post("/completion", json=body).json()["content"] == "a" * 30
+        dry = http.post("/completion", json=body | {"dry_multiplier": 5}).json()["content"]
+    assert "aaa" in dry
+    assert "a" * 12 not in dry
+
+
+def test_timings_count_what_was_computed(port):
+    body = {"prompt": "timed " * 25, "n_predict": 5, "ignore_eos": True}
+    with http_client(port) as http:
+        for cached in 0, 128:
+            response = http.post("/completion", json=body)
+            timings = response.json()["timings"]
+            counts = timings["cache_n"], timings["prompt_n"], timings["predicted_n"]
+            assert counts == (cached, 150 - cached, 5)
+            spans = timings["prompt_ms"], timings["predicted_ms"]
+            assert 0 < min(spans) < sum(spans) < response.elapsed.total_seconds() * 1000

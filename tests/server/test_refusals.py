@@ -9,6 +9,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
+from server.scripted_engine import EVERY
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {CHAT: {"messages": [{"role": "user", "content": "x"}]}, COMPLETIONS: {"prompt": "x"}}
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -33,10 +35,26 @@ FULL = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "x"}]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "x"},
+            {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "x"},
+            {"type": "tool_search_call", "call_id": "3", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "3", "tools": []},
+            {"type": "additional_tools", "tools": [{"type": "custom", "name": "c"}]},
         ],
-        "tools": [{"type": "function", **_FUNCTION}],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", **_FUNCTION}]}],
         "tool_choice": "auto",
         "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+    },
+    "/completion": {
+        "prompt": ["x", 1],
+        "logit_bias": [[1, False], ["x", 1]],
+        "samplers": ["top_k"],
+        "dry_multiplier": 1,
+        "dry_sequence_breakers": '["x"]',
+        "bad_words": ["x"],
+        "n_indent": 1,
+        "t_max_predict_ms": 1,
+        "response_fields": ["timings/prompt_n"],
+        "structured_outputs": {"choice": ["x"]},
     },
     MESSAGES: {
         "system": _TEXT,
@@ -82,30 +100,39 @@ def refusal(http, engine):
         ("min_p", 2),
         ("seed", True),
         ("max_tokens", 0),
-        ("max_tokens", 5000),
-        ("max_completion_tokens", 5000),
+        ("max_tokens", -2),
+        ("max_completion_tokens", 0),
         ("stream", "yes"),
         ("stream_options", 1),
         ("stop", 3),
-        ("stop", ["a", 3]),
         ("stop", "\ud800"),
         ("stop", ["a"] * 65),
         ("n", 0),
         ("n", 129),
         ("best_of", 2),
-        ("tool_choice", "required"),
-        ("tool_choice", {"type": "allowed_tools"}),
         ("logprobs", 21),
-        ("top_logprobs", 2),
         ("frequency_penalty", 3),
         ("logit_bias", {"a": 5}),
         ("logit_bias", {"1": 500}),
         ("stop_token_ids", [999]),
         ("response_format", "json"),
-        ("reasoning_effort", "some"),
-        ("chat_template_kwargs", {"messages": []}),
-        ("min_tokens", 3),
-        ("temprature", 1),
+        ("min_tokens", -3),
+        ("repeat_penalty", 0),
+        ("repeat_last_n", -2),
+        ("typ_p", 2),
+        ("mirostat_mode", 3),
+        ("dry_sequence_breakers", "[1"),
+        ("logit_bias", [[1.5, 1]]),
+        ("logit_bias", [[1, True]]),
+        ("ebnf", "root ::= missing"),
+        ("guided_regex", "("),
+        ("guided_json", "{"),
+        ("json_schema", {"type": "nothing"}),
+        ("use_beam_search", True),
+        ("adaptive_target", 0.5),
+        ("lora", [{"id": 0, "scale": 1}]),
+        ("grammar_lazy", True),
+        ("truncate_prompt_tokens", 5),
         ("\ud800", 1),
     ],
     ids=lambda value: ascii(value)[:24],
@@ -128,7 +155,10 @@ def test_bad_parameters(refusal, route, name, value):
 def test_every_official_parameter_is_known(http, engine, route, types):
     in_headers = {"user_profile_id", "workspace_id"}
     for name in types.__annotations__.keys() - in_headers:
-        assert "Unknown" not in http.post(route, json={name: {"a": 1}}).text
+        given = EVERY[route] | {name: {}}
+        engine.busy = "embed" in route  # The scripted engine never finishes an embedding.
+        ignored = http.post(route, json=given).headers.get("x-ktrt-ignored-fields")
+        assert ignored == (name if name == "web_search_options" else None)
 
 
 @pytest.mark.parametrize("route", FULL)
@@ -137,11 +167,11 @@ def test_no_value_anywhere_is_a_server_error(http, engine, route):
     assert http.post(route, json=FULL[route]).status_code == 200
     for body in mutations(FULL[route]):
         response = http.post(route, content=json.dumps(body))
-        assert response.status_code in (200, 400, 404), body
+        assert response.status_code in (200, 400), body
 
 
 def mutations(value):
-    yield from (None, -1, "\ud800", "x", [{}], {"type": []})
+    yield from (None, -1, 10**400, "\ud800", "x", [{}], {"type": []})
     if isinstance(value, dict):
         for key, child in value.items():
             yield from (value | {key: changed} for changed in mutations(child))
@@ -156,9 +186,42 @@ def mutations(value):
         (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "n"),
         (COMPLETIONS, {"prompt": "x" * 900, "n": 128, "echo": True, "logprobs": 20}, "logprobs"),
         (RESPONSES, {"input": []}, "input"),
-        (RESPONSES, {"input": "x", "max_output_tokens": 5000}, "max_output_tokens"),
+        (COMPLETIONS, {"prompt": "x", "stop": ["a", 3]}, "stop[1]"),
+        (COMPLETIONS, {"prompt": "x", "grammar": "a", "regex": "b"}, "regex"),
+        (COMPLETIONS, {"prompt": "x", "suffix": "y"}, "suffix"),
+        *(
+            (CHAT, VALID[CHAT] | {name.split(".")[0].split("[")[0]: value}, name)
+            for name, value in (
+                ("tool_choice", "required"),
+                ("tool_choice.allowed_tools", {"type": "allowed_tools"}),
+                ("top_logprobs", 2),
+                ("chat_template_kwargs", {"messages": []}),
+                ("chat_template", "{{ 1 }}"),
+                ("functions", [_FUNCTION]),
+                ("tools", {}),
+                ("tools", [{"function": {"name": f"f{i}"}} for i in range(2049)]),
+                ("tools", [{"function": _FUNCTION}, {"function": {"name": "f"}}]),
+                ("tools[0].type", [{"type": "custom", "custom": {"name": "f"}}]),
+                ("tools[0].function", [{"type": "function"}]),
+            )
+        ),
+        *(
+            (
+                CHAT,
+                VALID[CHAT] | {"tools": [{"function": {"name": "f", key: value}}]},
+                f"tools[0].function.{key}",
+            )
+            for key, value in (
+                ("name", "f" * 129),
+                ("description", "\ud800"),
+                ("parameters", "{}"),
+                ("parameters", {"type": "array"}),
+                ("parameters", {"title": "a" * 2**18}),
+            )
+        ),
+        (RESPONSES, {"input": "x", "max_output_tokens": 0}, "max_output_tokens"),
         (RESPONSES, {"input": "x", "previous_response_id": "r"}, "previous_response_id"),
-        (RESPONSES, {"input": "x", "tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"input": "x", "tool_choice": {"type": "web_search"}}, "tool_choice"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
         ("/v1/embeddings", {"input": ""}, "input"),
         ("/v1/embeddings", {"input": [[999]]}, "input"),
@@ -198,7 +261,7 @@ def test_a_long_prompt_has_the_code_that_agents_know(refusal):
     ids=lambda value: ascii(value)[:24],
 )
 def test_bad_prompts(refusal, prompt):
-    assert refusal(COMPLETIONS, json.dumps({"prompt": prompt})).param == "prompt"
+    assert refusal(COMPLETIONS, json.dumps({"prompt": prompt})).param in ("prompt", "prompt[0]")
 
 
 @pytest.mark.parametrize(
@@ -254,5 +317,5 @@ def test_unknown_routes_and_methods(refusal):
 
 
 def test_a_client_on_the_wrong_route_is_told_the_right_one(http, refusal):
-    assert "ends in /v1" in refusal("/chat/completions", b"{}", status=404).message
+    assert "/openapi.json" in refusal("/v2/chat/completions", b"{}", status=404).message
     assert "/v1/chat/completions" in http.post("/api/chat", json={}).json()["error"]

@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion, Model
@@ -141,14 +140,7 @@ def test_models(client):
     [listed] = client.models.list()
     assert Model.model_validate(listed.to_dict()).id == NAME
     assert client.models.retrieve(NAME) == listed
-    with pytest.raises(openai.NotFoundError):
-        client.models.retrieve("other")
-
-
-def test_an_unknown_model_is_told_the_served_name(client):
-    with pytest.raises(openai.NotFoundError, match=NAME) as caught:
-        chat(client, model="other")
-    assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
+    assert client.models.retrieve("owner/other") == listed
 
 
 def test_choices_have_seeds_of_their_own_and_share_the_prompt(client, engine):

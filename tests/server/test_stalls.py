@@ -135,10 +135,11 @@ def test_an_oversized_body_is_refused_before_it_arrives(port):
 
 
 def test_a_long_list_of_wrong_items_gives_one_error():
-    wrong = {"stop_token_ids": ["a"] * 99, "logit_bias": dict.fromkeys("123", "a")}
+    wrong = {"messages": [{"role": "user", "content": [1] * 99}] * 9}
+    wrong |= {"stop_token_ids": ["a"] * 99, "logit_bias": dict.fromkeys("123", "a")}
     with pytest.raises(ValidationError) as caught:
         ChatParameters.model_validate(wrong)
-    assert caught.value.error_count() == 2
+    assert caught.value.error_count() == 3
 
 
 def test_replies_that_multiply_their_request_have_limits(http, engine, monkeypatch):
@@ -177,7 +178,7 @@ def test_idle_connections_make_way_and_a_reply_does_not(monkeypatch):
 
 def test_a_client_that_stops_reading_loses_its_request(port, engine, impatient, monkeypatch):
     monkeypatch.setattr(connections, "STALLED_SECONDS", 0.05)
-    monkeypatch.setattr("ktrt.server.reply.Reply.heartbeat", ":" * 2**24)
+    monkeypatch.setattr("ktrt.server.apis.chat._ChatReply.heartbeat", lambda _: ":" * 2**24)
     monkeypatch.setattr("ktrt.server.delivery.HEARTBEAT_SECONDS", 0.01)
     engine.stall = True
     with connect(port, CHAT, {"messages": HELLO, "stream": True}):

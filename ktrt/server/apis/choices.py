@@ -11,12 +11,12 @@ from pydantic import AliasChoices, Field
 from ktrt.server.apis.sampling import SamplingParameters
 from ktrt.server.errors import ApiError
 from ktrt.server.reply import Block, Exchange, Reply, data_event
-from ktrt.validation import Absent, Integer, Only, Section
+from ktrt.validation import Absent, Only, Section
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 
-TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 _DONE = "data: [DONE]\n\n"
 
@@ -38,7 +38,7 @@ class OpenAiParameters(SamplingParameters):
 class ChoiceParameters(OpenAiParameters):
     advisory = "prediction"
 
-    n: Integer = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     n_probs: TopLogprobs = 0
     stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
     timings_per_token: bool = False

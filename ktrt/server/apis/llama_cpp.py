@@ -14,6 +14,7 @@ from ktrt.chat import Content, Part
 from ktrt.chat.infill import Infill
 from ktrt.engine.request import Sampling, Token
 from ktrt.server.apis.choices import MAX_CHOICES, ChoiceParameters
+from ktrt.server.apis.sampler_order import LLAMA_CPP_ORDER, Samplers
 from ktrt.server.apis.spelling import scored_token
 from ktrt.server.errors import ApiError
 from ktrt.server.parameters import ChatDefaults, Texts, as_batch
@@ -31,6 +32,7 @@ _SETTINGS = """
 
 
 class _NativeParameters(ChoiceParameters):
+    samplers: Samplers = Field(default=LLAMA_CPP_ORDER)
     return_tokens: bool = False
     response_fields: list[str] = Field(default_factory=list, max_length=256)
 
@@ -193,6 +195,7 @@ def _settings(rules: Sampling, max_tokens: int | None) -> dict[str, Any]:
     return {name: getattr(rules, name) for name in _SETTINGS.split()} | {
         "n_predict": (rules.max_new_tokens or -1) if max_tokens is None else max_tokens,
         "seed": _RANDOM_SEED if rules.seed is None else rules.seed,
+        "samplers": LLAMA_CPP_ORDER if rules.samplers is None else rules.samplers,
         "repeat_penalty": rules.repetition_penalty,
         "repeat_last_n": rules.penalty_last_n,
         "stop": [rules.stop] if isinstance(rules.stop, str) else rules.stop,

@@ -8,7 +8,7 @@ from pydantic import Field
 from ktrt.api.options import Conversation, ReasoningPlace
 from ktrt.chat.template import THINKING_SWITCHES
 from ktrt.server.parameters import ChatDefaults
-from ktrt.validation import Either, Empty, Integer, Section, spelt
+from ktrt.validation import Either, Empty, Section, spelt
 
 # New levels keep coming, and only the template tells them apart.
 Effort = Annotated[str, Field(max_length=32, examples=["none", "low", "medium", "high"])]
@@ -29,7 +29,7 @@ class _Thinking(Section):
     advisory = "display"
 
     type: str = Field(examples=["enabled", "adaptive", "disabled"])
-    budget_tokens: Integer | None = None
+    budget_tokens: int | None = None
 
 
 class _Reasoning(Section):
@@ -39,7 +39,7 @@ class _Reasoning(Section):
 
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: Integer | None = None
+    max_tokens: int | None = None
     exclude: bool = False
 
 
@@ -51,7 +51,7 @@ class ReasoningParameters(Section):
     thinking: Annotated[bool | Effort | _Thinking | None, Either] = spelt(
         "thinking", "enable_thinking", "think"
     )
-    reasoning_budget: Integer | None = spelt(
+    reasoning_budget: int | None = spelt(
         "reasoning_budget",
         "reasoning_budget_tokens",
         "thinking_budget",

@@ -1,5 +1,6 @@
 """The reply of Anthropic's messages."""
 
+import itertools
 import json
 import uuid
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from ktrt.server.errors import ApiError
 from ktrt.server.reply import Block, BlockReply, Exchange, named_event, text_event
 
 _SIGNATURE = "unsigned"  # Some clients drop a thinking block whose signature is empty.
+_PINGS_IN_A_ROW = 16
 _DELTAS = {
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -22,6 +24,7 @@ class MessagesReply(BlockReply):
         super().__init__(exchange)
         self._max_tokens = exchange.options.max_tokens
         self._started = False
+        self._heartbeats = itertools.count(1)
         self._header = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -37,7 +40,15 @@ class MessagesReply(BlockReply):
         return {**self._header, "content": content, **ending, **self._figures()}
 
     def heartbeat(self) -> str:
-        return self._start() + named_event({"type": "ping"})
+        """Claude Code takes no notice of pings, and hangs up after ten minutes of nothing else."""
+        events = self._start() + named_event({"type": "ping"})
+        if next(self._heartbeats) % _PINGS_IN_A_ROW:
+            return events
+        if self._blocks:
+            return events + self._delta("")
+        unfinished = {"stop_reason": None, "stop_sequence": None}
+        delta = {"type": "message_delta", "delta": unfinished, "usage": self._usage()}
+        return events + named_event(delta)
 
     def step(self, index: int, parts: list[Part]) -> str:
         return self._start() + super().step(index, parts)
