@@ -29,6 +29,7 @@ _HINTS = {  # The flags are llama-server's.
     "-ngl --gpu-layers --n-gpu-layers": "--device, which takes a GPU by default",
     "-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe": "--gpu-experts",
     "--chat-template-file": "--chat-template",
+    "-rea --reasoning --reasoning-effort": "--chat-template-kwargs, or --reasoning-budget 0",
     "--jinja": "nothing: the model's own template is the default",
 }
 

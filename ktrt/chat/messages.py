@@ -24,7 +24,7 @@ ToolName = Annotated[str, Field(min_length=1), AfterValidator(_require_tool_name
 
 
 class TextPart(Section):
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]  # Some clients mix the two APIs.
     text: str
 
 

@@ -25,7 +25,7 @@ _GATHER_SECONDS = 0.04
 HEARTBEAT_SECONDS = 15
 # A reply that is no stream keeps its status open this long. nginx drops it after 60.
 WHOLE_REPLY_SECONDS = 45
-TICK_SECONDS = 0.25
+TICK_SECONDS = 1
 MAX_REPLY_LOGPROBS = 2**22  # Each takes a few hundred bytes until the reply is sent.
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -120,7 +120,9 @@ class Recorder:
         if new and len(self._known) < _MAX_REMEMBERED:
             self._known.update(new)
             _log.warning(
-                "%s has unknown fields, which are ignored: %s", record.title, ", ".join(new)
+                "%s has unknown or unsupported fields, now ignored: %s",
+                record.title,
+                ", ".join(new),
             )
 
     def _finish(self, scope: Scope, record: Record, status: int) -> None:

@@ -28,7 +28,7 @@ class _Thinking(Section):
 
     advisory = "display"
 
-    type: str = Field(examples=["enabled", "adaptive", "disabled"])
+    type: str = Field(default="auto", examples=["enabled", "adaptive", "disabled"])
     budget_tokens: int | None = None
 
 
