@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError, core_schema
 
 from ktformats.errors import InputError
+from ktrt.cancellation import check_cancelled
 
 _KINDS: dict[Any, str] = {
     bool: "true or false",
@@ -88,6 +89,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
+        check_cancelled()
         if isinstance(given, Mapping):
             return {name: _whole(value) for name, value in given.items() if value is not None}
         return given

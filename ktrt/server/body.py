@@ -20,6 +20,7 @@ MAX_PLAIN_BYTES = 8 * 2**20  # Outside base64. Parsed, these can take thirty tim
 LARGE_BODY_BYTES = 2**20
 MAX_HELD_BYTES = 2**30
 MAX_NESTING = 64
+MAX_OBJECTS = 200_000  # Each takes some microseconds and a kilobyte to validate.
 MAX_BODY_SECONDS = 120
 
 _TOO_DEEP = f"The request body nests deeper than the limit of {MAX_NESTING} levels."
@@ -128,6 +129,7 @@ def _refuse_constant(name: str) -> NoReturn:
 
 def _check_nesting(root: dict[str, Any]) -> None:
     level: list[Any] = [root]
+    objects = 0
     for _ in range(MAX_NESTING):
         level = [
             child
@@ -135,6 +137,8 @@ def _check_nesting(root: dict[str, Any]) -> None:
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, (dict, list))
         ]
+        if (objects := objects + sum(isinstance(each, dict) for each in level)) > MAX_OBJECTS:
+            raise InputError(f"The request body has over {MAX_OBJECTS:,} objects. Shorten it.")
         if not level:
             return
     raise InputError(_TOO_DEEP)

@@ -14,11 +14,10 @@ class AnyBaseUrl:
         self._paths = {_rest(path): path for path in paths if path != "/"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        rest = _rest(scope["path"])
-        if rest.startswith("models/"):
-            scope["path"] = f"/v1/{rest}"
-        else:
-            scope["path"] = self._paths.get(rest, scope["path"])
+        if scope["type"] == "http":
+            rest = _rest(scope["path"])
+            is_model = rest.startswith("models/")
+            scope["path"] = f"/v1/{rest}" if is_model else self._paths.get(rest, scope["path"])
         await self._app(scope, receive, send)
 
 

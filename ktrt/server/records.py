@@ -95,6 +95,9 @@ class Recorder:
         self._known: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
         scope[_RECORD] = record = Record(next(self._numbers), scope)
         status = CLIENT_LEFT
 

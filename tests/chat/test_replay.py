@@ -33,8 +33,8 @@ from ktrt.chat import (
     Detokenizer,
     Tokenizer,
     message_boundaries,
-    normalize_messages,
 )
+from ktrt.chat.messages import normalize_messages
 
 THINKING = {"thinking": True}
 R1, V31 = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-ai-DeepSeek-V3.1"

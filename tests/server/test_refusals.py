@@ -295,6 +295,7 @@ def test_bad_messages(refusal, messages, param):
         (b"[]", "JSON object"),
         (b'{"metadata":' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
         (b"[" * 100_000, "64 levels"),
+        (b'{"messages":[' + b"{}," * 200_000 + b"{}]}", "200,000 objects"),
     ],
     ids=lambda value: ascii(value)[:24],
 )
