@@ -48,7 +48,7 @@ class Record:
         names: dict[str, None] = {}
         size = 0
         for field in fields:
-            if (name := quote(field[:_MAX_NAME_LENGTH])) not in names:
+            if (name := quote(field[:_MAX_NAME_LENGTH]) or '""') not in names:
                 size += len(name) + 2
                 names["..." if size > _MAX_IGNORED_BYTES else name] = None
                 if size > _MAX_IGNORED_BYTES:

@@ -105,8 +105,8 @@ def test_unknown_fields_are_named_and_change_nothing(http, engine, route, stream
     body = GENERATING[route] | {"stream": stream, "user": "u", "seed": 1}
     assert IGNORED not in http.post(route, json=body).headers
     plain = engine.requests[-1]
-    response = http.post(route, json=body | {"new": 1, "é\r\n,": [], "unset": None})
-    assert response.headers[IGNORED] == "new, %C3%A9%0D%0A%2C"
+    response = http.post(route, json=body | {"new": 1, "é\r\n,": [], "unset": None, "": 1})
+    assert response.headers[IGNORED] == 'new, %C3%A9%0D%0A%2C, ""'
     assert (engine.requests[-1].prompt, engine.requests[-1].sampling) == (
         plain.prompt,
         plain.sampling,
