@@ -6,11 +6,16 @@ import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import agent_install
+import isolation
+from agent_cases import cases
 from serving import serve
 
+AGENTS = tuple(cases(Path()))
 CLIENTS = ("packages", "schemathesis", "guidellm", "lm-eval")
 LOAD_REQUESTS = 12
 TASK_ITEMS = 300
@@ -57,7 +62,9 @@ def schemathesis(arguments: argparse.Namespace, root: str) -> None:
     # No schema can say that a prompt fits the context, or that a named tool was offered.
     checks = "--checks=all", "--exclude-checks=positive_data_acceptance"
     effort = f"--max-examples={arguments.examples}", "--suppress-health-check=all", "--seed=0"
-    run(arguments, "st", "run", f"{root}/openapi.json", *checks, *effort, "--continue-on-failure")
+    # It may ask for over a hundred choices, each to the end of the context.
+    patience = "--request-timeout=600", "--max-response-time=600", "--continue-on-failure"
+    run(arguments, "st", "run", f"{root}/openapi.json", *checks, *effort, *patience)
 
 
 def guidellm(arguments: argparse.Namespace, root: str) -> None:
@@ -120,27 +127,78 @@ def lm_eval(arguments: argparse.Namespace, root: str) -> None:
     print(f"{len(gaps)} items. Log-likelihoods differ by {mean:.4f}, at most {max(gaps):.4f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pack", type=Path)
-    parser.add_argument("source", help="the Hugging Face id or the folder that it was made from")
-    parser.add_argument("--bin", type=Path, required=True, help="the clients' environment's bin")
-    parser.add_argument("--text", type=Path, help="English prose, a paragraph a line, for lm-eval")
-    parser.add_argument("--only", choices=CLIENTS, nargs="+", default=CLIENTS)
-    parser.add_argument("--examples", type=int, default=50, help="of schemathesis, for each route")
-    arguments, flags = parser.parse_known_args()
-    if "lm-eval" in arguments.only and not arguments.text:
-        parser.error("lm-eval needs --text, such as WikiText-2's test set.")
+def check_libraries(arguments: argparse.Namespace, names: list[str], flags: list[str]) -> None:
     arguments.bin = arguments.bin.absolute()
     if Path(arguments.source).exists():
         arguments.source = str(Path(arguments.source).absolute())
     checks = dict(zip(CLIENTS, (packages, schemathesis, guidellm, lm_eval), strict=True))
-    flags += [f"--served-model-name={arguments.source}"]
+    flags = [*flags, f"--served-model-name={arguments.source}"]
     with serve(arguments.pack, *flags) as (_, address), tempfile.TemporaryDirectory() as scratch:
         arguments.scratch = Path(scratch)
-        for name in arguments.only:
+        for name in names:
             checks[name](arguments, address.removesuffix("/v1"))
             print(f"{name}: done")
+
+
+def check_agents(arguments: argparse.Namespace, names: list[str], flags: list[str]) -> None:
+    isolation.require_namespaces()
+    installed = arguments.agents.absolute()
+    agents = {name: cases(Path())[name].agent for name in names}
+    for agent in dict.fromkeys(agents.values()):
+        agent_install.install(agent, installed, arguments.latest)
+
+    def passes(name: str) -> bool:
+        folder = Path(tempfile.mkdtemp(prefix=f"{name.replace('/', '-')}-", dir=top))
+        agent_install.link(agents[name], installed, folder / "bin")
+        driver = sys.executable, Path(__file__).with_name("drive_agent.py")
+        words = name, folder, arguments.prefill_seconds, arguments.pack, *flags
+        command = list(map(str, [*isolation.UNSHARE, *driver, *words]))
+        environment = {"PATH": isolation.SYSTEM_PATH, "HOME": str(folder)}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        version = agent_install.installed_version(agents[name], installed)
+        outcome = f"FAILED\n{done.stderr}" if done.returncode else done.stdout.strip()
+        print(f"{name} {version}: {outcome}", flush=True)
+        return not done.returncode
+
+    # Held prefills are idle, so they can share the time.
+    at_once = len(names) if arguments.prefill_seconds else 1
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(at_once) as pool:
+        top = (arguments.keep or Path(scratch)).absolute()
+        top.mkdir(parents=True, exist_ok=True)
+        passed = list(pool.map(passes, names))
+    if not all(passed):
+        raise SystemExit(f"{passed.count(False)} of {len(names)} cases failed.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("pack", type=Path)
+    add("source", nargs="?", help="the Hugging Face id or the folder that it was made from")
+    add("--only", choices=AGENTS + CLIENTS, nargs="+", help="[default: all with a folder given]")
+    add("--agents", type=Path, help="the folder to install the coding agents in")
+    add("--latest", action="store_true", help="install their newest versions, not the pinned ones")
+    add("--prefill-seconds", type=float, default=0, help="hold each agent's first prefill so long")
+    add("--keep", type=Path, help="a folder for the agents' logs and prompts")
+    add("--bin", type=Path, help="the bin of the other clients' environment")
+    add("--text", type=Path, help="English prose, a paragraph a line, for lm-eval")
+    add("--examples", type=int, default=50, help="of schemathesis, for each route")
+    arguments, flags = parser.parse_known_args()
+    chosen = arguments.only or AGENTS * bool(arguments.agents) + CLIENTS * bool(arguments.bin)
+    agents = [name for name in chosen if name in AGENTS]
+    libraries = [name for name in chosen if name in CLIENTS]
+    if not chosen:
+        parser.error("Give --agents, --bin or both.")
+    if agents and not arguments.agents:
+        parser.error(f"{agents[0]} needs --agents.")
+    if libraries and not (arguments.bin and arguments.source):
+        parser.error(f"{libraries[0]} needs --bin, and the pack's source.")
+    if "lm-eval" in chosen and not arguments.text:
+        parser.error("lm-eval needs --text, such as WikiText-2's test set.")
+    if agents:
+        check_agents(arguments, agents, flags)
+    if libraries:
+        check_libraries(arguments, libraries, flags)
 
 
 if __name__ == "__main__":
