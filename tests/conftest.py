@@ -17,6 +17,7 @@ import ktrt.cli
 import tiny_models
 from ktconvert.conversion import run_conversion
 from local_hub import serving
+from real_models import GRANITE
 
 # Tests run side by side, on tiny models: threads within torch would only get in each other's way.
 torch.set_num_threads(1)
@@ -58,7 +59,7 @@ def granite(tmp_path_factory):
     folder = tmp_path_factory.mktemp("granite")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ktconvert.parity.report.PARITY_TOKENS", 750)
-        pack = ktconvert.convert(tiny_models.GRANITE, output=folder / "pack")
+        pack = ktconvert.convert(GRANITE, output=folder / "pack")
     yield pack
     shutil.rmtree(folder)
 

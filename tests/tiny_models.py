@@ -11,9 +11,6 @@ from transformers.models.glm46v.image_processing_pil_glm46v import Glm46VImagePr
 
 import mtp_layers
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 # Widths that no tile divides, so that padding is always in play.
 COMMON = {
     "vocab_size": 261,

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import ktrt.models
 import llama_cpp
-from chat.sample_tokenizers import GRANITE, hub_config
+from chat.sample_tokenizers import hub_config
 from ktrt.chat import CallArguments, CallStart, ChatTemplate, Content, Reasoning, Tool
+from real_models import GRANITE
 
 SPECIAL = {"bos_token": "<bos>", "eos_token": "<eos>"}
 # A template's name: its dialect, and what ends the assistant's turn.

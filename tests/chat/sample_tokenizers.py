@@ -8,15 +8,17 @@ import tokenizers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from real_models import name_and_revision
 
 BYTE_EOS = 256
 
 
-def hub_file(repository: str, name: str) -> Path:
-    cached = try_to_load_from_cache(repository, name)
-    return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
+def hub_file(model: str, name: str) -> Path:
+    repository, revision = name_and_revision(model)
+    cached = try_to_load_from_cache(repository, name, revision=revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    return Path(hf_hub_download(repository, name, revision=revision))
 
 
 @cache

@@ -4,10 +4,11 @@ from collections import defaultdict
 
 import pytest
 
-from chat.sample_tokenizers import SMOLLM, byte_tokenizer, hub_file, llama2_tokenizer
+from chat.sample_tokenizers import byte_tokenizer, hub_file, llama2_tokenizer
 from ktformats.errors import InputError
 from ktrt.chat import Tokenizer
 from ktrt.chat.breakers import MAX_BREAKERS, SequenceBreakers
+from real_models import SMOLLM
 
 
 def test_every_token_that_holds_a_breaker_or_ends_with_its_start():

@@ -11,8 +11,6 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from chat.real_templates import SPECIAL, TEMPLATES, source, template
 from chat.sample_tokenizers import (
-    GRANITE,
-    SMOLLM,
     byte_tokenizer,
     hub_config,
     hub_file,
@@ -26,6 +24,7 @@ from ktrt.api.prompts import PromptBuilder
 from ktrt.chat import ChatTemplate, Tokenizer, escaping
 from ktrt.chat.messages import normalize_messages
 from ktrt.server.apis.tools import Function
+from real_models import GRANITE, SMOLLM
 
 # What real tokenizers hold as added tokens, most of them without the special flag.
 TAGS = re.compile(

@@ -7,15 +7,10 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chat.sample_tokenizers import (
-    GRANITE,
-    byte_tokenizer,
-    hub_file,
-    llama2_tokenizer,
-    metaspace_tokenizer,
-)
+from chat.sample_tokenizers import byte_tokenizer, hub_file, llama2_tokenizer, metaspace_tokenizer
 from ktrt.chat import Tokenizer
 from ktrt.chat.detokenizer import Detokenizer
+from real_models import GRANITE
 
 BUILDERS = {
     "granite": lambda: tokenizers.Tokenizer.from_file(str(hub_file(GRANITE, "tokenizer.json"))),

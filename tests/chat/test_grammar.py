@@ -10,16 +10,11 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from chat.real_templates import DIALECTS, decoded, dialect, read
-from chat.sample_tokenizers import (
-    GRANITE,
-    byte_tokenizer,
-    hub_file,
-    hub_special_tokens,
-    llama2_tokenizer,
-)
+from chat.sample_tokenizers import byte_tokenizer, hub_file, hub_special_tokens, llama2_tokenizer
 from ktformats.errors import CheckError, InputError
 from ktrt.chat import Detokenizer, Tokenizer, Tool
 from ktrt.chat.grammar import Grammars
+from real_models import GRANITE
 
 Small = Annotated[int, Field(ge=-5, le=99)]
 

@@ -6,8 +6,6 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from chat.sample_tokenizers import (
-    GRANITE,
-    SMOLLM,
     byte_tokenizer,
     hub_config,
     hub_file,
@@ -16,6 +14,7 @@ from chat.sample_tokenizers import (
 )
 from ktformats.errors import InputError
 from ktrt.chat import ChatTemplate, Tokenizer
+from real_models import GRANITE, SMOLLM
 
 TEXTS = [
     "",

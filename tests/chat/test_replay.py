@@ -19,14 +19,7 @@ from chat.real_templates import (
     source,
     template,
 )
-from chat.sample_tokenizers import (
-    GRANITE,
-    SMOLLM,
-    byte_tokenizer,
-    hub_config,
-    hub_file,
-    hub_special_tokens,
-)
+from chat.sample_tokenizers import byte_tokenizer, hub_config, hub_file, hub_special_tokens
 from ktformats.errors import InputError
 from ktrt.chat import (
     ChatTemplate,
@@ -35,6 +28,7 @@ from ktrt.chat import (
     message_boundaries,
 )
 from ktrt.chat.messages import normalize_messages
+from real_models import GRANITE, SMOLLM
 
 THINKING = {"thinking": True}
 R1, V31 = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-ai-DeepSeek-V3.1"

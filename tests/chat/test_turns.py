@@ -7,9 +7,10 @@ from itertools import product
 import pytest
 
 from chat.real_templates import SPECIAL, TEMPLATES, TOOLS, source
-from chat.sample_tokenizers import SMOLLM, hub_config
+from chat.sample_tokenizers import hub_config
 from ktrt.chat import ChatTemplate
 from ktrt.chat.messages import normalize_messages
+from real_models import SMOLLM
 
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
 OPENING = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

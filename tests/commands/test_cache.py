@@ -11,10 +11,10 @@ import pytest
 
 import ktconvert
 import llama_cpp
-import tiny_models
 from ktformats.staging import Staging
 from ktrt.commands import cache
 from local_hub import REPO
+from real_models import SMOLLM
 from tiny_models import contents, edit_json, edit_tensors
 
 ASK = ["--raw", "--prompt", "Hello", "--max-tokens", 12, "--temperature", 0]
@@ -165,7 +165,7 @@ def test_an_unfinished_conversion_of_older_weights_is_removed(run, source, monke
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_conversion_stops_with_the_server(tmp_path, number):
-    serve = [sys.executable, "-m", "ktrt", "serve", tiny_models.SMOL, "--to", "amxint4"]
+    serve = [sys.executable, "-m", "ktrt", "serve", SMOLLM, "--to", "amxint4"]
     serve += ["--port", "0", "--cache-dir", tmp_path]
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
         while not list(tmp_path.glob("*.partial/scratch-*")):

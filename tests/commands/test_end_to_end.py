@@ -18,9 +18,9 @@ import transformers
 
 import ktconvert
 import ktrt
-import tiny_models
 from ktrt import loading
 from parity.figures import assert_agrees
+from real_models import GRANITE, SMOLLM
 
 
 @contextlib.contextmanager
@@ -45,12 +45,12 @@ def test_the_openai_client_gets_answers_from_granite(granite):
     with serving(granite) as (process, address):
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
         assert urllib.request.urlopen(f"{address}/health").status == 200
-        assert [model.id for model in client.models.list()] == [tiny_models.GRANITE]
+        assert [model.id for model in client.models.list()] == [GRANITE]
 
         def chat(question, **options):
             messages = [{"role": "user", "content": question}]
             return client.chat.completions.create(
-                model=tiny_models.GRANITE,
+                model=GRANITE,
                 messages=messages,
                 temperature=0,
                 max_tokens=40,
@@ -61,9 +61,7 @@ def test_the_openai_client_gets_answers_from_granite(granite):
         reply = chat(question)
         assert "Paris" in reply.choices[0].message.content
         assert reply.choices[0].finish_reason == "stop"
-        expected = transformers.AutoTokenizer.from_pretrained(
-            tiny_models.GRANITE
-        ).apply_chat_template(
+        expected = transformers.AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
             [{"role": "user", "content": question}],
             add_generation_prompt=True,
         )
@@ -78,7 +76,7 @@ def test_the_openai_client_gets_answers_from_granite(granite):
         assert "\ufffd" not in streamed
 
         counted = client.completions.create(
-            model=tiny_models.GRANITE, prompt="1, 2, 3, 4,", temperature=0, stop=["8"]
+            model=GRANITE, prompt="1, 2, 3, 4,", temperature=0, stop=["8"]
         )
         assert counted.choices[0].text == " 5, 6, 7, "
 
@@ -89,7 +87,7 @@ def test_the_openai_client_gets_answers_from_granite(granite):
 
 
 def test_transformers_confirms_granites_report(granite):
-    assert assert_agrees(granite, tiny_models.GRANITE)["verdict"] == "pass"
+    assert assert_agrees(granite, GRANITE)["verdict"] == "pass"
 
 
 def test_convert_inspect_verify_run(command, source, tiny, tmp_path):
@@ -124,7 +122,7 @@ def test_generate_matches_transformers(tiny, tiny_pack):
 
 
 def test_a_hub_id_is_converted_once_into_the_cache(command, quick_cache):
-    arguments = ["ktrt", "run", tiny_models.SMOL, "--cache-dir", "cache", "--max-tokens", 3]
+    arguments = ["ktrt", "run", SMOLLM, "--cache-dir", "cache", "--max-tokens", 3]
     arguments += ["--prompt", "The capital of Italy is", "--raw", "--temperature", 0]
     for _ in range(2):
         assert "Rome" in command(*arguments).out

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import ktconvert
 import spec_reader
-import tiny_models
 from ktconvert import texts
 from ktconvert.quantize.encode import encode
 from ktconvert.quantize.hessian import error_model
@@ -19,6 +18,7 @@ from ktformats import tiles
 from ktformats.errors import InputError
 from ktformats.storage import Storage
 from ktrt import _native
+from real_models import SMOLLM
 from tiny_models import row_errors
 
 
@@ -160,7 +160,7 @@ def test_bad_calibration_files(tiny, tmp_path, content, cause):
 
 
 def test_parity_text_shares_no_passage_with_calibration_text():
-    source = open_source(tiny_models.SMOL)
+    source = open_source(SMOLLM)
 
     def passages(path):
         lines = [json.loads(line) for line in path.read_text().splitlines()]

@@ -10,6 +10,7 @@ import ktrt
 import tiny_models
 from ktconvert.sources import open_source
 from ktrt.backends.reference import ReferenceOps
+from real_models import GRANITE, SMOLLM, name_and_revision
 from tiny_models import INT4_PRODUCT, INT8_PRODUCT, KINDS, edit_json, random_tokens, row_errors
 
 TOKENS = random_tokens(300)
@@ -39,13 +40,16 @@ def test_the_float_backend_matches_transformers(tiny, kind):
     assert row_errors(float_logits(folder, other, TOKENS), expected).max() < 1e-4
 
 
-@pytest.mark.parametrize("name", [tiny_models.SMOL, tiny_models.GRANITE])
+@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
 def test_the_float_backend_matches_transformers_on_real_models(name):
     source = open_source(name)
     tokens = source.text.tokenizer.encode(
         "def mean(xs):\n    return sum(xs) / len(xs)  # 平均值 " * 3
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    repository, revision = name_and_revision(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        repository, revision=revision, dtype=torch.float32
+    )
     expected = tiny_models.logits(model, tokens)
     assert row_errors(float_logits(name, tokens), expected).max() < 1e-4
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import ktconvert
-import tiny_models
 from ktconvert.sources import Source
 from ktformats.writer import PackWriter
 from ktrt import _native
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.models import names
+from real_models import SMOLLM
 from tiny_models import edit_json
 
 GATE, UP, DOWN = (f"layers.1.experts.{name}" for name in ("gate", "up", "down"))
@@ -138,7 +138,7 @@ def test_wrong_tensor_names_in_a_family_show_in_a_real_sources_perplexity(comman
         "weight",
         lambda self, *given, gguf: weight(self, *(swapped.get(n, n) for n in given)),
     )
-    outcome = command("ktconvert", tiny_models.SMOL, "--to", "amxint8")
+    outcome = command("ktconvert", SMOLLM, "--to", "amxint8")
     assert outcome.status == 1
     assert "source's own perplexity" in outcome.err.splitlines()[-1]
 

@@ -14,6 +14,7 @@ from ktrt.api import lengths
 from ktrt.api.lengths import encode_start, encode_within
 from ktrt.chat import Tokenizer
 from ktrt.chat.errors import TooLongError
+from real_models import GRANITE, SMOLLM
 from server.scripted_engine import CONTEXT, ScriptedEngine, scripted_model
 
 WORDS = [" ", "\n", "  ", "\r\n", "a", "ab", "b", " it's", "1234", "世界。", "é", "e\u0301", "🙂"]
@@ -23,7 +24,7 @@ SPLIT = (
     r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-KINDS = [samples.GRANITE, samples.SMOLLM, "split", "llama2", "metaspace"]
+KINDS = [GRANITE, SMOLLM, "split", "llama2", "metaspace"]
 BIG = 8_000_000
 
 
@@ -33,7 +34,7 @@ def pair(kind):
     if kind in ("llama2", "metaspace"):
         theirs = getattr(samples, f"{kind}_tokenizer")()
     else:
-        file = samples.hub_file(samples.SMOLLM if kind == "split" else kind, "tokenizer.json")
+        file = samples.hub_file(SMOLLM if kind == "split" else kind, "tokenizer.json")
         theirs = tokenizers.Tokenizer.from_file(str(file))
     if kind == "split":
         cuts = tokenizers.pre_tokenizers
@@ -75,7 +76,7 @@ def test_pieces_give_the_ids_of_the_whole_and_what_fits_is_never_refused(kind, m
 
 
 def test_many_characters_in_few_tokens_fit():
-    theirs, ours = pair(samples.SMOLLM)
+    theirs, ours = pair(SMOLLM)
     expected = theirs.encode(text := " " * 300_000).ids
     assert encode_within(ours, text, True, len(expected) + 1) == expected
 
@@ -83,7 +84,7 @@ def test_many_characters_in_few_tokens_fit():
 @pytest.mark.parametrize("unit", ["word ", "a", " ", "1", "世", "<|im_start|>"])
 def test_a_real_tokenizer_sees_little_of_a_long_prompt(unit, tokenized):
     with pytest.raises(TooLongError):
-        encode_within(pair(samples.SMOLLM)[1], unit * (BIG // len(unit)), True, 8192)
+        encode_within(pair(SMOLLM)[1], unit * (BIG // len(unit)), True, 8192)
     assert sum(tokenized) < BIG / 8
 
 
@@ -141,5 +142,5 @@ def test_any_length_is_counted_in_pieces(http, tokenized):
 
 
 def test_a_truncated_input_is_tokenized_only_as_far_as_needed(tokenized):
-    assert len(encode_start(pair(samples.SMOLLM)[1], "a" * BIG, 8192)) == 8192
+    assert len(encode_start(pair(SMOLLM)[1], "a" * BIG, 8192)) == 8192
     assert sum(tokenized) < BIG / 8

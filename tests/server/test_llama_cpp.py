@@ -10,6 +10,7 @@ from ktrt.api.lines import LineLimits
 from ktrt.api.prompts import PromptBuilder
 from ktrt.chat import Tokenizer
 from ktrt.chat.infill import Infill
+from real_models import GRANITE
 from server.scripted_engine import (
     BYTES,
     CONTEXT,
@@ -134,9 +135,7 @@ def test_a_suffix_and_code_that_spells_the_markers(filling):
 
 
 def test_granites_own_tokens():
-    theirs = tokenizers.Tokenizer.from_file(
-        str(samples.hub_file(samples.GRANITE, "tokenizer.json"))
-    )
+    theirs = tokenizers.Tokenizer.from_file(str(samples.hub_file(GRANITE, "tokenizer.json")))
     builder = PromptBuilder(Tokenizer(theirs.to_str(), {}), None, None, 99)
     expected = theirs.encode("<fim_prefix>def f():\n<fim_suffix>\nf()<fim_middle>").ids
     assert builder.infill_prompt(Infill("def f():\n", "\nf()"), "suffix").token_ids == expected

@@ -22,6 +22,7 @@ from ktconvert.sources.completeness import require_complete
 from ktformats.errors import InputError
 from local_hub import REPO
 from quantized_models import EXPERTS, FORMATS, rewrite
+from real_models import SMOLLM
 from tiny_models import contents, edit_tensors
 
 QUICKLY = ["--to", "bf16", "--parity", "off"]
@@ -114,7 +115,7 @@ def test_the_note_of_a_download_into_a_folder_counts_until_the_file_is_saved_aga
 
 
 def test_six_megabytes_of_zeros_in_a_real_model(command, refused, tmp_path):
-    folder = open_source(tiny_models.SMOL).location.path
+    folder = open_source(SMOLLM).location.path
     weights = shutil.copytree(folder, tmp_path / "model") / "model.safetensors"
     check(weights.parent)
     zero(weights, 150 << 20, 6 << 20)

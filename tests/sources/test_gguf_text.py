@@ -24,6 +24,7 @@ from ktconvert.sources.gguf.vocabulary import Vocabulary
 from ktconvert.sources.hub.models import fetch_config
 from ktconvert.sources.metadata import read_text_setup as read_original
 from ktrt.models import FAMILIES
+from real_models import GRANITE, SMOLLM
 
 PIECES = [
     *("我想在apple工作1314151天～", "模型，转换。", "ひらがなカタカナ", "한국어", "नमस्ते", "Привет"),
@@ -53,7 +54,7 @@ def decoded(tokenizer, ids):
     return b"".join(tokenizer.token_bytes(i, not n) for n, i in enumerate(ids)).decode()
 
 
-@pytest.mark.parametrize("name", [tiny_models.GRANITE, tiny_models.SMOL])
+@pytest.mark.parametrize("name", [GRANITE, SMOLLM])
 def test_real_models_get_their_own_text_setup(name):
     folder = fetch_config(name)
     found, original = text_of(llama_cpp.convert(folder, "--vocab-only")), read_original(folder)
