@@ -11,6 +11,7 @@ from ktconvert.sources import Source
 from ktformats.errors import InputError
 from ktformats.files import read_text
 from ktrt.chat import ControlTokens
+from ktrt.chat.tokenizer import require_unicode
 
 CALIBRATION = Path(__file__).with_name("calibration.jsonl")
 PARITY = Path(__file__).with_name("parity.jsonl")
@@ -138,11 +139,15 @@ def _message(given: object) -> dict[str, Any]:
 
 
 def _text(content: object) -> str:
-    match content:
-        case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return "\n".join(map(_part_text, parts))
+
+
+def _part_text(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            require_unicode(text, "content")
             return text
-        case [*parts]:
-            return "\n".join(map(_text, parts))
     raise InputError('content must be text, or parts of the type "text"')
 
 

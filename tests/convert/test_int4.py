@@ -151,6 +151,9 @@ def test_calibration_files(tiny, tmp_path, name, content, expected):
         (b'{"text": "fine"}\n{"text": ', "line 2"),
         (b'{"prompt": "x"}', "line 1: it holds neither text nor messages"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', "record 1: .* lone surrogate"),
+        (b'{"messages": [{"role": "user", "content": [["x"]]}]}', "record 1: content must be"),
+        (b'{"messages": [{"role": "user", "content": {"refusal": "x"}}]}', "content must be"),
     ],
 )
 def test_bad_calibration_files(tiny, tmp_path, content, cause):
