@@ -23,8 +23,9 @@ from ktrt.chat import (
     message_boundaries,
 )
 from ktrt.chat.breakers import SequenceBreakers
+from ktrt.chat.constraints import GrammarConstraint
 from ktrt.chat.detokenizer import SPECIAL_TOKENS
-from ktrt.chat.grammar import GrammarConstraint, Grammars
+from ktrt.chat.grammar import Grammars
 from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.engine.request import Event, Request, Sampling
 

@@ -22,8 +22,6 @@ from ktrt.confined.pool import ConfinedError, LimitError, call
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-__all__ = ["GrammarConstraint", "Grammars", "Kind"]
-
 Kind = Literal["gbnf", "regex", "choice"]
 
 MAX_SCHEMA_BYTES = 256 * 1024

@@ -13,6 +13,7 @@ from ktformats.errors import InputError
 from ktrt.chat.schemas import Schema, alternatives, resolved
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax, Tags, words
 from ktrt.chat.tools import Tool
+from ktrt.confined.lark_literal import literal
 
 MAX_GRAMMAR_CHARACTERS = 4 * 2**20
 
@@ -214,7 +215,7 @@ def _bare_text(schema: Schema, tool: Tool) -> str:
         raise InputError(f"The schema of {tool.name} has a bad length or pattern.", "tools")
     conditions = [f"/(?s:.{{{shortest},{longest}}})/"]
     if listed is not None:
-        texts = [_literal(value) or '""' for value in listed if isinstance(value, str)]
+        texts = [literal(value) for value in listed if isinstance(value, str)]
         if not texts:
             raise InputError(f"No value fits a parameter of {tool.name}.", "tools")
         conditions.append(_either(texts))
@@ -269,7 +270,7 @@ def _is_list_of_text(value: object) -> bool:
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+    return literal(text) if text else ""
 
 
 def _containing(text: str) -> str:

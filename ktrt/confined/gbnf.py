@@ -8,7 +8,6 @@ in any other each terminal is one character.
 
 import graphlib
 import itertools
-import json
 import re
 from collections.abc import Iterator
 
@@ -25,6 +24,7 @@ from llguidance.gbnf_to_lark import (
 )
 
 from ktrt.confined.gbnf_loops import with_loops
+from ktrt.confined.lark_literal import literal
 
 _ESCAPE = r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"
 _CHARACTER = re.compile(f"{_ESCAPE}|.", re.S)
@@ -47,10 +47,6 @@ def gbnf_to_lark(source: str) -> str:
         return _Writer(_reachable(with_loops(_reachable(_parse(source))))).lark()
     except RecursionError:
         raise ValueError("its parentheses nest too deeply. Write x{0,n} for a limit.") from None
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _parse(source: str) -> dict[str, ASTNode]:

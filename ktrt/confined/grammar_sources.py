@@ -5,7 +5,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from ktrt.confined.gbnf import gbnf_to_lark, literal
+from ktrt.confined.gbnf import gbnf_to_lark
+from ktrt.confined.lark_literal import literal
 
 _GBNF = re.compile(r"(?:\s|#.*+)*+[\w-]++\s*::=")
 _LARK = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.M)

@@ -86,8 +86,8 @@ class GenerationParameters(Parameters):
 
 
 def as_batch(given: Texts, field: str, most: int) -> list[str | list[int]]:
-    batch: Any = [given] if all(isinstance(entry, int) for entry in given[:1]) else given
-    batch = [given] if isinstance(given, str) else batch
+    is_one = isinstance(given, str) or _is_token_ids(given[:1])
+    batch: Any = [given] if is_one else given
     if len(batch) > most:
         raise InputError(f"{field} has {len(batch)} entries, and the limit is {most}.", field)
     for entry in batch:

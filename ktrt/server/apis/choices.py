@@ -105,14 +105,12 @@ class ChoiceReply(Reply):
         return {"timings": self.timings().reported()}
 
     def _usage(self) -> dict[str, Any]:
-        requests = [generation.request for generation in self.generations[:: self._n]]
-        prompt_tokens = sum(len(request.prompt) for request in requests)
-        completion_tokens = sum(len(generation.tokens) for generation in self.generations)
+        counts = self.timings()
         reasoning_tokens = sum(generation.reasoning_tokens for generation in self.generations)
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in requests)},
+            "prompt_tokens": counts.prompt,
+            "completion_tokens": counts.new,
+            "total_tokens": counts.prompt + counts.new,
+            "prompt_tokens_details": {"cached_tokens": counts.cached},
             "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
