@@ -118,7 +118,7 @@ class Conversion:
         self._source, self._options = source, options
         if options.experts_from:
             source.take_experts_from(
-                open_source(options.experts_from, mtp=bool(source.model.predictor), rest=source)
+                open_source(options.experts_from, mtp=bool(source.model.mtp), rest=source)
             )
         if (target := parse_target(options.target)) == AUTO:
             target = "amxint4" if is_four_bit(source) else "amxint8"
@@ -233,7 +233,7 @@ class Conversion:
             config = config.absolute()
         locations = self._source.location, self._source.experts_location
         source, *experts = (str(each.path.absolute()) for each in locations if each)
-        mmproj, mtp = self._options.mmproj, bool(self._source.model.predictor)
+        mmproj, mtp = self._options.mmproj, bool(self._source.model.mtp)
         mmproj = mmproj.absolute() if mmproj else None
         return Site(source, config, tuple(experts), self._choices, folder, mmproj, mtp)
 

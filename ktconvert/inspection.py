@@ -64,7 +64,7 @@ def _facts(model: Decoder, encodings: dict[str, str]) -> dict[str, Any]:
         "experts": max((moe.gated.gate.experts for moe in routed), default=1),
         "experts_per_token": model.top_k,
         "context": model.context,
-        "mtp": bool(model.predictor),
+        "mtp": bool(model.mtp),
         "vision": bool(model.tower),
         "config": model.config.used,
         "tensors": [

@@ -57,7 +57,7 @@ def verify(
     from ktconvert.parity.report import measure, report_files  # Brings in torch.
 
     model = model_of(pack)
-    source = open_source(given_source, config, mmproj, mtp=bool(model.predictor))
+    source = open_source(given_source, config, mmproj, mtp=bool(model.mtp))
     if found := differences(model, source.model, ("the pack", "the source")):
         raise InputError(
             f"{given_source} is not the model that {path} was made from: {'; '.join(found)}."

@@ -19,7 +19,7 @@ from ktconvert.texts import SEQUENCE_TOKENS
 from ktconvert.workers import Workers
 from ktrt.backends.reference import ReferenceOps
 from ktrt.models.layer import Layer
-from ktrt.models.predictor import Predictor
+from ktrt.models.mtp import Mtp
 from ktrt.ops import Gated, Routing, Weight
 
 
@@ -83,7 +83,7 @@ class FloatWalk:
         self.batches = list(self._batches())
         self.hidden = source.model.embed(self._batch(sequences))
 
-    def turn_to(self, predictor: Predictor) -> Tensor:
+    def turn_to(self, mtp: Mtp) -> Tensor:
         """After the last layer. Each sequence loses its first token, and `hidden` becomes the
         embeddings of the rest. Returns the model's features for the token before each."""
         ends = itertools.accumulate(map(len, self.sequences))
@@ -93,7 +93,7 @@ class FloatWalk:
         self.batches = list(self._batches())
         ops = self._batch(self.sequences)
         features = self._source.model.norm(ops, self.hidden[followed])
-        self.hidden = predictor.embed(ops)
+        self.hidden = mtp.embed(ops)
         return features
 
     def each(self, step: Callable[[Batch], object]) -> None:

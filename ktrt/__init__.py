@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ktformats.errors import CheckError, InputError
 
 if TYPE_CHECKING:
-    from ktrt.api import Model
+    from ktrt.inference import Model
 
 __all__ = ["CheckError", "InputError", "load"]
 

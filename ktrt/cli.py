@@ -15,7 +15,7 @@ from ktrt.commands import config_file, defaults, launch
 from ktrt.console import parse_size, run_command
 
 if TYPE_CHECKING:
-    from ktrt.api import Model
+    from ktrt.inference import Model
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(1)
@@ -252,8 +252,8 @@ def chat(
 ) -> None:
     """Hold a conversation in the terminal."""
     load = _loader(**options)
-    from ktrt.api.options import Options
     from ktrt.commands.chat import converse
+    from ktrt.inference.options import Options
 
     with load() as model:
         converse(model, system, Options(max_tokens, {"temperature": temperature, "seed": seed}))
@@ -277,8 +277,8 @@ def run(
 ) -> None:
     """Answer one prompt."""
     load = _loader(**options)
-    from ktrt.api.options import Options
     from ktrt.commands.chat import answer_once
+    from ktrt.inference.options import Options
 
     asked = Options(max_tokens, {"temperature": temperature, "seed": seed})
     with load() as model:

@@ -8,7 +8,6 @@ from ktformats.files import read_text
 from ktformats.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from ktformats.reader import Pack, refuse_if_failed
 from ktrt import probe
-from ktrt.api import Model
 from ktrt.backends.hybrid.request import parse_devices
 from ktrt.backends.native import residency
 from ktrt.backends.native.device import Device, usable_threads
@@ -30,6 +29,7 @@ from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
 from ktrt.engine.states import CacheSize
+from ktrt.inference import Model
 from ktrt.integrity import PackWatch, check_weights, was_checked
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
@@ -57,7 +57,7 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
     if (settings.max_model_len or 0) > model.context:
         raise InputError(f"--max-model-len is beyond this model's context of {model.context}.")
     if settings.speculative == "mtp":
-        if not model.predictor:
+        if not model.mtp:
             raise InputError(
                 f"{pack.path} has no multi-token-prediction (MTP) layer: its source shipped none, "
                 "or it was converted with --no-mtp. "
@@ -115,9 +115,9 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
     if settings.speculative == "ngram":
         planner = Planner(NgramDrafter(), settings.draft_tokens)
     elif settings.speculative == "mtp":
-        assert model.predictor
+        assert model.mtp
         sizes = runner.batch_tokens, runner.pages, settings.kv_cache_dtype
-        drafter = MtpDrafter(NativeRunner(runner.device, pack, model.predictor, *sizes))
+        drafter = MtpDrafter(NativeRunner(runner.device, pack, model.mtp, *sizes))
         planner = Planner(drafter, settings.draft_tokens)
     return Engine(
         runner,
@@ -132,7 +132,7 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
 
 
 def _page_bytes(model: Decoder, settings: Settings) -> int:
-    own = model.predictor.layer.states if model.predictor and settings.speculative == "mtp" else []
+    own = model.mtp.layer.states if model.mtp and settings.speculative == "mtp" else []
     return max(1, page_bytes(model.states + own, settings.kv_cache_dtype))
 
 

@@ -18,7 +18,7 @@ from ktrt.backends.native.device import Device
 from ktrt.backends.native.isolated import Choices, Result, on, run_isolated
 from ktrt.backends.native.recorder import NativeOps, Rows
 from ktrt.models.decoder import Decoder
-from ktrt.models.predictor import Predictor
+from ktrt.models.mtp import Mtp
 from ktrt.models.vision import Tower
 
 if TYPE_CHECKING:
@@ -73,18 +73,18 @@ def _main_stages(model: Decoder, tokens: list[int]) -> Iterator[_Stage]:
     yield _Stage("head", "the head", model.logits, tokens[:_HEAD_TOKENS], last.output)
 
 
-def _predictor_stages(model: Decoder, predictor: Predictor, tokens: list[int]) -> list[_Stage]:
+def _mtp_stages(model: Decoder, mtp: Mtp, tokens: list[int]) -> list[_Stage]:
     def enter(ops: NativeOps, hidden: Rows) -> Rows:
-        return predictor.enter(ops, model.norm(ops, hidden))
+        return mtp.enter(ops, model.norm(ops, hidden))
 
     following, hidden = tokens[1:], f"layers.{len(model.layers) - 1}.output"
     first = _Stage("mtp.projection", "the MTP layer's projection", enter, following, hidden)
-    layer = _Stage("mtp.layer", "the MTP layer", predictor.layer, following, first.output, True)
+    layer = _Stage("mtp.layer", "the MTP layer", mtp.layer, following, first.output, True)
     few = following[:_HEAD_TOKENS]
     return [
         first,
         layer,
-        _Stage("mtp.head", "the MTP layer's head", predictor.logits, few, layer.output),
+        _Stage("mtp.head", "the MTP layer's head", mtp.logits, few, layer.output),
     ]
 
 
@@ -109,8 +109,8 @@ def _tower_stages(tower: Tower) -> Iterator[_Stage]:
 
 def _stages(model: Decoder, tokens: list[int]) -> Iterator[_Stage]:
     yield from _main_stages(model, tokens)
-    if model.predictor:
-        yield from _predictor_stages(model, model.predictor, tokens)
+    if model.mtp:
+        yield from _mtp_stages(model, model.mtp, tokens)
     if model.tower:
         yield from _tower_stages(model.tower)
 
@@ -196,7 +196,7 @@ def replay(device: Device, pack: Pack, model: Decoder, release: bool = False) ->
 
 
 def replay_on_gpu(runner: "HybridRunner", pack: Pack, model: Decoder) -> float:
-    """The same, through the hybrid path. The predictor and the tower never take it."""
+    """The same, through the hybrid path. The MTP layer and the tower never take it."""
 
     def run(stage: _Stage, hidden: np.ndarray, forced: Choices) -> Result:
         return runner.run_isolated(

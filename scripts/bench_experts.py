@@ -90,7 +90,7 @@ def main(
     models: list[str], encodings: list[str], counts: list[int], gigabytes: float, threads: int
 ) -> None:
     device = Device(threads)
-    device.take_first_seat()
+    device.pin_calling_thread()
     for model in models or SHAPES:
         hidden, width, experts = SHAPES[model]
         experts = min(experts, int(gigabytes * 1e9) // (3 * hidden * width))

@@ -17,9 +17,9 @@ import numpy as np
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktrt import cli, loading
-from ktrt.api import Model
 from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.engine.request import Constraint, Event, Request, Token
+from ktrt.inference import Model
 from ktrt.server import listener
 
 SIDE_REPLY = "Nothing to add."

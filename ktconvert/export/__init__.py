@@ -46,7 +46,7 @@ def export(path: Path, output: Path | None, threads: int | None, replace: bool) 
     if path.resolve().is_relative_to(output.resolve()):
         raise InputError(f"{output} holds the pack itself. Choose another place with -o.")
 
-    if model.predictor:
+    if model.mtp:
         notice("The MTP layer is left out: the pack has it only in the CPU's layout.")
     tensors = plan_tensors(pack, model, SPELLINGS[description.family].names)
     config = model_config(description.family, model) | {_MARK: f"ktconvert {description.target}"}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ktformats.errors import InputError
 from ktrt.models.decoder import Decoder
-from ktrt.models.predictor import HAS_MTP
+from ktrt.models.mtp import HAS_MTP
 from ktrt.models.spellings import CONTEXT
 
 Settings = dict[str, Any]

@@ -78,8 +78,8 @@ class _Packing:
         layers, scratch = self._model.layers, self._journal.scratch
         hidden = calibration.walk.hidden.numpy()
         needed = [index for index, layer in enumerate(layers) if wanted & set(layer.weights)]
-        predictor = self._model.predictor
-        drafting = [weight for weight in predictor.weights if weight in wanted] if predictor else []
+        mtp = self._model.mtp
+        drafting = [weight for weight in mtp.weights if weight in wanted] if mtp else []
         needed += [len(layers)] if drafting or self._model.head in wanted else []
         start = self._journal.restore_hidden(needed[0], hidden)
         for index, layer in list(enumerate(layers))[start : needed[-1] + 1]:
@@ -89,6 +89,6 @@ class _Packing:
                 self._journal.save_hidden(index + 1, hidden)
         calibration.pass_head()
         self._journal.record(self._checksums([w for w in [self._model.head] if w in wanted]))
-        if predictor and drafting:
-            calibration.pass_predictor(predictor, scratch / "layer-mtp")
+        if mtp and drafting:
+            calibration.pass_mtp(mtp, scratch / "layer-mtp")
             self._journal.record(self._checksums(drafting))

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.parity.rounding import RoundedBatch, Rounding
+from ktconvert.parity.rounded_ops import RoundedBatch
+from ktconvert.parity.rounding import Rounding
 from ktconvert.sources import Source
 from ktconvert.walk import Batch, FloatWalk, Routed
 from ktconvert.workers import Workers
@@ -20,7 +21,7 @@ from ktrt.backends.native.recorder import NativeOps, Rows
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.models.layer import Layer, Residual
-from ktrt.models.predictor import Predictor
+from ktrt.models.mtp import Mtp
 from ktrt.ops import Routing
 
 _DRIVING_TOKENS = 16
@@ -60,7 +61,7 @@ class Walk:
         workers: Workers,
     ) -> None:
         self._model, self._pack, self._device = model_of(pack), pack, device
-        self._workers = workers
+        self._workers, self._rounding = workers, rounding
         self._float = FloatWalk(source, sequences, workers)
         self._rounded = FloatWalk(
             source, sequences, workers, functools.partial(RoundedBatch, rounding)
@@ -88,7 +89,7 @@ class Walk:
                 entry |= self._half(layer.mlp, "experts", chosen, rounded)
                 _advance(self._rounded, layer.mlp)
             entry["expert_expected"] = expected
-            if self._pack.storage(routed.weights.gate.name).layout == "kt":
+            if self._rounding.has_unrotated_inputs(routed.weights.gate):
                 rounding = functools.partial(self._input_rounding_error, routed)
                 entry["input_rounding_errors"] = list(self._workers.map(rounding, range(count)))
             counts = np.bincount(chosen.ravel(), minlength=count).tolist()
@@ -106,13 +107,13 @@ class Walk:
             "worst_experts": [{"expert": expert, "error": errors[expert]} for expert in worst],
         }
 
-    def predictor(self, predictor: Predictor) -> dict[str, Any]:
+    def mtp(self, mtp: Mtp) -> dict[str, Any]:
         """The walk ends with this. Both start from the source's features, so that the entry shows
         only what the MTP layer adds."""
-        entry = self._project(predictor) | self.layer(predictor.layer)
-        return entry | {"logits": self.logits(predictor)}
+        entry = self._project(mtp) | self.layer(mtp.layer)
+        return entry | {"logits": self.logits(mtp)}
 
-    def logits(self, owner: Decoder | Predictor) -> dict[str, float]:
+    def logits(self, owner: Decoder | Mtp) -> dict[str, float]:
         """Over every token that has a next one."""
         following = np.concatenate([[*sequence[1:], -1] for sequence in self._float.sequences])
         # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
@@ -148,12 +149,12 @@ class Walk:
             "perplexity_pack": float(pack_logs.mean().neg().exp()),
         }
 
-    def _project(self, predictor: Predictor) -> dict[str, float]:
-        features = self._float.turn_to(predictor)
-        self._rounded.turn_to(predictor)
+    def _project(self, mtp: Mtp) -> dict[str, float]:
+        features = self._float.turn_to(mtp)
+        self._rounded.turn_to(mtp)
         for walk in self._float, self._rounded:
-            _advance(walk, lambda batch, x: predictor.project(batch, x, features[batch.rows]))
-        parts = ((b, on(predictor.enter, features[b.rows].numpy())) for b in self._batches)
+            _advance(walk, lambda batch, x: mtp.project(batch, x, features[batch.rows]))
+        parts = ((b, on(mtp.enter, features[b.rows].numpy())) for b in self._batches)
         self._packed = np.vstack([self._native(*each).output for each in parts])
         self._own_choices = [Choices()] * len(self._batches)
         return {

@@ -36,17 +36,17 @@ def measure(
     tokens = sum(map(len, sequences))
     if tokens >= PARITY_TOKENS - 1:
         notice(f"Parity is measured on the first {tokens:,} tokens.")
-    predictor = model.predictor if source.model.predictor else None
+    mtp = model.mtp if source.model.mtp else None
     tower = model.tower if source.model.tower else None
-    if predictor and max(map(len, sequences)) < 3:
+    if mtp and max(map(len, sequences)) < 3:
         raise InputError(f"{text} is too short to test an MTP layer. Give at least three tokens.")
     kinds = source_kinds(source)
     # If not, the errors include those of the rounded source that the pack was made from.
     own_source = pack.description.origin.get("kinds", kinds) == kinds
     rounding = Rounding(pack, foreign=not own_source)
-    layers, tensors, mtp, vision = [], [], None, None
+    layers, tensors, mtp_entry, vision = [], [], None, None
     with (
-        progress("Parity", len(model.layers) + 1 + bool(predictor) + bool(tower)) as advance,
+        progress("Parity", len(model.layers) + 1 + bool(mtp) + bool(tower)) as advance,
         torch_workers(device.threads) as workers,
     ):
         walk = Walk(source, pack, rounding, device, sequences, workers)
@@ -59,9 +59,9 @@ def measure(
         tensors += compare(model.outer_weights)
         logits = walk.logits(model)
         advance(1)
-        if predictor:
-            tensors += compare(predictor.weights)
-            mtp = walk.predictor(predictor)
+        if mtp:
+            tensors += compare(mtp.weights)
+            mtp_entry = walk.mtp(mtp)
             pack.release()
             advance(1)
         if tower:
@@ -78,7 +78,7 @@ def measure(
         "tokens": tokens,
         "logits": logits,
         "layers": layers,
-        "mtp": mtp,
+        "mtp": mtp_entry,
         "vision": vision,
         "not_compared": list(_one_sided(model, source)),
         "tensors": tensors,
@@ -98,9 +98,9 @@ def report_files(report: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _one_sided(model: Decoder, source: Source) -> Iterator[str]:
-    mtp = source.model.predictor or (source.model.knows_mtp and LEFT_OUT_MTP in source.left_out)
+    mtp = source.model.mtp or (source.model.knows_mtp and LEFT_OUT_MTP in source.left_out)
     for part, packed, original in (
-        ("MTP layer", model.predictor, mtp),
+        ("MTP layer", model.mtp, mtp),
         ("vision tower", model.tower, source.model.tower),
     ):
         if packed and not original:

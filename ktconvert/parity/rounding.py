@@ -4,7 +4,6 @@ Nothing here reads the pack's weights, or uses the code that rounded them.
 """
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,13 +12,11 @@ from torch.nn import functional
 
 from ktconvert.planning.encodings import calibrated_weights
 from ktconvert.quantize.encode import rotated
-from ktconvert.sources import Source
-from ktconvert.walk import Batch
 from ktformats.reader import Pack
 from ktformats.storage import GROUP_INPUTS, Storage
 from ktrt.backends.native.repack import native_storage
 from ktrt.models import model_of
-from ktrt.ops import KvState, Latent, RowState, Weight
+from ktrt.ops import Weight
 
 _F16_SMALLEST, _F16_PRECISION = 2.0**-24, 2.0**-10
 _SUBSCALES = 16
@@ -44,6 +41,10 @@ class Rounding:
 
     def storage(self, weight: Weight) -> Storage:
         return self._pack.storage(weight.name)
+
+    def has_unrotated_inputs(self, weight: Weight) -> bool:
+        """KTransformers rounds inputs to int8 as they are, so outliers cost it more."""
+        return self.storage(weight).layout == "kt"
 
     def squared_errors(self, weight: Weight, values: np.ndarray) -> np.ndarray:
         """For each row of the source, which is rotated as it is stored.
@@ -101,55 +102,6 @@ class Rounding:
         if storage.encoding == "int4":
             return run, steps.maximum(steps.amax(1, keepdim=True) / _SUBSCALES)
         return run, steps.clamp_min(_F16_SMALLEST) if storage.layout == "marlin" else steps
-
-
-class RoundedBatch(Batch):
-    """With a `guide`, it attends to the tokens that the guide selected."""
-
-    guide: Batch | None = None
-
-    def __init__(
-        self,
-        rounding: Rounding,
-        source: Source,
-        sequences: Sequence[Sequence[int]],
-        first: int = 0,
-        coordinates: np.ndarray | None = None,
-    ) -> None:
-        super().__init__(source, sequences, first, coordinates)
-        self._rounding = rounding
-
-    def read(self, weight: Weight, expert: int = 0, rows: slice = slice(None)) -> Tensor:
-        return self._rounding.unrotated(weight, self.factor(weight, expert, rows))
-
-    def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
-        return self._rounding.weights(weight, self._weights.read(weight, expert, rows))
-
-    def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
-        return super().multiply(self._rounding.inputs(weight, x), weight, expert)
-
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
-        return super().attention(q, _cached(k), _cached(v), state, scale)
-
-    def latent_attention(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, how: Latent
-    ) -> Tensor:
-        if self.guide:
-            self._attended = self.guide._attended
-        heads = q.reshape(-1, how.keys.shape[-1])  # The kernels multiply these by the keys' matrix.
-        q = self._rounding.unrotated(how.keys, self._rounding.inputs(how.keys, heads)).reshape(
-            q.shape
-        )
-        return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how)
-
-    def select_tokens(
-        self, q: Tensor, k: Tensor, shares: Tensor, keys: RowState, top_k: int
-    ) -> None:
-        super().select_tokens(q, _cached(k), shares, keys, top_k)
-
-
-def _cached(x: Tensor) -> Tensor:
-    return x.half().float()
 
 
 def _rotated(rows: Tensor, storage: Storage) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 
 from ktconvert.parity import picture
 from ktconvert.parity.layers import relative_error
-from ktconvert.parity.rounding import RoundedBatch, Rounding
+from ktconvert.parity.rounded_ops import RoundedBatch
+from ktconvert.parity.rounding import Rounding
 from ktconvert.sources import Source
 from ktconvert.workers import Workers
 from ktformats.reader import Pack

@@ -9,7 +9,7 @@ from ktformats.reader import Pack
 from ktrt.models import FAMILIES
 from ktrt.models.decoder import Decoder
 from ktrt.models.layer import Layer
-from ktrt.models.predictor import Predictor
+from ktrt.models.mtp import Mtp
 from ktrt.models.vision import Tower
 from ktrt.ops import Weight
 
@@ -62,8 +62,8 @@ class Judge:
             local += self._layer(self._report["layers"][index], layer, index)
         local.sort(key=lambda f: len(self._model.layers) if f["layer"] is None else f["layer"])
         findings = [*self._source(perplexity_fails), *local, *self._logits()]
-        if self._model.predictor and self._report["mtp"]:
-            findings += self._predictor(self._report["mtp"], self._model.predictor)
+        if self._model.mtp and self._report["mtp"]:
+            findings += self._mtp(self._report["mtp"], self._model.mtp)
         if self._model.tower and self._report["vision"]:
             findings += self._tower(self._report["vision"], self._model.tower)
         findings.sort(key=lambda finding: finding["severity"] != "fail")
@@ -172,16 +172,16 @@ class Judge:
             pattern = f"{block}.*" if "." in block else suspect
             yield _finding(severity, layer, suspect, message, self._fix(pattern, suspect))
 
-    def _predictor(self, entry: Entry, predictor: Predictor) -> Iterator[Entry]:
-        projection, logits = [predictor.projection], entry["logits"]
+    def _mtp(self, entry: Entry, mtp: Mtp) -> Iterator[Entry]:
+        projection, logits = [mtp.projection], entry["logits"]
         limit = entry["projection_limit"] = _limit(entry["projection_expected"])
         yield from self._block(
             "the MTP layer's projection", entry["projection_error"], limit, projection
         )
-        yield from self._layer(entry, predictor.layer, None)
+        yield from self._layer(entry, mtp.layer, None)
         limit = self._kl_limit(logits)
         if severity := _severity(logits["kl_mean"], limit):
-            suspect = self._suspect(predictor.weights)
+            suspect = self._suspect(mtp.weights)
             message = (
                 f"The MTP layer's mean KL divergence is {logits['kl_mean']:.3g}, where the limit "
                 f"is {limit:.3g}. Its least exact tensor is {suspect}."

@@ -49,7 +49,7 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     matrices = [weight for weight in model.weights if len(weight.shape) > 1]
     calibrated = calibrated_weights(model, files) if calibration_tokens else []
     row = 4 * model.hidden_size
-    layers = [*model.layers, model.predictor.layer] if model.predictor else model.layers
+    layers = [*model.layers, model.mtp.layer] if model.mtp else model.layers
 
     piece = max(4 * weight.row_blocks()[0].stop * weight.shape[-1] for weight in matrices)
     shared = _INTERPRETER_BYTES + 2048 * source.tensor_count + 12 * len(source.text.tokenizer_json)
@@ -76,7 +76,7 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
         if calibrated:
             dense = max((w.shape[-1] for w in calibrated if w.experts == 1), default=0)
             widest = max(weight.shape[-1] for weight in calibrated)
-            rows = 4 if model.predictor else 2  # It takes the last layer's beside its own.
+            rows = 4 if model.mtp else 2  # It takes the last layer's beside its own.
             hessians = 3 * 4 * widest**2
             phases.append(calibration_tokens * (rows * row + 8 * dense) + hessians)
             own = [w.shape[-1] for w in calibrated if w.experts > 1 and _has_own_hessian(w)]
@@ -89,7 +89,7 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     searched = sum(math.prod(w.shape) for w in matrices if is_searched(storage[w.name]))
     feedback = sum(math.prod(weight.shape) * weight.shape[-1] for weight in calibrated)
     operations = feedback + 2 * used * (calibration_tokens + 4 * parity_tokens)
-    if parity_tokens and model.predictor:  # The head runs again.
+    if parity_tokens and model.mtp:  # The head runs again.
         operations += 4 * math.prod(model.head.shape) * parity_tokens
     if parity_tokens and model.tower:
         patches = len(model.tower.coordinates(*PARITY_GRID))

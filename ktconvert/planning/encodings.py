@@ -33,7 +33,7 @@ def layer_file(index: int) -> str:
 
 def weights_by_file(model: Decoder) -> dict[str, list[Weight]]:
     layers = {layer_file(index): layer.weights for index, layer in enumerate(model.layers)}
-    parts = {MTP_FILE: model.predictor, VISION_FILE: model.tower}
+    parts = {MTP_FILE: model.mtp, VISION_FILE: model.tower}
     optional = {file: part.weights for file, part in parts.items() if part}
     return layers | {OUTER_FILE: model.outer_weights} | optional
 

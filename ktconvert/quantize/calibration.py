@@ -16,7 +16,7 @@ from ktconvert.quantize.hessian import error_model, second_moments, shrink
 from ktconvert.walk import Batch, FloatWalk, Routed
 from ktconvert.workers import Workers
 from ktrt.models.layer import Layer
-from ktrt.models.predictor import Predictor
+from ktrt.models.mtp import Mtp
 from ktrt.ops import Weight
 
 # An expert that few tokens reach also learns from those that came closest to choosing it.
@@ -60,13 +60,13 @@ class Calibration:
         if model.head in self._wanted:
             self._round_dense(model.norm(self.walk.batches[0], self.walk.hidden), [model.head])
 
-    def pass_predictor(self, predictor: Predictor, scratch: Path) -> None:
+    def pass_mtp(self, mtp: Mtp, scratch: Path) -> None:
         """The walk ends with this."""
-        self._pass_projection(predictor, self.walk.turn_to(predictor))
-        self.pass_layer(predictor.layer, scratch)
+        self._pass_projection(mtp, self.walk.turn_to(mtp))
+        self.pass_layer(mtp.layer, scratch)
 
-    def _pass_projection(self, predictor: Predictor, features: Tensor) -> None:
-        self._pass_half(lambda batch, x: predictor.project(batch, x, features[batch.rows]))
+    def _pass_projection(self, mtp: Mtp, features: Tensor) -> None:
+        self._pass_half(lambda batch, x: mtp.project(batch, x, features[batch.rows]))
 
     def _pass_half(self, half: Callable[[Batch, Tensor], Tensor]) -> None:
         hidden = self.walk.hidden

@@ -8,7 +8,7 @@ import numpy as np
 
 from ktconvert.sources.wording import listed
 from ktrt.models.decoder import Decoder
-from ktrt.models.predictor import HAS_MTP
+from ktrt.models.mtp import HAS_MTP
 from ktrt.models.spellings import CONTEXT
 
 # A GGUF holds float32, and llama.cpp computes Llama 3's RoPE factors in it, over several steps.
@@ -74,7 +74,7 @@ def token_differences(
 
 def _shapes(model: Decoder, other: Decoder) -> dict[str, list[int]]:
     weights = model.main_weights
-    for ours, theirs in ((model.predictor, other.predictor), (model.tower, other.tower)):
+    for ours, theirs in ((model.mtp, other.mtp), (model.tower, other.tower)):
         weights += ours.weights if ours and theirs else []
     return {weight.name: list(weight.shape) for weight in weights}
 

@@ -12,7 +12,7 @@ from ktformats.files import read_object, read_text
 from ktrt.chat import ChatTemplate, Tokenizer
 from ktrt.models import FAMILIES, build_model
 from ktrt.models.decoder import Decoder
-from ktrt.models.predictor import HAS_MTP
+from ktrt.models.mtp import HAS_MTP
 
 # Templates may write today's date. That would change the calibration text, and so the weights, each
 # day, and a conversion could not be resumed after midnight.

@@ -106,7 +106,7 @@ class Source:
             raise InputError(f"The experts are not this model's: {'; '.join(found)}.")
         experts = (weight.name for weight in self.model.weights if weight.role == "expert")
         self._places |= {name: other._places[name] for name in experts if name in other._places}
-        if self.model.predictor and not other.model.predictor:
+        if self.model.mtp and not other.model.mtp:
             self.notes.append(
                 f"{other.location.name} has no MTP layer, so all of that comes from "
                 f"{self.location.name}."
@@ -167,7 +167,7 @@ class Source:
 
     def _lacking_parts(self) -> Iterator[str]:
         model, name = self.model, self.location.name
-        if model.knows_mtp and not model.predictor and LEFT_OUT_MTP not in self.left_out:
+        if model.knows_mtp and not model.mtp and LEFT_OUT_MTP not in self.left_out:
             yield f"{name} has no MTP layer, so the pack cannot run --speculative mtp."
         if FAMILIES[self.family].has_tower and not model.tower:
             fix = "Convert the whole model's safetensors"
@@ -179,7 +179,7 @@ class Source:
         try:
             return self._find(weight, self._spelling(weight))
         except InputError as error:
-            if not (self.model.predictor and weight in self.model.predictor.weights):
+            if not (self.model.mtp and weight in self.model.mtp.weights):
                 raise
             raise InputError(f"{error} Or pass --no-mtp, to leave out the MTP layer.") from None
 

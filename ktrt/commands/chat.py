@@ -7,13 +7,13 @@ import sys
 import click
 
 from ktformats.errors import CheckError, InputError
-from ktrt.api import Model
-from ktrt.api.options import Conversation, Options
-from ktrt.api.pipeline import Pipeline
 from ktrt.chat import Content, Reasoning
 from ktrt.chat.json_values import require_writable
 from ktrt.chat.tokenizer import require_unicode
 from ktrt.console import notice
+from ktrt.inference import Model
+from ktrt.inference.options import Conversation, Options
+from ktrt.inference.pipeline import Pipeline
 
 # A terminal would obey these, so a model could move the cursor or write to the clipboard.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -12,7 +12,7 @@ import click
 from ktformats.errors import InputError
 
 if TYPE_CHECKING:
-    from ktrt.api import Model
+    from ktrt.inference import Model
 
 # By the field of `Sampling`. Later flags are llama.cpp's spellings.
 _SAMPLING: dict[str, tuple[Any, str]] = {
@@ -71,8 +71,8 @@ def options() -> list[Callable[[Any], Any]]:
 
 def take(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], int]:
     """The sampling, the template's variables and the reasoning budget, checked before any load."""
-    from ktrt.api.options import LLAMA_CPP_LAST_N
     from ktrt.engine.request import Sampling
+    from ktrt.inference.options import LLAMA_CPP_LAST_N
 
     sampling = {name: value for name in _SAMPLING if (value := given.pop(name)) is not None}
     flags = {name: spellings.split()[0] for name, (_, spellings) in _SAMPLING.items()}

@@ -7,8 +7,8 @@ from functools import cached_property
 from ktrt.models.blocks import Norm
 from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.models.layer import Layer
+from ktrt.models.mtp import HAS_MTP, Mtp, Spelling
 from ktrt.models.names import Names
-from ktrt.models.predictor import HAS_MTP, Predictor, Spelling
 from ktrt.models.spellings import CONTEXT
 from ktrt.models.vision import Tower
 from ktrt.ops import ALL_FEATURES, FINAL_NORM, Ops, Rope, State, Value, Watch, Weight, unwatched
@@ -25,7 +25,7 @@ _VISION = (
 
 
 class Decoder:
-    """With `mtp`, `make_layer` must also make the layer after the last."""
+    """With `mtp_names`, `make_layer` must also make the layer after the last."""
 
     _all_features = False
 
@@ -36,7 +36,7 @@ class Decoder:
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
         norms_less_one: bool = False,
-        mtp: Spelling | None = None,
+        mtp_names: Spelling | None = None,
         tower: Tower | None = None,
     ) -> None:
         self.config = config
@@ -62,10 +62,10 @@ class Decoder:
             self.embedding = top.weight("embedding", shape, "dense", embedding, gguf=gguf[:1])
             self.head = top.weight("head", shape, "dense", head, gguf=gguf[1:])
         self._embedding_scale, self._logit_scale = embedding_scale, logit_scale
-        self.tower, self.predictor, self.knows_mtp = tower, None, mtp is not None
-        if mtp and config.flag(HAS_MTP, False):
+        self.tower, self.mtp, self.knows_mtp = tower, None, mtp_names is not None
+        if mtp_names and config.flag(HAS_MTP, False):
             tables = self.embedding, self.head
-            self.predictor = Predictor(config, mtp, make_layer, *tables, norms_less_one)
+            self.mtp = Mtp(config, mtp_names, make_layer, *tables, norms_less_one)
         self.left_out = self._left_out()
 
     def _left_out(self) -> dict[str, str]:
@@ -81,10 +81,10 @@ class Decoder:
         declared = self.config.aside().size("num_nextn_predict_layers", 0, limit=16, least=0)
         drafting = [
             f"{prefix}.{index}.*"
-            for index in range(first + bool(self.predictor), first + max(declared, self.knows_mtp))
+            for index in range(first + bool(self.mtp), first + max(declared, self.knows_mtp))
             for prefix in ("model.layers", "blk")
         ]
-        if not self.predictor:
+        if not self.mtp:
             return sorts | dict.fromkeys([*drafting, "mtp.*", "model.mtp.*"], LEFT_OUT_MTP)
         copies = [f"model.layers.{first}.{n}.*" for n in ("embed_tokens", "shared_head.head")]
         copies += [f"blk.{first}.nextn.{n}.*" for n in ("embed_tokens", "shared_head_head")]
@@ -98,12 +98,12 @@ class Decoder:
 
     @property
     def main_weights(self) -> list[Weight]:
-        """All but the predictor's and the tower's."""
+        """All but the MTP layer's and the tower's."""
         return self.outer_weights + [weight for layer in self.layers for weight in layer.weights]
 
     @property
     def weights(self) -> list[Weight]:
-        parts = self.predictor, self.tower
+        parts = self.mtp, self.tower
         return self.main_weights + [weight for part in parts if part for weight in part.weights]
 
     @property
@@ -124,7 +124,7 @@ class Decoder:
         return self.top_k / weight.experts if weight.role == "expert" and weight.experts > 1 else 1
 
     def with_all_features(self) -> "Decoder":
-        """The same model, which also shows its watch ALL_FEATURES, as the predictor needs."""
+        """The same model, which also shows its watch ALL_FEATURES, as the MTP layer needs."""
         model = copy.copy(self)
         model._all_features = True
         return model

@@ -11,8 +11,8 @@ from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys, Omitted
 from ktrt.models.layer import Layer
+from ktrt.models.mtp import NEXTN
 from ktrt.models.names import Names
-from ktrt.models.predictor import NEXTN
 
 DEFAULTS = {
     "vocab_size": 129280,
@@ -75,7 +75,7 @@ def decoder(config: Config, attention: Callable[[Names, int], Mixer]) -> Decoder
             config, names, mixer, Moe(config, own, width, sigmoid_router(config, own), shared)
         )
 
-    return Decoder(config, layer, mtp=NEXTN)
+    return Decoder(config, layer, mtp_names=NEXTN)
 
 
 def build(config: Config) -> Decoder:

@@ -8,8 +8,8 @@ from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer
+from ktrt.models.mtp import NEXTN
 from ktrt.models.names import Names
-from ktrt.models.predictor import NEXTN
 from ktrt.models.vision import Tower
 from ktrt.ops import AXES
 
@@ -23,7 +23,7 @@ def build(config: Config) -> Decoder:
         return Layer(config, names, attention, mlp, sandwiched=True)
 
     tower = Tower(config) if config.has("vision_config") else None
-    return Decoder(config, layer, mtp=NEXTN, tower=tower)
+    return Decoder(config, layer, mtp_names=NEXTN, tower=tower)
 
 
 def from_gguf(keys: GgufKeys) -> dict[str, Any]:

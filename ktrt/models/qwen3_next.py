@@ -10,8 +10,8 @@ from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer
+from ktrt.models.mtp import QWEN
 from ktrt.models.names import Names
-from ktrt.models.predictor import QWEN
 
 _KINDS = ["full_attention", "linear_attention"]
 
@@ -49,7 +49,7 @@ def build(config: Config, gguf_tiles: bool = False) -> Decoder:
             mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"))
         return Layer(config, names, mixer, mlp)
 
-    return Decoder(config, layer, norms_less_one=True, mtp=QWEN)
+    return Decoder(config, layer, norms_less_one=True, mtp_names=QWEN)
 
 
 def from_gguf(keys: GgufKeys) -> dict[str, Any]:

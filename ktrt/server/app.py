@@ -12,24 +12,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from ktformats.errors import CheckError, InputError
-from ktrt.api import Model
-from ktrt.api.options import Options
-from ktrt.api.pipeline import needs_grammar
-from ktrt.api.prompts import Prompt
 from ktrt.engine.request import BusyError
+from ktrt.inference import Model
+from ktrt.inference.options import Options
+from ktrt.inference.pipeline import needs_grammar
+from ktrt.inference.prompts import Prompt
 from ktrt.server.access import OPEN, Access, KeyCheck
-from ktrt.server.apis.chat import ChatParameters
-from ktrt.server.apis.completions import CompletionParameters
-from ktrt.server.apis.embeddings import (
-    EmbeddingParameters,
-    OllamaEmbeddingParameters,
-    OpenAiEmbeddingParameters,
-    embed,
-)
-from ktrt.server.apis.llama_cpp import InfillParameters, NativeCompletionParameters, properties
-from ktrt.server.apis.messages import CountParameters, MessagesParameters
-from ktrt.server.apis.responses import ResponsesParameters
-from ktrt.server.apis.tokens import DetokenizeParameters, TemplateParameters, TokenizeParameters
 from ktrt.server.body import BodyBudget, parse_object, read_body
 from ktrt.server.delivery import GenerationResponse, Inbox, json_response
 from ktrt.server.errors import ApiError, error_response
@@ -37,6 +25,22 @@ from ktrt.server.metrics import Metrics
 from ktrt.server.page import page_routes
 from ktrt.server.parameters import ChatDefaults, GenerationParameters, Parameters, Query
 from ktrt.server.paths import AnyBaseUrl
+from ktrt.server.protocols.chat import ChatParameters
+from ktrt.server.protocols.completions import CompletionParameters
+from ktrt.server.protocols.embeddings import (
+    EmbeddingParameters,
+    OllamaEmbeddingParameters,
+    OpenAiEmbeddingParameters,
+    embed,
+)
+from ktrt.server.protocols.llama_cpp import InfillParameters, NativeCompletionParameters, properties
+from ktrt.server.protocols.messages import CountParameters, MessagesParameters
+from ktrt.server.protocols.responses import ResponsesParameters
+from ktrt.server.protocols.tokens import (
+    DetokenizeParameters,
+    TemplateParameters,
+    TokenizeParameters,
+)
 from ktrt.server.records import IGNORED_HEADER, Record, Recorder
 from ktrt.server.reply import Exchange, Reply
 from ktrt.server.shutdown import CutShort

@@ -10,9 +10,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktformats.errors import InputError
-from ktrt.api.lengths import require_characters
 from ktrt.chat.json_values import require_writable
 from ktrt.engine.request import BusyError
+from ktrt.inference.lengths import require_characters
 from ktrt.server.errors import ApiError
 
 MAX_BODY_BYTES = 64 * 2**20

@@ -14,8 +14,8 @@ from dataclasses import replace
 import uvicorn
 
 from ktformats.errors import CheckError, InputError
-from ktrt.api import Model
 from ktrt.console import notice
+from ktrt.inference import Model
 from ktrt.server.access import OPEN, Access
 from ktrt.server.app import create_app
 from ktrt.server.connections import IDLE_SECONDS, Connection, allow_many_connections

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PrivateAttr
 
 from ktformats.errors import InputError
-from ktrt.api.options import Options
-from ktrt.api.pipeline import Pipeline
-from ktrt.api.prompts import Prompt
+from ktrt.inference.options import Options
+from ktrt.inference.pipeline import Pipeline
+from ktrt.inference.prompts import Prompt
 from ktrt.server.reply import Exchange, Reply
 from ktrt.validation import Either, Section, TokenId, spellings
 

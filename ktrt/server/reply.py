@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ktrt.api.generation import Generation
-from ktrt.api.options import Options
-from ktrt.api.pipeline import Pipeline
-from ktrt.api.prompts import Prompt
 from ktrt.chat import CallStart, Content, Part, Reasoning
+from ktrt.inference.generation import Generation
+from ktrt.inference.options import Options
+from ktrt.inference.pipeline import Pipeline
+from ktrt.inference.prompts import Prompt
 from ktrt.server.errors import ApiError
 from ktrt.server.timings import Timings
 

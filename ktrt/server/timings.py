@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ktrt.api.generation import Generation
+from ktrt.inference.generation import Generation
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ Tensor::Tensor(int capacity, int width, Extent extent)
   memory.reserve(capacity * stride * sizeof(float));
 }
 
-Machine::Machine(const Kernels& kernels, std::vector<Seat> seats)
-    : kernels(kernels), pool(std::move(seats)), scratch_(2 * pool.workers()) {}
+Machine::Machine(const Kernels& kernels, std::vector<Affinity> affinities)
+    : kernels(kernels), pool(std::move(affinities)), scratch_(2 * pool.workers()) {}
 
 void Machine::reserve_scratch(Use use, size_t bytes) {
   for (int worker = 0; worker < pool.workers(); ++worker) scratch_[worker * 2 + use].reserve(bytes);

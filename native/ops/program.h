@@ -63,7 +63,7 @@ using TensorPtr = std::shared_ptr<Tensor>;
 // Kernels, threads, and the working memory that operations use in turn.
 class Machine {
  public:
-  Machine(const Kernels& kernels, std::vector<Seat> seats);
+  Machine(const Kernels& kernels, std::vector<Affinity> affinities);
 
   // Two regions for each worker: an operation's own, and the one that it lends to kernels.
   enum Use { kOwn, kKernel };

@@ -49,12 +49,13 @@ void pin_to(int cpu) {
 
 }  // namespace
 
-Pool::Pool(std::vector<Seat> seats) : seats_(std::move(seats)), runs_(seats_.size()) {
-  if (seats_.empty()) throw std::invalid_argument("a pool needs a seat");
+Pool::Pool(std::vector<Affinity> affinities)
+    : affinities_(std::move(affinities)), runs_(affinities_.size()) {
+  if (affinities_.empty()) throw std::invalid_argument("a pool needs a worker");
   for (int worker = 0; worker < workers(); ++worker) {
-    const int node = seats_[worker].node;
+    const int node = affinities_[worker].node;
     if (node == nodes() + 1) first_worker_.push_back(worker);
-    if (node < 0 || node != nodes()) throw std::invalid_argument("seats must be sorted by node");
+    if (node < 0 || node != nodes()) throw std::invalid_argument("workers must be sorted by node");
   }
   first_worker_.push_back(workers());
   even_starts_.resize(workers() + 1);
@@ -139,7 +140,7 @@ void Pool::dispatch(std::span<const int> starts, const void* body, Call call) {
 
 void Pool::serve(int worker) {
   pthread_setname_np(pthread_self(), "ktrt-worker");
-  const auto [node, cpu] = seats_[worker];
+  const auto [node, cpu] = affinities_[worker];
   pin_to(cpu);
   const auto wanted = [&] { return !runs_[worker].empty() || stopping_; };
   while (!stopping_) {

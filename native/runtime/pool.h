@@ -18,18 +18,18 @@
 
 namespace kt {
 
-struct Seat {
-  int node;  // Counted from 0 without gaps; seats are sorted by it.
+struct Affinity {
+  int node;  // Counted from 0 without gaps; workers are sorted by it.
   int cpu;   // -1 leaves the worker unpinned.
 };
 
 class Pool {
  public:
-  // The thread that calls run() takes the first seat, and pins itself if it wants to.
-  explicit Pool(std::vector<Seat> seats);
+  // The thread that calls run() is the first worker, and pins itself if it wants to.
+  explicit Pool(std::vector<Affinity> affinities);
   ~Pool();
 
-  int workers() const { return int(seats_.size()); }
+  int workers() const { return int(affinities_.size()); }
   int nodes() const { return int(first_worker_.size()) - 1; }
   // Of `count` things dealt out in proportion to workers, the first that falls to `node`.
   int share_start(int node, int count) const {
@@ -73,7 +73,7 @@ class Pool {
   void serve(int worker);
   void stop();
 
-  std::vector<Seat> seats_;
+  std::vector<Affinity> affinities_;
   std::vector<int> first_worker_, even_starts_;
   std::vector<Run> runs_;
   std::vector<std::thread> threads_;

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int kWidth = 72, kHeadDim = 24, kExperts = 5, kExpertWidth = 100, kTokens = 300;
 
-std::vector<Seat> seats(int nodes, int threads) {
-  std::vector<Seat> all;
+std::vector<Affinity> workers(int nodes, int threads) {
+  std::vector<Affinity> all;
   for (int i = 0; i < threads; ++i) all.push_back({i * nodes / threads, -1});
   return all;
 }
@@ -26,10 +26,10 @@ struct Layer {
     for (int i = 0; i < kExperts * kWidth; ++i) up.order.push_back((5 * i + i / kWidth) % kWidth);
   }
 
-  std::vector<float> run(const Kernels& kernels, std::vector<Seat> seats, Encoding kv_encoding,
-                         const std::vector<int>& chunks) const {
+  std::vector<float> run(const Kernels& kernels, std::vector<Affinity> affinities,
+                         Encoding kv_encoding, const std::vector<int>& chunks) const {
     const int capacity = *std::max_element(chunks.begin(), chunks.end());
-    Program program(std::make_shared<Machine>(kernels, std::move(seats)), capacity);
+    Program program(std::make_shared<Machine>(kernels, std::move(affinities)), capacity);
     const auto rows = [&](int width, Extent extent = Extent::kTokens) {
       return std::make_shared<Tensor>(capacity, width, extent);
     };
@@ -80,10 +80,10 @@ struct Mixers {
   std::vector<float> values = random_floats(4096), taps = random_floats(3 * kMixed);
   std::vector<float> rates = std::vector<float>(8, -0.1f);
 
-  std::vector<float> run(const Kernels& kernels, std::vector<Seat> seats, Encoding encoding,
-                         bool recurrent, const std::vector<int>& chunks) const {
+  std::vector<float> run(const Kernels& kernels, std::vector<Affinity> affinities,
+                         Encoding encoding, bool recurrent, const std::vector<int>& chunks) const {
     const int capacity = *std::max_element(chunks.begin(), chunks.end()) + 1;
-    Program program(std::make_shared<Machine>(kernels, std::move(seats)), capacity);
+    Program program(std::make_shared<Machine>(kernels, std::move(affinities)), capacity);
     const auto rows = [&](int width) {
       return std::make_shared<Tensor>(capacity, width, Extent::kTokens);
     };
@@ -126,17 +126,17 @@ struct Mixers {
 void test_mixers(const Kernels& kernels, bool all_topologies) {
   const Mixers mixers;
   const std::vector<int> chunks = {1, 2, 127, 1, 18, 1};
-  const auto many = all_topologies ? seats(8, 50) : seats(3, 7);
+  const auto many = all_topologies ? workers(8, 50) : workers(3, 7);
   const Encoding encoding = all_topologies ? kByte : kF16;
-  const auto attended = mixers.run(kernels, seats(1, 1), encoding, false, {150});
+  const auto attended = mixers.run(kernels, workers(1, 1), encoding, false, {150});
   for (float value : attended) CHECK(std::isfinite(value));
   CHECK(mixers.run(kernels, many, encoding, false, chunks) == attended);
 
-  const auto chunked = mixers.run(kernels, seats(1, 1), encoding, true, chunks);
+  const auto chunked = mixers.run(kernels, workers(1, 1), encoding, true, chunks);
   CHECK(mixers.run(kernels, many, encoding, true, chunks) == chunked);
   // Outputs are below 1, and a state forgets an error within tens of tokens.
   const auto stepped =
-      mixers.run(kScalarKernels, seats(1, 1), encoding, true, std::vector<int>(150, 1));
+      mixers.run(kScalarKernels, workers(1, 1), encoding, true, std::vector<int>(150, 1));
   for (size_t i = 0; i < stepped.size(); ++i)
     CHECK(std::abs(chunked[i] - stepped[i]) < 100 * kEpsilon);
 }
@@ -147,21 +147,21 @@ void test_ops(const Kernels& kernels, bool all_topologies) {
   test_mixers(kernels, all_topologies);
   const Layer layer;
   for (Encoding kv : {kF16, kByte}) {
-    const auto expected = layer.run(kernels, seats(1, 1), kv, {kTokens});
+    const auto expected = layer.run(kernels, workers(1, 1), kv, {kTokens});
     for (float value : expected) CHECK(std::isfinite(value) && value != 0);
     const std::vector<int> chunks = {1, 63, 2, 189, 1, 1, 42, 1};
-    CHECK(layer.run(kernels, seats(3, 7), kv, chunks) == expected);
+    CHECK(layer.run(kernels, workers(3, 7), kv, chunks) == expected);
     if (!all_topologies) continue;
     for (auto [nodes, threads] : {std::pair{1, 2}, {2, 4}, {8, 8}, {8, 50}}) {
-      CHECK(layer.run(kernels, seats(nodes, threads), kv, {kTokens}) == expected);
-      CHECK(layer.run(kernels, seats(nodes, threads), kv, chunks) == expected);
+      CHECK(layer.run(kernels, workers(nodes, threads), kv, {kTokens}) == expected);
+      CHECK(layer.run(kernels, workers(nodes, threads), kv, chunks) == expected);
     }
   }
 }
 
 void test_pool() {
   for (auto [nodes, threads] : {std::pair{1, 1}, {1, 2}, {2, 3}, {3, 16}, {8, 40}}) {
-    Pool pool(seats(nodes, threads));
+    Pool pool(workers(nodes, threads));
     for (int job = 0; job < 400; ++job) {
       if (job % 100 == 99) std::this_thread::sleep_for(std::chrono::milliseconds(10));  // To sleep.
       std::vector<int> starts = {0};

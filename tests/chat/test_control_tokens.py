@@ -19,11 +19,11 @@ from chat.sample_tokenizers import (
     metaspace_tokenizer,
 )
 from ktformats.errors import InputError
-from ktrt.api.options import Conversation, ToolUse
-from ktrt.api.prompts import PromptBuilder
 from ktrt.chat import ChatTemplate, Tokenizer, escaping
 from ktrt.chat.messages import normalize_messages
-from ktrt.server.apis.tools import Function
+from ktrt.inference.options import Conversation, ToolUse
+from ktrt.inference.prompts import PromptBuilder
+from ktrt.server.protocols.tools import Function
 from real_models import GRANITE, SMOLLM
 
 # What real tokenizers hold as added tokens, most of them without the special flag.

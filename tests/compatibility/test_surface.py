@@ -16,7 +16,7 @@ import ktrt
 import ktrt.cli
 from ktconvert.targets import AUTO, ENCODINGS, TARGETS
 from ktformats import marlin
-from ktrt.api import Model
+from ktrt.inference import Model
 from ktrt.server.app import create_app
 
 HERE = Path(__file__).parent

@@ -10,8 +10,8 @@ import ktrt
 import mtp_layers
 import tiny_models
 from engines import FreeDrafts, picture, submit, with_images
-from ktrt.api.options import Conversation, Format, Options
 from ktrt.backends.native.runner import NativeRunner
+from ktrt.inference.options import Conversation, Format, Options
 from tiny_models import MTP_KINDS, random_tokens, row_errors
 
 HALF = 2**-11 * 15**0.5  # With bf16 weights only the KV cache rounds, as in test_every_family.py.

@@ -91,5 +91,5 @@ def test_the_float_logits_and_mtp_logits_after_two_images(tiny):
     found = source.model(ReferenceOps(source, [ours], coordinates, rows), seen.__setitem__)
     assert row_errors(found.numpy(), tiny_models.logits(model, tokens, **images)).max() < 1e-4
     ops = ReferenceOps(source, [ours[1:]], coordinates[:-1], rows, seen[FINAL_NORM][:-1])
-    drafts = source.model.predictor(ops).numpy()
+    drafts = source.model.mtp(ops).numpy()
     assert row_errors(drafts, mtp_layers.logits(model, tokens, **images)).max() < 1e-4

@@ -41,14 +41,14 @@ def machine(root, nodes, cores_each=4, allowed=None):
 def test_threads_go_to_every_node_and_to_cores_before_siblings(tmp_path):
     topology = machine(tmp_path, 2)
     assert (topology.default_threads, topology.most_threads) == (8, 16)
-    assert [(s.node, s.number) for s in topology.seats(3)] == [(0, 0), (0, 1), (2, 4)]
-    assert [s.number for s in topology.seats(10)] == [0, 1, 2, 3, 8, 4, 5, 6, 7, 12]
+    assert [(s.node, s.number) for s in topology.worker_cpus(3)] == [(0, 0), (0, 1), (2, 4)]
+    assert [s.number for s in topology.worker_cpus(10)] == [0, 1, 2, 3, 8, 4, 5, 6, 7, 12]
 
 
 def test_an_affinity_mask_is_respected(tmp_path):
     topology = machine(tmp_path, 2, allowed=[1, 9, 14])
     assert topology.default_threads == 2
-    assert [(s.node, s.number) for s in topology.seats(2)] == [(0, 1), (2, 14)]
+    assert [(s.node, s.number) for s in topology.worker_cpus(2)] == [(0, 1), (2, 14)]
 
 
 @pytest.mark.parametrize(

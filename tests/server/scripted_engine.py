@@ -9,10 +9,10 @@ import numpy as np
 
 from chat.sample_tokenizers import BYTE_EOS, byte_tokenizer
 from ktformats.errors import InputError
-from ktrt.api import Model
 from ktrt.chat import ChatTemplate, Tokenizer
 from ktrt.engine.engine import Status
 from ktrt.engine.request import BusyError, Failure, Sampling, Token
+from ktrt.inference import Model
 from ktrt.models.image_format import ImageFormat
 
 NAME = "org/scripted"

@@ -13,9 +13,9 @@ from chat import real_templates
 from chat.sample_images import black_png, data_url, image_part, noise, saved
 from chat.sample_tokenizers import BYTE_EOS, byte_tokenizer
 from ktformats.errors import InputError
-from ktrt.api import Model
 from ktrt.chat import ChatTemplate, Tokenizer
 from ktrt.chat.image_files import ImageFile
+from ktrt.inference import Model
 from server.scripted_engine import (
     BYTES,
     DEFAULTS,

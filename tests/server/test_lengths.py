@@ -10,10 +10,10 @@ import tokenizers
 
 from chat import sample_tokenizers as samples
 from ktformats.errors import InputError
-from ktrt.api import lengths
-from ktrt.api.lengths import encode_start, encode_within
 from ktrt.chat import Tokenizer
 from ktrt.chat.errors import TooLongError
+from ktrt.inference import lengths
+from ktrt.inference.lengths import encode_start, encode_within
 from real_models import GRANITE, SMOLLM
 from server.scripted_engine import CONTEXT, ScriptedEngine, scripted_model
 

@@ -21,7 +21,7 @@ import os, sys, threading, click
 from ktrt.console import run_command
 from ktrt.engine.request import Failure, Token
 from ktrt.server import serve
-from ktrt.server.apis.choices import ChoiceReply
+from ktrt.server.protocols.choices import ChoiceReply
 from server.scripted_engine import ScriptedEngine, scripted_model
 
 engine = ScriptedEngine()

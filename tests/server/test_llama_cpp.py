@@ -6,10 +6,10 @@ import pytest
 import tokenizers
 
 from chat import sample_tokenizers as samples
-from ktrt.api.lines import LineLimits
-from ktrt.api.prompts import PromptBuilder
 from ktrt.chat import Tokenizer
 from ktrt.chat.infill import Infill
+from ktrt.inference.lines import LineLimits
+from ktrt.inference.prompts import PromptBuilder
 from real_models import GRANITE
 from server.scripted_engine import (
     BYTES,

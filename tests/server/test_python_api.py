@@ -91,5 +91,5 @@ def test_leaving_the_context_closes_the_engine(model, engine):
 
 def test_importing_the_api_is_light():
     heavy = "{'fastapi', 'pydantic', 'torch', 'transformers'}"
-    code = f"import sys, ktrt.api; assert not {heavy} & set(sys.modules)"
+    code = f"import sys, ktrt.inference; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from ktrt.cancellation import Cancelled, check_cancelled
 from ktrt.chat import Tokenizer, grammar
 from ktrt.server import connections
-from ktrt.server.apis.chat import ChatParameters
 from ktrt.server.listener import _Server
+from ktrt.server.protocols.chat import ChatParameters
 from server.scripted_engine import (
     EVERY,
     HELLO,
@@ -143,8 +143,8 @@ def test_a_long_list_of_wrong_items_gives_one_error():
 
 
 def test_replies_that_multiply_their_request_have_limits(http, engine, monkeypatch):
-    monkeypatch.setattr("ktrt.server.apis.completions.MAX_CHARACTERS", 1000)
-    monkeypatch.setattr("ktrt.server.apis.spelling.MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("ktrt.server.protocols.completions.MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("ktrt.server.protocols.spelling.MAX_CHARACTERS", 1000)
     monkeypatch.setattr("ktrt.server.delivery.MAX_REPLY_LOGPROBS", 100)
     for route, body, param in (
         (COMPLETIONS, {"prompt": "x" * 10, "n": 128, "echo": True}, "echo"),
@@ -178,7 +178,7 @@ def test_idle_connections_make_way_and_a_reply_does_not(monkeypatch):
 
 def test_a_client_that_stops_reading_loses_its_request(port, engine, impatient, monkeypatch):
     monkeypatch.setattr(connections, "STALLED_SECONDS", 0.05)
-    monkeypatch.setattr("ktrt.server.apis.chat._ChatReply.heartbeat", lambda _: ":" * 2**24)
+    monkeypatch.setattr("ktrt.server.protocols.chat._ChatReply.heartbeat", lambda _: ":" * 2**24)
     monkeypatch.setattr("ktrt.server.delivery.HEARTBEAT_SECONDS", 0.01)
     engine.stall = True
     with connect(port, CHAT, {"messages": HELLO, "stream": True}):

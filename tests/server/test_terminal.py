@@ -4,8 +4,8 @@ import io
 
 import pytest
 
-from ktrt.api.options import Options
 from ktrt.commands.chat import converse
+from ktrt.inference.options import Options
 from server.scripted_engine import ScriptedEngine, scripted_model
 
 

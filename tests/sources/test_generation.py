@@ -14,9 +14,9 @@ import llama_cpp
 from gguf_files import TOKENS, refusal, write
 from ktconvert.export.spelling import generation_config
 from ktconvert.sources import open_source
-from ktrt.api.options import Options
 from ktrt.engine.logits import Penalties
 from ktrt.engine.request import Sampling, generation_defaults
+from ktrt.inference.options import Options
 from tiny_models import edit_json
 
 

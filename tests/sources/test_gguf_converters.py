@@ -177,7 +177,7 @@ def test_an_mtp_layer_with_no_last_norm_takes_the_models(tiny, tmp_path):
     source = open_source(
         str(rounded_copy(llama_cpp.convert(folder), tmp_path / "m.gguf", edit=edit))
     )
-    found = source.read(source.model.predictor.norm.weights[0])
+    found = source.read(source.model.mtp.norm.weights[0])
     assert np.array_equal(found, model.model.norm.weight.detach())
 
 

@@ -23,7 +23,7 @@ def adopt_original(
 ) -> tuple[str, Decoder, metadata.TextSetup]:
     """`own` is the model by the GGUF's metadata. What the folder lacks comes from there too."""
     header, config_file = vocabulary.header, folder / metadata.CONFIG_FILE
-    family, model = metadata.read_model(folder, bool(own.predictor), bool(own.tower))
+    family, model = metadata.read_model(folder, bool(own.mtp), bool(own.tower))
     found = differences(own, model)
     if own.tower and not model.tower:
         found.append("the config has no vision_config for the mmproj file")

@@ -14,7 +14,7 @@ from ktrt.models import FAMILIES, build_model
 from ktrt.models.config import MAX_CONTEXT
 from ktrt.models.decoder import Decoder
 from ktrt.models.gguf_keys import GgufKeys, Omitted
-from ktrt.models.predictor import HAS_MTP
+from ktrt.models.mtp import HAS_MTP
 
 ROPE_FACTORS = "rope_freqs.weight"
 

@@ -18,7 +18,7 @@ def open_safetensors(folder: Path, mtp: bool = True) -> Checkpoint:
     arrays = find_arrays(folder)
     names = tensor_names(arrays)
     # Configs are no guide to these two parts: some declare one that is not there, or the reverse.
-    marks = model.predictor.projection.stored if model.predictor else ()
+    marks = model.mtp.projection.stored if model.mtp else ()
     mtp = any(way.name in names for way in marks)
     _, model = read_model(folder, mtp, tower=any(n.startswith(STORED_PREFIXES) for n in names))
     tensors = assemble(arrays, model, schemes)

@@ -44,7 +44,7 @@ class Holdings:
         self, pack: Pack, weight: Weight, experts: Sequence[int], device: torch.device
     ) -> None:
         storage, parts = pack.storage(weight.name), pack.parts(weight.name)
-        if storage.layout == "plain":
+        if len(weight.shape) == 1:
             self.vectors[weight.name] = torch.from_numpy(parts["values"].copy()).to(device)
         else:
             self.matrices[weight.name] = upload(storage, parts, experts, device)

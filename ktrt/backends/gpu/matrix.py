@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.errors import InputError
+from ktformats.reader import Pack
 from ktformats.storage import GROUP_INPUTS, PANEL_OUTPUTS, TILE_INPUTS, Grouping, Storage, round_up
 
 TILE_OUTPUTS = 64
@@ -190,3 +192,11 @@ def _exact_factors(records: Tensor, grouping: Grouping) -> tuple[Tensor, Tensor 
         )
         group = GROUP_INPUTS
     return _marlin_order(scales), _marlin_order(lowest + 8 * scales), group
+
+
+def require_readable(pack: Pack) -> None:
+    if any(pack.storage(name).layout == "kt" for name in pack.manifest.tensors):
+        raise InputError(
+            f"{pack.path} is laid out for KTransformers, which our GPU kernels do not read. "
+            "Convert with --to amxint4+marlin, or use --device cpu."
+        )

@@ -10,7 +10,8 @@ from ktformats.reader import Pack
 from ktrt.backends.hybrid.devices import pinned
 from ktrt.backends.hybrid.plan import Network
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.recorder import NativeOps, mapped_matrix, pages_for
+from ktrt.backends.native.matrix import mapped_matrix
+from ktrt.backends.native.recorder import NativeOps, pages_for
 from ktrt.ops import Span, Weight
 
 

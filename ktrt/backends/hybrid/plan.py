@@ -11,7 +11,7 @@ from ktformats.errors import InputError
 from ktformats.reader import Pack
 from ktrt.backends.gpu.batch import PAGE_TOKENS, pages_for
 from ktrt.backends.gpu.holdings import is_paged, unit_bytes
-from ktrt.backends.gpu.matrix import device_bytes, runs_of, sent_bytes
+from ktrt.backends.gpu.matrix import device_bytes, require_readable, runs_of, sent_bytes
 from ktrt.backends.gpu.ops import MOST_INDEX_SCORES
 from ktrt.console import size_text
 from ktrt.ops import Ops, RowState, State, Watch, Weight
@@ -98,11 +98,7 @@ class Plan:
     def __init__(
         self, pack: Pack, model: Network, free: Mapping[torch.device, int], wishes: Wishes
     ) -> None:
-        if any(pack.storage(name).layout == "kt" for name in pack.manifest.tensors):
-            raise InputError(
-                f"{pack.path} is laid out for KTransformers, which our GPU kernels do not read. "
-                "Convert with --to amxint4+marlin, or use --device cpu."
-            )
+        require_readable(pack)
         self.wishes, self._pack, self._model = wishes, pack, model
         self._stacks = {i: own for i, layer in enumerate(model.layers) if (own := routed(layer))}
         self._counts = pack.routing_counts()

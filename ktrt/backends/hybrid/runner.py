@@ -64,7 +64,7 @@ class HybridRunner:
         self.recurrent = bool(self._slot_states)
 
     def enter_thread(self) -> None:
-        self.device.take_first_seat()
+        self.device.pin_calling_thread()
 
     def run(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
         """Logits [outputs, vocabulary]."""

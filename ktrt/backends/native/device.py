@@ -1,4 +1,4 @@
-"""The CPU as a device: the chosen kernels, and threads on their seats."""
+"""The CPU as a device: the chosen kernels, and a pool of worker threads."""
 
 import contextlib
 import os
@@ -36,23 +36,23 @@ class Device:
     ) -> None:
         topology = topology or Topology.read()
         self.kernels = kernels or choose_kernels()
-        self.seats: Sequence[Cpu] = topology.seats(threads or topology.default_threads)
-        self.nodes = sorted({seat.node for seat in self.seats})
+        self.cpus: Sequence[Cpu] = topology.worker_cpus(threads or topology.default_threads)
+        self.nodes = sorted({cpu.node for cpu in self.cpus})
         # On part of a single node, the system knows better which cores are free.
         has_every_core = self.threads >= topology.default_threads
         unlimited = topology.quota >= len(topology.cpus)
         self._pinned = len(self.nodes) > 1 or (has_every_core and unlimited)
         self.machine = _native.Machine(
             self.kernels,
-            [(self.nodes.index(s.node), s.number if self._pinned else -1) for s in self.seats],
+            [(self.nodes.index(c.node), c.number if self._pinned else -1) for c in self.cpus],
         )
 
     @property
     def threads(self) -> int:
-        return len(self.seats)
+        return len(self.cpus)
 
-    def take_first_seat(self) -> None:
+    def pin_calling_thread(self) -> None:
         """Pins the calling thread, which works beside the pool whenever it runs a program."""
         if self._pinned:
             with contextlib.suppress(OSError):
-                os.sched_setaffinity(0, {self.seats[0].number})
+                os.sched_setaffinity(0, {self.cpus[0].number})

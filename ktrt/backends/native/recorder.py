@@ -9,7 +9,7 @@ import numpy as np
 from ktformats.reader import Pack
 from ktrt import _native
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.repack import native_parts
+from ktrt.backends.native.matrix import mapped_matrix, mapped_slices
 from ktrt.ops import (
     AXES,
     ConvolutionState,
@@ -52,29 +52,6 @@ def _slot_floats(state: State) -> int:
     if isinstance(state, DeltaState):
         return _native.delta_state_floats(state.heads, state.key_dim, state.value_dim)
     return (state.taps - 1) * state.channels if isinstance(state, ConvolutionState) else 0
-
-
-def mapped_matrix(pack: Pack, name: str, node: int = 0) -> _native.Matrix:
-    storage, parts = native_parts(pack, name, node)
-    grouping = None
-    if given := storage.grouping:
-        offset = getattr(_native.Offset, given.offset.replace("-", "_"))
-        grouping = _native.Grouping(given.inputs, getattr(_native.Encoding, given.scale), offset)
-    try:
-        return _native.Matrix(
-            getattr(_native.Encoding, storage.encoding.replace("-", "_")),
-            storage.experts,
-            storage.shape[-2],
-            storage.shape[-1],
-            storage.block,
-            parts["codes" if storage.tiled else "values"],
-            parts.get("scales"),
-            parts.get("groups" if grouping else "subscales"),
-            parts.get("order"),
-            grouping,
-        )
-    except ValueError as error:
-        raise pack.damaged(pack.manifest.tensors[name].file, f"in {name}, {error}") from None
 
 
 @dataclass(eq=False)
@@ -302,18 +279,18 @@ class NativeOps:
         return chosen
 
     def experts(self, x: Rows, weights: Gated, routing: Routing[Rows] | None) -> Rows:
-        out = self._like(x)
         chosen, shares = (
             (routing.chosen.tensor, routing.weights.tensor) if routing else (None, None)
         )
-        gate, up, down = map(self._matrix, weights)
-        self.program.experts(x.tensor, chosen, shares, gate, up, down, out.tensor)
-        for node in range(1, self._pack.storage(weights.gate.name).numa_nodes or 1):
-            more = self._like(x)  # KTransformers' slices are narrower experts, whose outputs add.
-            gate, up, down = (mapped_matrix(self._pack, weight.name, node) for weight in weights)
-            self.program.experts(x.tensor, chosen, shares, gate, up, down, more.tensor)
-            out = self.add(out, more, 1.0)
-        return out
+        total = None
+        for gate, up, down in zip(
+            *(mapped_slices(self._pack, w.name) for w in weights), strict=True
+        ):
+            out = self._like(x)
+            self.program.experts(x.tensor, chosen, shares, gate, up, down, out.tensor)
+            total = self.add(total, out, 1.0) if total else out
+        assert total
+        return total
 
     def keep_outputs(self, x: Rows) -> Rows:
         out = self._rows(x.width, True)

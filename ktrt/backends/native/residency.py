@@ -15,7 +15,7 @@ from ktformats.errors import InputError
 from ktformats.reader import Pack
 from ktrt import _native
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.recorder import mapped_matrix
+from ktrt.backends.native.matrix import mapped_matrix
 
 _MIN_READERS = 4  # A disk wants several requests in flight, however few cores there are.
 

@@ -40,7 +40,7 @@ class NativeRunner:
         self.vocab_size = self._logits.shape[1]
 
     def enter_thread(self) -> None:
-        self.device.take_first_seat()
+        self.device.pin_calling_thread()
 
     def run(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
         """Logits [outputs, vocabulary], valid until the next run."""

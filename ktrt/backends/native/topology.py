@@ -47,7 +47,7 @@ class Topology:
         cores = sum(cpu.sibling == 0 for cpu in self.cpus)
         return max(1, int(min(cores, self.quota)))
 
-    def seats(self, threads: int) -> list[Cpu]:
+    def worker_cpus(self, threads: int) -> list[Cpu]:
         """Spread over the nodes, for their bandwidth, and over cores first; sorted by node."""
         by_node: dict[int, list[Cpu]] = {}
         for cpu in self.cpus:

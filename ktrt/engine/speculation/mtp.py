@@ -30,7 +30,7 @@ class _Record:
 
 
 class MtpDrafter:
-    """`runner` runs the predictor, and has as many pages as the model's."""
+    """`runner` runs the MTP layer, and has as many pages as the model's."""
 
     def __init__(self, runner: NativeRunner) -> None:
         self._runner = runner

@@ -1,0 +1,60 @@
+"""The float operations, with the rounding of a pack's weights, inputs and cache applied."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ktconvert.parity.rounding import Rounding
+from ktconvert.sources import Source
+from ktconvert.walk import Batch
+from ktrt.ops import KvState, Latent, RowState, Weight
+
+
+class RoundedBatch(Batch):
+    """With a `guide`, it attends to the tokens that the guide selected."""
+
+    guide: Batch | None = None
+
+    def __init__(
+        self,
+        rounding: Rounding,
+        source: Source,
+        sequences: Sequence[Sequence[int]],
+        first: int = 0,
+        coordinates: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(source, sequences, first, coordinates)
+        self._rounding = rounding
+
+    def read(self, weight: Weight, expert: int = 0, rows: slice = slice(None)) -> Tensor:
+        return self._rounding.unrotated(weight, self.factor(weight, expert, rows))
+
+    def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
+        return self._rounding.weights(weight, self._weights.read(weight, expert, rows))
+
+    def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
+        return super().multiply(self._rounding.inputs(weight, x), weight, expert)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
+        return super().attention(q, _cached(k), _cached(v), state, scale)
+
+    def latent_attention(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, how: Latent
+    ) -> Tensor:
+        if self.guide:
+            self._attended = self.guide._attended
+        heads = q.reshape(-1, how.keys.shape[-1])  # The kernels multiply these by the keys' matrix.
+        q = self._rounding.unrotated(how.keys, self._rounding.inputs(how.keys, heads)).reshape(
+            q.shape
+        )
+        return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how)
+
+    def select_tokens(
+        self, q: Tensor, k: Tensor, shares: Tensor, keys: RowState, top_k: int
+    ) -> None:
+        super().select_tokens(q, _cached(k), shares, keys, top_k)
+
+
+def _cached(x: Tensor) -> Tensor:
+    return x.half().float()

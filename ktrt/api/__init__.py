@@ -1,9 +1,0 @@
-"""The Python API: `Model`, which `ktrt.load` returns.
-
-The other modules here are internal. They join the text layer to the engine, once, for
-`Model.generate`, the server and the terminal.
-"""
-
-from ktrt.api.model import Model
-
-__all__ = ["Model"]

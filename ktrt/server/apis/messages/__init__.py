@@ -1,5 +1,0 @@
-"""Anthropic's messages."""
-
-from ktrt.server.apis.messages.request import CountParameters, MessagesParameters
-
-__all__ = ["CountParameters", "MessagesParameters"]

@@ -1,5 +1,0 @@
-"""OpenAI's responses, with no state: each request carries its whole conversation."""
-
-from ktrt.server.apis.responses.request import ResponsesParameters
-
-__all__ = ["ResponsesParameters"]

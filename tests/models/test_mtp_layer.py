@@ -1,0 +1,53 @@
+"""The MTP layer's definition, from each kind of source, against tests/mtp_layers.py."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformers.modeling_layers import MtpModel
+
+import llama_cpp
+import mtp_layers
+import tiny_models
+from ktconvert.sources import open_source
+from ktrt.backends.reference import ReferenceOps
+from ktrt.ops import FINAL_NORM
+from tiny_models import MTP_KINDS, random_tokens, row_errors
+
+TOKENS = random_tokens(100)  # More than an indexer keeps.
+
+
+def float_logits(path, tokens):
+    source, seen = open_source(str(path)), {}
+    source.model(ReferenceOps(source, [tokens]), seen.__setitem__)
+    ops = ReferenceOps(source, [tokens[1:]], fed=seen[FINAL_NORM][:-1])
+    return source.model.mtp(ops).numpy()
+
+
+@pytest.mark.parametrize("kind", [*MTP_KINDS, "glm_moe_dsa+mtp", "qwen3_5_moe+mtp"])
+def test_the_float_backend_matches_from_safetensors_and_gguf(tiny, kind):
+    model, folder = tiny(kind)
+    expected = mtp_layers.logits(model, TOKENS)
+    assert row_errors(float_logits(folder, TOKENS), expected).max() < 1e-4
+    if kind in MTP_KINDS[1:]:  # llama.cpp's converter drops DeepSeek-V3's layer.
+        assert row_errors(float_logits(llama_cpp.convert(folder), TOKENS), expected).max() < 1e-4
+
+
+def test_the_drafts_of_transformers_generate(tmp_path, monkeypatch):
+    """It reads the layer from the checkpoint by itself, but only at GLM-4.5-Air's depth."""
+    thin = {"num_hidden_layers": 46, "first_k_dense_replace": 45, "intermediate_size": 8}
+    folder = tiny_models.save(tiny_models.build("glm4_moe+mtp", **thin), tmp_path / "model")
+    forward, drafts = MtpModel.forward, {}
+
+    def recorded(self, **given):
+        result = forward(self, **given)
+        drafts[int(given["position_ids"][0, -1])] = result[1][0, -1].numpy()
+        return result
+
+    monkeypatch.setattr(MtpModel, "forward", recorded)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = torch.tensor([TOKENS[:20]])
+    [tokens] = model.generate(prompt, use_mtp=True, do_sample=False, max_new_tokens=6).tolist()
+    assert len(drafts) >= 3
+    found = float_logits(folder, tokens)[[position - 1 for position in drafts]]
+    assert row_errors(found, np.stack(list(drafts.values()))).max() < 1e-4
