@@ -1,4 +1,4 @@
-"""Takes the float source through a text, half a layer at a time.
+"""Takes the float source through a text, one sublayer at a time.
 
 Memory holds a few rows of the model's width for each token. All that is wider lives only within a
 batch of sequences, or within one expert.
@@ -18,9 +18,9 @@ from ktconvert.sources import Source
 from ktconvert.texts import SEQUENCE_TOKENS
 from ktconvert.workers import Workers
 from ktrt.backends.reference import ReferenceOps
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Sublayer
 from ktrt.models.mtp import Mtp
-from ktrt.ops import Gated, Routing, Weight
+from ktrt.ops import Gated, Residual, Routing, Weight
 
 
 @dataclass
@@ -32,20 +32,25 @@ class Routed:
     routing: Routing[Tensor]
 
     def tokens_of(self, expert: int) -> tuple[Tensor, Tensor]:
-        """And the weight that each gives the expert."""
+        """Also gives the weight that each token gives the expert."""
         tokens, slots = torch.where(self.routing.chosen == expert)
         return tokens, self.routing.weights[tokens, slots]
 
     def margins(self, expert: int) -> Tensor:
-        """How far each token's score for it is above the lowest that the token chose."""
+        """Gives how far each token's score for it is above the lowest that the token chose."""
         scores = self.routing.scores
         return scores[:, expert] - scores.gather(1, self.routing.chosen).amin(1)
+
+
+class _ReachedExperts(Exception):
+    """Ends a sublayer early, with what its routed experts were to be given."""
 
 
 class Batch(ReferenceOps):
     """Some whole sequences, which are `rows` of the text."""
 
-    mixed: Tensor | None = None  # The routed experts' sum for the whole text.
+    mixed: Tensor | None = None  # The routed experts' sum for the whole text, once it is known.
+    selection: Tensor | None = None  # Its part of the residual state, beside the walk's `hidden`.
     watch: Callable[[slice, Tensor, Sequence[Weight]], None] | None = None
 
     def __init__(
@@ -65,9 +70,18 @@ class Batch(ReferenceOps):
         return super().linear(x, *weights)
 
     def experts(self, x: Tensor, weights: Gated, routing: Routing[Tensor] | None) -> Tensor:
-        if routing is None or self.mixed is None:
+        if routing is None:
             return super().experts(x, weights, routing)
+        if self.mixed is None:
+            raise _ReachedExperts(x, routing)
         return self.mixed[self.rows]
+
+
+Step = Callable[[Batch, Residual[Tensor]], Residual[Tensor]]
+
+
+def projection(mtp: Mtp, features: Tensor) -> Step:
+    return lambda batch, x: Residual(mtp.project(batch, x.hidden, features[batch.rows]))
 
 
 class FloatWalk:
@@ -84,7 +98,7 @@ class FloatWalk:
         self.hidden = source.model.embed(self._batch(sequences))
 
     def turn_to(self, mtp: Mtp) -> Tensor:
-        """After the last layer. Each sequence loses its first token, and `hidden` becomes the
+        """Follows the last layer. Each sequence loses its first token, and `hidden` becomes the
         embeddings of the rest. Returns the model's features for the token before each."""
         ends = itertools.accumulate(map(len, self.sequences))
         followed = torch.ones(len(self.hidden), dtype=torch.bool)
@@ -92,25 +106,35 @@ class FloatWalk:
         self.sequences = [sequence[1:] for sequence in self.sequences]
         self.batches = list(self._batches())
         ops = self._batch(self.sequences)
-        features = self._source.model.norm(ops, self.hidden[followed])
+        features = self._source.model.features(ops, self.hidden[followed])
         self.hidden = mtp.embed(ops)
         return features
 
-    def each(self, step: Callable[[Batch], object]) -> None:
+    def residual(self, batch: Batch) -> Residual[Tensor]:
+        return Residual(self.hidden[batch.rows], batch.selection)
+
+    def advance(self, forward: Step) -> None:
+        def step(batch: Batch) -> None:
+            x = forward(batch, self.residual(batch))
+            self.hidden[batch.rows], batch.selection = x.hidden, x.selection
+
         self._workers.run(step, self.batches)
 
-    def route(self, layer: Layer) -> Routed | None:
-        """Call it between the layer's halves."""
-        if not (moe := layer.moe):
+    def route(self, sublayer: Sublayer) -> Routed | None:
+        """Runs it as far as its routed experts, if it has any, and moves nothing."""
+        if not (weights := sublayer.block.routed):
             return None
-        x = torch.empty_like(self.hidden)
+        x = torch.empty(len(self.hidden), weights.gate.shape[-1])
 
         def route(batch: Batch) -> Routing[Tensor]:
-            x[batch.rows] = layer.mlp.norm(batch, self.hidden[batch.rows])
-            return batch.route(x[batch.rows], moe.router)
+            try:
+                sublayer(batch, self.residual(batch))
+            except _ReachedExperts as reached:
+                x[batch.rows], routing = reached.args
+            return routing
 
         parts = [vars(routing).values() for routing in self._workers.map(route, self.batches)]
-        return Routed(x, moe.gated, Routing(*map(torch.cat, zip(*parts, strict=True))))
+        return Routed(x, weights, Routing(*map(torch.cat, zip(*parts, strict=True))))
 
     @contextlib.contextmanager
     def mixing(self, mixed: Tensor) -> Iterator[None]:

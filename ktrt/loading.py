@@ -10,13 +10,8 @@ from ktformats.reader import Pack, refuse_if_failed
 from ktrt import probe
 from ktrt.backends.hybrid.request import parse_devices
 from ktrt.backends.native import residency
+from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes, pages_for
 from ktrt.backends.native.device import Device, usable_threads
-from ktrt.backends.native.recorder import (
-    PAGE_TOKENS,
-    page_bytes,
-    pages_for,
-    slot_bytes,
-)
 from ktrt.backends.native.repack import copied_bytes
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.backends.native.topology import usable_memory
@@ -28,11 +23,14 @@ from ktrt.engine.request import generation_defaults
 from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
-from ktrt.engine.states import CacheSize
 from ktrt.inference import Model
 from ktrt.integrity import PackWatch, check_weights, was_checked
+from ktrt.kv_cache.group import Capacity, Store
+from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks
+from ktrt.kv_cache.manager import CacheManager
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
+from ktrt.ops import CacheKind
 from ktrt.settings import GPU_PREFILL_THRESHOLD, Settings
 
 if TYPE_CHECKING:
@@ -52,7 +50,7 @@ def open_pack(path: Path, settings: Settings) -> Pack:
 
 
 def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | HybridRunner", int]:
-    """The checked pack's runner, and the longest sequence that it may be given."""
+    """Gives the checked pack's runner, and the longest sequence that it may be given."""
     model = model_of(pack)
     if (settings.max_model_len or 0) > model.context:
         raise InputError(f"--max-model-len is beyond this model's context of {model.context}.")
@@ -84,10 +82,12 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
     # States cost nothing until used, so take what half of the memory beside the pack holds.
     copies = sum(copied_bytes(entry.storage) for entry in pack.manifest.tensors.values())
     budget = max(_MIN_STATE_BYTES, (usable_memory() - pack.nbytes - copies) // 2)
-    each = slot_bytes(model.states)
-    slots = max(1, min(settings.slots, budget // 2 // max(1, each)))
-    pages = _kv_pages(model, context, budget - slots * each, settings)
     batch_tokens = settings.chunked_prefill_size or _CPU_BATCH_TOKENS
+    pages = pages_for(context) * settings.max_running_requests
+    most = Capacity(pages, settings.slots, batch_tokens, PAGE_TOKENS)
+    pages, slots, *_ = fitted(_block_bytes(model, settings), most, budget)
+    pages = pages_for(settings.max_total_tokens or 0) or pages
+    _check_cache(pages, context, settings)
     runner = NativeRunner(device, pack, model, batch_tokens, pages, settings.kv_cache_dtype, slots)
     return runner, context
 
@@ -111,18 +111,23 @@ def load_model(
 def start_engine(pack: Pack, settings: Settings) -> Engine:
     watch = PackWatch(pack, usable_threads(None))
     (runner, context), model = start_runner(pack, settings), model_of(pack)
-    planner = None
+    planner, stores = None, list[Store]([runner])
     if settings.speculative == "ngram":
         planner = Planner(NgramDrafter(), settings.draft_tokens)
     elif settings.speculative == "mtp":
         assert model.mtp
-        sizes = runner.batch_tokens, runner.pages, settings.kv_cache_dtype
-        drafter = MtpDrafter(NativeRunner(runner.device, pack, model.mtp, *sizes))
-        planner = Planner(drafter, settings.draft_tokens)
+        pages, slots, batch_tokens, _ = runner.capacity
+        sizes = batch_tokens, pages, settings.kv_cache_dtype, slots
+        stores.append(own := NativeRunner(runner.device, pack, model.mtp, *sizes))
+        planner = Planner(MtpDrafter(own), settings.draft_tokens)
+    size = settings.prefix_cache_size
+    if size is None:  # A large model has long prompts, and a machine to match.
+        size = max(_MIN_CACHE_BYTES, pack.nbytes // 10)
+    keep = prefix_cache_blocks(_block_bytes(model, settings), size)
     return Engine(
         runner,
         context,
-        _cache_size(model, pack, settings),
+        CacheManager(runner.kinds, runner.capacity, keep, stores),
         settings.max_queued_requests,
         settings.max_running_requests,
         planner,
@@ -131,38 +136,30 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
     )
 
 
-def _page_bytes(model: Decoder, settings: Settings) -> int:
+def _block_bytes(model: Decoder, settings: Settings) -> dict[CacheKind, int]:
     own = model.mtp.layer.states if model.mtp and settings.speculative == "mtp" else []
-    return max(1, page_bytes(model.states + own, settings.kv_cache_dtype))
-
-
-def _cache_size(model: Decoder, pack: Pack, settings: Settings) -> CacheSize:
-    """A large model has long prompts, and a machine to match."""
-    size, slot = settings.prefix_cache_size, slot_bytes(model.states)
-    size = max(_MIN_CACHE_BYTES, pack.nbytes // 10) if size is None else size
-    snapshots = size // 2 // slot if slot else 0
-    return CacheSize((size - snapshots * slot) // _page_bytes(model, settings), snapshots)
+    return group_bytes(model.states + own, settings.kv_cache_dtype)
 
 
 def _gpu_plan(pack: Pack, model: Decoder, context: int, settings: Settings) -> "Plan | None":
-    """None for the CPU alone."""
+    """Gives None for the CPU alone."""
     if not (wanted := parse_devices(settings.device)):
         if settings.gpu_experts not in ("auto", 0) or settings.gpu_prefill_threshold:
             notice("With no GPU in use, --gpu-experts and --gpu-prefill-threshold do nothing.")
         return None
     from ktrt.backends.hybrid.devices import free_memory  # These import torch.
-    from ktrt.backends.hybrid.plan import Plan, Wishes
+    from ktrt.backends.hybrid.plan import Plan, PlanOptions
 
     threshold = settings.gpu_prefill_threshold or GPU_PREFILL_THRESHOLD
     usual_tokens = min(
         max(_GPU_BATCH_TOKENS, 2 * threshold), max(context, settings.max_running_requests)
     )
-    wishes = Wishes(
+    options = PlanOptions(
         batch_tokens=settings.chunked_prefill_size or usual_tokens,
         context=context,
         whole_context=settings.max_model_len is not None,
         total_tokens=settings.max_total_tokens,
-        most_running=settings.max_running_requests,
+        max_running=settings.max_running_requests,
         draft_tokens=settings.draft_tokens,
         experts=settings.gpu_experts if isinstance(settings.gpu_experts, int) else None,
         threshold=threshold,
@@ -174,13 +171,13 @@ def _gpu_plan(pack: Pack, model: Decoder, context: int, settings: Settings) -> "
             raise InputError(
                 "On a GPU the KV cache is f16. Leave out --kv-cache-dtype, or use --device cpu."
             )
-        plan = Plan(pack, model, free, wishes)
+        plan = Plan(pack, model, free, options)
     except InputError as error:
         if settings.device != "auto":
             raise
         notice(f"Running on the CPU alone. {error}")
         return None
-    _check_cache(plan.pages, context, settings)
+    _check_cache(plan.capacity.pages, context, settings)
     notice(str(plan))
     return plan
 
@@ -218,16 +215,6 @@ def _bring_into_memory(pack: Pack, device: Device, settings: Settings) -> None:
         notice(f"Weights: {residency.place(pack, device, move=True)}.")
     if settings.mlock:
         residency.lock(pack)
-
-
-def _kv_pages(model: Decoder, context: int, budget: int, settings: Settings) -> int:
-    if settings.max_total_tokens:
-        pages = pages_for(settings.max_total_tokens)
-    else:
-        fitting = max(1, budget // _page_bytes(model, settings))
-        pages = min(fitting, pages_for(context) * settings.max_running_requests)
-    _check_cache(pages, context, settings)
-    return pages
 
 
 def _check_cache(pages: int, context: int, settings: Settings) -> None:

@@ -4,7 +4,7 @@ A model holds no numbers: it names its weights and states, and each backend find
 is a backend's own handle on rows of floats, [tokens, width].
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -12,10 +12,11 @@ import numpy as np
 
 Value = TypeVar("Value")
 
-# Is shown the rows that each part of a model gives, with the part's name for messages.
+# A watch is shown the rows that each part of a model gives, with the part's name for messages.
 Watch = Callable[[str, Value], None]
 FINAL_NORM = "the final norm"
 ALL_FEATURES = "the final norm of every token"
+HEAD = "head"  # The final norm and the head are dispatched under this name.
 
 
 def unwatched(place: str, rows: object) -> None:
@@ -28,6 +29,7 @@ SCORED_POSITIONS = 16  # An indexer is checked by its scores for this many first
 
 # What a weight is for, which decides its encoding.
 Role = Literal["dense", "expert", "float", "vector"]
+Activation = Literal["silu", "gelu"]
 
 
 # Takes an array of numbered places, and returns those wanted, in the order wanted.
@@ -72,12 +74,27 @@ class Weight:
         return [slice(first, min(first + step, outputs)) for first in range(0, outputs, step)]
 
 
-class Gated(NamedTuple):
-    """down(silu(gate x) * up x): one MLP, or a stack of experts."""
+@dataclass(frozen=True)
+class Gated:
+    """One MLP, or a stack of experts: down(activation(gate x) × up x)."""
 
     gate: Weight
     up: Weight
     down: Weight
+    activation: Activation
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return [self.gate, self.up, self.down]
+
+
+class CacheKind(NamedTuple):
+    """States of one kind form a cache group, and share its numbers for pages or slots."""
+
+    name: str
+
+
+FULL, RECURRENT = CacheKind("full"), CacheKind("recurrent")
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,7 @@ class KvState:
     heads: int
     head_dim: int
     causal: bool = True  # Otherwise a token sees all of its span, as an image's patches do.
+    kind: CacheKind = FULL
 
 
 @dataclass(frozen=True)
@@ -96,15 +114,17 @@ class RowState:
 
     name: str
     width: int
+    kind: CacheKind = FULL
 
 
 @dataclass(frozen=True)
 class ConvolutionState:
-    """A sequence's last `taps` - 1 inputs, kept in its slot."""
+    """A sequence's last `kernel_size` - 1 inputs, kept in its slot."""
 
     name: str
     channels: int
-    taps: int
+    kernel_size: int
+    kind: CacheKind = RECURRENT
 
 
 @dataclass(frozen=True)
@@ -116,6 +136,7 @@ class DeltaState:
     heads: int
     key_dim: int
     value_dim: int
+    kind: CacheKind = RECURRENT
 
 
 State = KvState | RowState | ConvolutionState | DeltaState
@@ -125,16 +146,15 @@ State = KvState | RowState | ConvolutionState | DeltaState
 class Latent:
     """How heads get their keys and values from the latent, which is all that is cached of them."""
 
-    keys: Weight  # [heads, rank, plain dimensions]: a key is the latent times this.
-    values: Weight  # [heads, value dimensions, rank]
+    keys: Weight  # [heads, rank, nope_dim]: a key is the latent times this.
+    values: Weight  # [heads, value_dim, rank]
     cache: RowState
     scale: float
-    sparse: bool  # Whether tokens attend only to those of the latest `select_tokens`.
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns dimension i of each head with i + len(frequencies), by position × frequencies[i], and
+    """Rotates dimension i of each head with i + len(frequencies), by position × frequencies[i], and
     multiplies both by `scale`. Later dimensions pass unchanged.
 
     With `axes`, the position is the token's coordinate on axes[i].
@@ -147,17 +167,17 @@ class Rope:
 
 @dataclass(frozen=True)
 class Router:
-    """Chooses the `top_k` experts with the highest scores.
+    """Chooses the `top_k` experts with the highest scores, and weighs them by `scoring`.
 
-    With no `bias`, a score is the expert's logit, and its weight the softmax of all logits. With
-    one, the weight is the logit's sigmoid, and the score is that plus the bias; and only experts
-    of the `kept_groups` groups whose two best scores have the highest sums can be chosen.
+    A score is the logit, or with "sigmoid" its sigmoid, plus any `bias`. Only experts of the
+    `kept_groups` groups whose two best scores have the highest sums can be chosen.
     """
 
     weight: Weight
     top_k: int
-    normalize: bool = True  # The chosen weights to a sum of 1,
-    scale: float = 1.0  # and then times this.
+    scoring: Literal["softmax", "sigmoid"]
+    normalize: bool = True  # Whether the chosen weights are brought to a sum of 1.
+    scale: float = 1.0  # They are then multiplied by this.
     bias: Weight | None = None
     groups: int = 1
     kept_groups: int = 1
@@ -170,19 +190,33 @@ class Routing(Generic[Value]):
     weights: Value  # [tokens, top_k]
 
 
+@dataclass(frozen=True)
+class Residual(Generic[Value]):
+    """All that one sublayer passes to the next."""
+
+    hidden: Value  # [tokens, streams × hidden size]
+    selection: Value | None = None  # [tokens, positions], from the latest indexer.
+
+
+Forward = Callable[["Ops[Value]", Residual[Value]], Residual[Value]]
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence. A batch is several, laid end to end."""
 
     start: int  # The position of the first.
     length: int
     outputs: int  # How many of the last want logits.
-    pages: Sequence[int]
+    pages: Mapping[CacheKind, Sequence[int]] | Sequence[int]  # A table for each group, or for all.
     slot: int = 0  # Holds the states that the sequence keeps whole.
     # If all tokens but the first are drafts, the slots that get the state after each of them.
     draft_slots: Sequence[int] = ()
     coordinates: np.ndarray | None = None  # [length, AXES], if they are not all the position.
     embedded: np.ndarray | None = None  # A row for each negative token.
-    fed: np.ndarray | None = None  # [length, width], for `Ops.fed`.
+    previous_hidden: np.ndarray | None = None  # [length, width], for the MTP layer.
+
+    def table(self, kind: CacheKind) -> Sequence[int]:
+        return self.pages[kind] if isinstance(self.pages, Mapping) else self.pages
 
     def all_coordinates(self) -> np.ndarray:
         if self.coordinates is not None:
@@ -191,20 +225,23 @@ class Span(NamedTuple):
 
 
 class Ops(Protocol[Value]):
+    def dispatch(self, name: str, forward: Forward[Value], x: Residual[Value]) -> Residual[Value]:
+        """Runs a sublayer, or the head, on the device that it is placed on."""
+        return forward(self, x)
+
     def embed(self, table: Weight, scale: float) -> Value:
-        """The rows of the batch's tokens. A negative token is part of an image, and has its own."""
+        """Looks up the batch's tokens. A negative one is part of an image, and brings its row."""
 
-    def fed(self, width: int) -> Value:
-        """The rows that came with the batch."""
+    def previous_hidden(self, width: int) -> Value:
+        """Gives the rows that came with the batch's spans."""
 
-    def join(self, x: Value, y: Value) -> Value:
-        """Side by side."""
+    def concat(self, x: Value, y: Value) -> Value: ...
 
     def rms_norm(self, x: Value, weight: Weight, eps: float) -> Value:
-        """Of each run of the weight's length."""
+        """Normalizes each run of the weight's length."""
 
     def centre(self, x: Value) -> Value:
-        """Each row less its mean."""
+        """Subtracts each row's mean."""
 
     def sigmoid(self, x: Value) -> Value: ...
 
@@ -214,48 +251,62 @@ class Ops(Protocol[Value]):
         """y is as wide as x, or one column."""
 
     def linear(self, x: Value, *weights: Weight) -> list[Value]:
-        """x times each matrix, transposed."""
+        """Multiplies x by each matrix, transposed."""
 
     def add_bias(self, x: Value, bias: Weight) -> Value: ...
 
     def add(self, x: Value, y: Value, scale: float) -> Value:
-        """x + scale × y."""
+        """Gives x + scale × y."""
 
     def scale(self, x: Value, factor: float) -> Value: ...
 
     def rope(self, x: Value, rope: Rope, head_dim: int) -> Value: ...
 
     def attention(self, q: Value, k: Value, v: Value, state: KvState, scale: float) -> Value:
-        """Attention of each token over its own sequence."""
+        """Each token attends to its own sequence."""
 
     def latent_attention(
-        self, q: Value, q_rope: Value, latent: Value, k_rope: Value, how: Latent
+        self,
+        q: Value,
+        q_rope: Value,
+        latent: Value,
+        k_rope: Value,
+        how: Latent,
+        selection: Value | None,
     ) -> Value:
-        """The same, where each head's query and key have a plain and a turned part. The turned key
-        is the same for all heads."""
+        """In MLA all heads share `k_rope`. With a `selection`, a token attends only to that."""
 
-    def select_tokens(self, q: Value, k: Value, shares: Value, keys: RowState, top_k: int) -> None:
-        """Each token keeps the `top_k` up to itself with the highest sum over its heads of
-        share × relu(query · key)."""
+    def select_tokens(
+        self, q: Value, k: Value, head_weights: Value, keys: RowState, top_k: int
+    ) -> Value:
+        """Gives each token's `top_k` positions, up to its own, with the highest sum over its heads
+        of weight × relu(query · key). Those past its own count mean nothing."""
 
-    def convolve(self, x: Value, taps: Weight, state: ConvolutionState) -> Value:
-        """SiLU of each channel's causal convolution with [taps × channels], oldest first."""
+    def conv_silu(self, x: Value, weight: Weight, state: ConvolutionState) -> Value:
+        """`weight` is [kernel_size × channels], oldest first. The convolution is causal."""
 
     def delta_rule(
         self,
-        mixed: Value,
-        decays: Value,
-        strengths: Value,
-        rates: Weight,
-        bias: Weight,
+        qkv: Value,
+        dt: Value,
+        beta: Value,
+        negative_a: Weight,
+        dt_bias: Weight,
         state: DeltaState,
     ) -> Value:
-        """What each head reads from its state; native/ops/recurrent.cpp has the algebra."""
+        """Gives what each head reads from its state. native/ops/recurrent.cpp has the algebra."""
 
     def route(self, x: Value, router: Router) -> Routing[Value]: ...
 
     def experts(self, x: Value, weights: Gated, routing: Routing[Value] | None) -> Value:
-        """The weighted sum of the chosen experts; with no routing, a plain MLP."""
+        """Gives the weighted sum of the chosen experts. With no routing, it is a plain MLP."""
+
+    def start_experts(
+        self, x: Value, weights: Gated, routing: Routing[Value]
+    ) -> Callable[[], Value]:
+        """Returns the join, which gives their sum. Until then another device may be at work."""
+        out = self.experts(x, weights, routing)
+        return lambda: out
 
     def keep_outputs(self, x: Value) -> Value:
-        """Only the rows that want logits."""
+        """Keeps only the rows that want logits."""

@@ -15,7 +15,7 @@ import ktformats.probe
 from ktformats.errors import CheckError
 from ktformats.reader import Pack
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.isolated import Choices, Result, on, run_isolated
+from ktrt.backends.native.isolated import Choices, Result, on, on_hidden, run_isolated
 from ktrt.backends.native.recorder import NativeOps, Rows
 from ktrt.models.decoder import Decoder
 from ktrt.models.mtp import Mtp
@@ -49,7 +49,7 @@ class _Stage:
     tokens: list[int]  # One for each of its rows.
     input: str | None  # The array that has those rows, or more.
     residual: bool = False  # Then only what it adds to its input is compared.
-    borrows: bool = False
+    reuses_selection: bool = False
     arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
     coordinates: np.ndarray | None = None
 
@@ -68,18 +68,20 @@ def _main_stages(model: Decoder, tokens: list[int]) -> Iterator[_Stage]:
         last := _Stage("embedding", "the embedding", lambda ops, _: model.embed(ops), tokens, None)
     )
     for index, layer in enumerate(model.layers):
-        names = f"layers.{index}", f"layer {index}"
-        yield (last := _Stage(*names, layer, tokens, last.output, True, layer.borrows))
+        stage = f"layers.{index}", f"layer {index}", on_hidden(layer)
+        yield (last := _Stage(*stage, tokens, last.output, True, layer.reuses_selection))
     yield _Stage("head", "the head", model.logits, tokens[:_HEAD_TOKENS], last.output)
 
 
 def _mtp_stages(model: Decoder, mtp: Mtp, tokens: list[int]) -> list[_Stage]:
     def enter(ops: NativeOps, hidden: Rows) -> Rows:
-        return mtp.enter(ops, model.norm(ops, hidden))
+        return mtp.enter(ops, model.features(ops, hidden))
 
     following, hidden = tokens[1:], f"layers.{len(model.layers) - 1}.output"
     first = _Stage("mtp.projection", "the MTP layer's projection", enter, following, hidden)
-    layer = _Stage("mtp.layer", "the MTP layer", mtp.layer, following, first.output, True)
+    layer = _Stage(
+        "mtp.layer", "the MTP layer", on_hidden(mtp.layer), following, first.output, True
+    )
     few = following[:_HEAD_TOKENS]
     return [
         first,
@@ -123,7 +125,7 @@ def _run(
 
 
 def _distance(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest relative error of any token; NaN if anything is not finite."""
+    """Gives the largest relative error of any token, or NaN if anything is not finite."""
     with np.errstate(all="ignore"):
         sizes = np.linalg.norm(expected.astype(np.float64), axis=1)
         floor = 1e-2 * np.median(sizes) + 1e-30
@@ -131,10 +133,10 @@ def _distance(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _error(
-    stage: _Stage, found: Result, fed: np.ndarray, expected: Result, hidden: np.ndarray
+    stage: _Stage, found: Result, given: np.ndarray, expected: Result, hidden: np.ndarray
 ) -> float:
     if stage.residual:
-        errors = [_distance(found.output - fed, expected.output - hidden)]
+        errors = [_distance(found.output - given, expected.output - hidden)]
     else:
         errors = [_distance(found.output, expected.output)]
     for ours, stored in (
@@ -159,11 +161,11 @@ def record(
     if image is not None:
         arrays[_IMAGE] = image
     noise = np.random.default_rng(0)
-    lent = Choices()
+    earlier = Choices()
     for stage in _stages(model, tokens):
         hidden = stage.given(arrays)
-        result = _run(device, pack, stage, hidden, lent if stage.borrows else None)
-        lent = Choices(tokens=result.choices.tokens)
+        result = _run(device, pack, stage, hidden, earlier if stage.reuses_selection else None)
+        earlier = Choices(tokens=result.choices.tokens)
         if not np.isfinite(result.output).all():
             raise CheckError(
                 f"{stage.label[0].upper()}{stage.label[1:]} gives values that are not finite."
@@ -196,7 +198,7 @@ def replay(device: Device, pack: Pack, model: Decoder, release: bool = False) ->
 
 
 def replay_on_gpu(runner: "HybridRunner", pack: Pack, model: Decoder) -> float:
-    """The same, through the hybrid path. The MTP layer and the tower never take it."""
+    """Replays through the hybrid path, which the MTP layer and the tower never take."""
 
     def run(stage: _Stage, hidden: np.ndarray, forced: Choices) -> Result:
         return runner.run_isolated(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ktformats.errors import InputError
 from ktformats.files import is_count
 from ktrt.backends.hybrid.request import parse_devices
-from ktrt.backends.native.recorder import KV_ENCODINGS
+from ktrt.backends.native.caches import KV_ENCODINGS
 from ktrt.engine.engine import MAX_WAITING
 
 GPU_PREFILL_THRESHOLD = 2048

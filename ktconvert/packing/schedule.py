@@ -85,7 +85,7 @@ class _Packing:
         for index, layer in list(enumerate(layers))[start : needed[-1] + 1]:
             calibration.pass_layer(layer, scratch / f"layer-{index}")
             self._journal.record(self._checksums([w for w in layer.weights if w in wanted]))
-            if not any(following.borrows for following in layers[index + 1 : index + 2]):
+            if not any(later.reuses_selection for later in layers[index + 1 : index + 2]):
                 self._journal.save_hidden(index + 1, hidden)
         calibration.pass_head()
         self._journal.record(self._checksums([w for w in [self._model.head] if w in wanted]))

@@ -3,6 +3,7 @@ with the pack's rounding applied, which gives the errors to expect."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,15 @@ from torch import Tensor
 from ktconvert.parity.rounded_ops import RoundedBatch
 from ktconvert.parity.rounding import Rounding
 from ktconvert.sources import Source
-from ktconvert.walk import Batch, FloatWalk, Routed
+from ktconvert.walk import Batch, FloatWalk, Routed, projection
 from ktconvert.workers import Workers
 from ktformats.reader import Pack
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.isolated import Choices, Result, on, run_isolated
+from ktrt.backends.native.isolated import Choices, Result, on, on_hidden, run_isolated
 from ktrt.backends.native.recorder import NativeOps, Rows
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
-from ktrt.models.layer import Layer, Residual
+from ktrt.models.layer import Layer, Sublayer
 from ktrt.models.mtp import Mtp
 from ktrt.ops import Routing
 
@@ -31,23 +32,19 @@ _LOGIT_TOKENS = 32  # At a time: logits are wide.
 
 
 def relative_error(found: np.ndarray, expected: Tensor) -> float:
-    """The RMS over tokens of each one's relative error, so that no huge token hides the rest."""
+    """Takes the RMS of the tokens' relative errors, so that no huge token hides the rest."""
     errors, sizes = (torch.from_numpy(found) - expected).norm(dim=1), expected.norm(dim=1)
     floor = 0.25 * float(sizes.median()) + 1e-30
     return float((errors / sizes.clamp_min(floor)).square().mean().sqrt())
 
 
 def _driving_inputs(routed: Routed, expert: int) -> Tensor:
-    """The tokens that came closest to choosing it, whether or not any did."""
+    """Picks the tokens that came closest to choosing it, whether or not any did."""
     return routed.x[routed.margins(expert).topk(min(_DRIVING_TOKENS, len(routed.x))).indices]
 
 
 def _divergence(expected: Tensor, found: Tensor) -> Tensor:
     return (expected - found).mul_(expected.exp()).sum(1)
-
-
-def _advance(walk: FloatWalk, half: Callable[[Batch, Tensor], Tensor]) -> None:
-    walk.each(lambda batch: walk.hidden[batch.rows].copy_(half(batch, walk.hidden[batch.rows])))
 
 
 class Walk:
@@ -76,36 +73,24 @@ class Walk:
         return self._float.batches
 
     def layer(self, layer: Layer) -> dict[str, Any]:
-        """Each half gets the source's own input and choices; drift is the pack's own way here."""
-        entry = self._half(layer.attention, "attention")
-        errors, counts, agreement = list[float](), list[int](), None
+        """Each sublayer gets the source's own input and choices; drift is the pack's own way."""
         self._go_own_way(layer)
-        _advance(self._rounded, layer.attention)
-        routed, own = self._float.route(layer), self._rounded.route(layer)
-        if routed and own:
-            chosen, count = routed.routing.chosen.numpy(), routed.weights.gate.experts
-            (exact, rounded, drifted), errors, expected = self._experts(routed, own)
-            with self._float.mixing(exact), self._rounded.mixing(drifted):
-                entry |= self._half(layer.mlp, "experts", chosen, rounded)
-                _advance(self._rounded, layer.mlp)
-            entry["expert_expected"] = expected
-            if self._rounding.has_unrotated_inputs(routed.weights.gate):
-                rounding = functools.partial(self._input_rounding_error, routed)
-                entry["input_rounding_errors"] = list(self._workers.map(rounding, range(count)))
-            counts = np.bincount(chosen.ravel(), minlength=count).tolist()
-            packs = np.vstack([c.experts for c in self._own_choices if c.experts is not None])
-            agreement = float((packs[:, :, None] == chosen[:, None]).any(axis=2).mean())
-        else:
-            entry |= self._half(layer.mlp, "experts") | {"expert_expected": []}
-            _advance(self._rounded, layer.mlp)
+        entry: dict[str, Any] = {}
+        routed_entry: dict[str, Any] = {"expert_errors": [], "expert_expected": []}
+        routed_entry |= {"expert_tokens": [], "routing_agreement": None}
+        for sublayer in layer.sublayers:
+            routed, own = self._float.route(sublayer), self._rounded.route(sublayer)
+            if routed and own:
+                (exact, rounded, drifted), routed_entry = self._experts(routed, own)
+                with self._float.mixing(exact), self._rounded.mixing(drifted):
+                    entry |= self._sublayer(sublayer, routed.routing.chosen.numpy(), rounded)
+            else:
+                entry |= self._sublayer(sublayer)
+        errors = routed_entry["expert_errors"]
         worst = np.argsort(np.nan_to_num(errors, nan=np.inf))[::-1][:_WORST_EXPERTS].tolist()
-        return entry | {
-            "drift": relative_error(self._packed, self._float.hidden),
-            "routing_agreement": agreement,
-            "expert_errors": errors,
-            "expert_tokens": counts,
-            "worst_experts": [{"expert": expert, "error": errors[expert]} for expert in worst],
-        }
+        entry["drift"] = relative_error(self._packed, self._float.hidden)
+        entry["worst_experts"] = [{"expert": expert, "error": errors[expert]} for expert in worst]
+        return entry | routed_entry
 
     def mtp(self, mtp: Mtp) -> dict[str, Any]:
         """The walk ends with this. Both start from the source's features, so that the entry shows
@@ -114,7 +99,7 @@ class Walk:
         return entry | {"logits": self.logits(mtp)}
 
     def logits(self, owner: Decoder | Mtp) -> dict[str, float]:
-        """Over every token that has a next one."""
+        """Scores every token that has a next one."""
         following = np.concatenate([[*sequence[1:], -1] for sequence in self._float.sequences])
         # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
         results = torch.empty(5, len(following))
@@ -153,7 +138,7 @@ class Walk:
         features = self._float.turn_to(mtp)
         self._rounded.turn_to(mtp)
         for walk in self._float, self._rounded:
-            _advance(walk, lambda batch, x: mtp.project(batch, x, features[batch.rows]))
+            walk.advance(projection(mtp, features))
         parts = ((b, on(mtp.enter, features[b.rows].numpy())) for b in self._batches)
         self._packed = np.vstack([self._native(*each).output for each in parts])
         self._own_choices = [Choices()] * len(self._batches)
@@ -162,41 +147,41 @@ class Walk:
             "projection_expected": relative_error(self._rounded.hidden.numpy(), self._float.hidden),
         }
 
-    def _half(
-        self,
-        half: Residual,
-        name: str,
-        chosen: np.ndarray | None = None,
-        mixed: Tensor | None = None,
+    def _sublayer(
+        self, sublayer: Sublayer, chosen: np.ndarray | None = None, mixed: Tensor | None = None
     ) -> dict[str, Any]:
-        """Moves the source past it, and returns the pack's error there, and that to expect.
+        """Moves the float walks past it, and returns the pack's error there, and that to expect.
 
         `mixed` is the sum of the rounded routed experts.
         """
-        hidden = self._float.hidden
-        change, rounded = torch.empty_like(hidden), torch.empty_like(hidden)
+        shape = len(self._packed), self._model.hidden_size
+        exact, rounded, found = torch.empty(shape), torch.empty(shape), np.empty(shape, np.float32)
 
         def run_floats(batch: Batch) -> Tensor | None:
-            change[batch.rows] = half.change(batch, hidden[batch.rows])
+            update = sublayer.update(batch, x := self._float.residual(batch))
+            exact[batch.rows], batch.selection = update.hidden, update.selection
             twin = self._guided(batch.sequences, batch.rows.start)
-            twin.guide, twin.mixed = batch, mixed
-            rounded[batch.rows] = half.change(twin, hidden[batch.rows])
+            twin.forced_selection, twin.mixed = update.selection, mixed
+            rounded[batch.rows] = sublayer.update(twin, x).hidden
             return twin.index_scores
 
-        rounded_scores = list(self._workers.map(run_floats, self._batches))
-        found, index_errors = np.empty_like(self._packed), []
+        rounded_scores, index_errors = list(self._workers.map(run_floats, self._batches)), []
         for batch, scores in zip(self._batches, rounded_scores, strict=True):
-            selected = None if batch.selected is None else batch.selected.numpy()
-            forced = Choices(None if chosen is None else chosen[batch.rows], selected)
-            result = self._native(batch, on(half.change, hidden[batch.rows].numpy()), forced)
+            selection = None if batch.selection is None else batch.selection.numpy()
+            forced = Choices(None if chosen is None else chosen[batch.rows], selection)
+            part = on(on_hidden(sublayer.update), self._float.hidden[batch.rows].numpy())
+            result = self._native(batch, part, forced)
             found[batch.rows] = result.output
             if not (result.index_scores is None or batch.index_scores is None or scores is None):
                 both = result.index_scores, scores.numpy()
                 index_errors.append([relative_error(each, batch.index_scores) for each in both])
-        hidden.add_(change, alpha=half.scale)
+        self._float.advance(
+            lambda batch, x: replace(x, hidden=sublayer.write(batch, x.hidden, exact[batch.rows]))
+        )
+        self._rounded.advance(sublayer)
         entry = {
-            f"{name}_error": relative_error(found, change),
-            f"{name}_expected": relative_error(rounded.numpy(), change),
+            f"{sublayer.kind}_error": relative_error(found, exact),
+            f"{sublayer.kind}_expected": relative_error(rounded.numpy(), exact),
         }
         if index_errors:
             entry["indexer_error"], entry["indexer_expected"] = np.mean(index_errors, 0).tolist()
@@ -204,15 +189,14 @@ class Walk:
 
     def _go_own_way(self, layer: Layer) -> None:
         for index, batch in enumerate(self._batches):
-            lent = Choices(tokens=self._own_choices[index].tokens if layer.borrows else None)
-            result = self._native(batch, on(layer, self._packed[batch.rows]), lent)
+            earlier = self._own_choices[index].tokens if layer.reuses_selection else None
+            part = on(on_hidden(layer), self._packed[batch.rows])
+            result = self._native(batch, part, Choices(tokens=earlier))
             self._packed[batch.rows], self._own_choices[index] = result.output, result.choices
 
-    def _experts(
-        self, routed: Routed, own: Routed
-    ) -> tuple[list[Tensor], list[float], list[float]]:
-        """The routed experts' sums: exact, rounded, and rounded on the rounded walk's `own` tokens.
-        Then each expert's error in the pack, and that to expect."""
+    def _experts(self, routed: Routed, own: Routed) -> tuple[list[Tensor], dict[str, Any]]:
+        """Gives three sums of the routed experts: exact, rounded, and rounded on the rounded walk's
+        `own` tokens. With them come the report's figures for each expert."""
         exact_ops, rounded_ops = self._batches[0], self._rounded.batches[0]
         count, width = routed.weights.gate.experts, routed.x.shape[1]
         # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
@@ -226,7 +210,7 @@ class Walk:
             exact = exact_ops.expert(torch.cat(inputs[:2]), routed.weights, expert).split(sizes[:2])
             rounded = rounded_ops.expert(torch.cat(inputs), routed.weights, expert).split(sizes)
             outputs = zip((ours, ours, theirs), (exact[1], *rounded[1:]), strict=True)
-            weighted = [(tokens, y.mul_(shares[:, None])) for (tokens, shares), y in outputs]
+            weighted = [(tokens, y.mul_(weights[:, None])) for (tokens, weights), y in outputs]
             driven[expert] = exact[0]
             return weighted, relative_error(rounded[0].numpy(), exact[0])
 
@@ -240,7 +224,18 @@ class Walk:
             for first in range(0, count, _DRIVEN_EXPERTS)
             for expert, found in self._drive(routed, range(count)[first:][:_DRIVEN_EXPERTS])
         ]
-        return sums, errors, expected
+        chosen = routed.routing.chosen.numpy()
+        packs = np.vstack([c.experts for c in self._own_choices if c.experts is not None])
+        entry = {
+            "expert_errors": errors,
+            "expert_expected": expected,
+            "expert_tokens": np.bincount(chosen.ravel(), minlength=count).tolist(),
+            "routing_agreement": float((packs[:, :, None] == chosen[:, None]).any(axis=2).mean()),
+        }
+        if self._rounding.has_unrotated_inputs(routed.weights.gate):
+            rounding = functools.partial(self._input_rounding_error, routed)
+            entry["input_rounding_errors"] = list(self._workers.map(rounding, range(count)))
+        return sums, entry
 
     def _drive(self, routed: Routed, experts: range) -> Iterator[tuple[int, np.ndarray]]:
         inputs = [_driving_inputs(routed, expert) for expert in experts]
@@ -256,7 +251,7 @@ class Walk:
         return zip(experts, found, strict=True)
 
     def _input_rounding_error(self, routed: Routed, expert: int) -> float:
-        """What the source's own weights lose to KTransformers' int8 inputs."""
+        """Gives what the source's own weights lose to KTransformers' int8 inputs."""
         x = _driving_inputs(routed, expert)
         steps = (x.abs().amax(1, keepdim=True) / 127).clamp_min(1e-30)
         both = torch.cat([(x / steps).round() * steps, x])
@@ -269,5 +264,5 @@ class Walk:
         return run_isolated(self._device, self._pack, batch.sequences, part, forced)
 
     def _apart(self, part: Callable[[NativeOps], Rows], rows: int) -> np.ndarray:
-        """For a part that treats each of its rows alone."""
+        """Runs a part that treats each of its rows alone."""
         return run_isolated(self._device, self._pack, [[0] * rows], part).output

@@ -12,9 +12,7 @@ from ktrt.ops import KvState, Latent, RowState, Weight
 
 
 class RoundedBatch(Batch):
-    """With a `guide`, it attends to the tokens that the guide selected."""
-
-    guide: Batch | None = None
+    forced_selection: Tensor | None = None  # Replaces that of its own indexer.
 
     def __init__(
         self,
@@ -40,20 +38,25 @@ class RoundedBatch(Batch):
         return super().attention(q, _cached(k), _cached(v), state, scale)
 
     def latent_attention(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, how: Latent
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        how: Latent,
+        selection: Tensor | None,
     ) -> Tensor:
-        if self.guide:
-            self._attended = self.guide._attended
         heads = q.reshape(-1, how.keys.shape[-1])  # The kernels multiply these by the keys' matrix.
         q = self._rounding.unrotated(how.keys, self._rounding.inputs(how.keys, heads)).reshape(
             q.shape
         )
-        return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how)
+        return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how, selection)
 
     def select_tokens(
-        self, q: Tensor, k: Tensor, shares: Tensor, keys: RowState, top_k: int
-    ) -> None:
-        super().select_tokens(q, _cached(k), shares, keys, top_k)
+        self, q: Tensor, k: Tensor, head_weights: Tensor, keys: RowState, top_k: int
+    ) -> Tensor:
+        own = super().select_tokens(q, _cached(k), head_weights, keys, top_k)
+        return own if self.forced_selection is None else self.forced_selection
 
 
 def _cached(x: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     model, storage = source.model, storages(files)
     matrices = [weight for weight in model.weights if len(weight.shape) > 1]
     calibrated = calibrated_weights(model, files) if calibration_tokens else []
-    row = 4 * model.hidden_size
+    row = 4 * model.residual_width
     layers = [*model.layers, model.mtp.layer] if model.mtp else model.layers
 
     piece = max(4 * weight.row_blocks()[0].stop * weight.shape[-1] for weight in matrices)
@@ -59,9 +59,9 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     if calibration_tokens or parity_tokens:
         shared += _TORCH_BYTES
         outputs = max(
-            sum(weight.shape[-2] for weight in half.weights if len(weight.shape) > 1)
+            sum(weight.shape[-2] for weight in sublayer.weights if len(weight.shape) > 1)
             for layer in layers
-            for half in (layer.attention, layer.mlp)
+            for sublayer in layer.sublayers
         )
         each += 3 * SEQUENCE_TOKENS * 4 * outputs
         # A busy expert has twice its share of tokens, in the two float runs and their temporaries.

@@ -13,7 +13,7 @@ from torch import Tensor
 from ktconvert.packing.packer import Packer, Runner, pieces
 from ktconvert.quantize.experts import TOKEN_BLOCK, ExpertInputs, RoundExpert
 from ktconvert.quantize.hessian import error_model, second_moments, shrink
-from ktconvert.walk import Batch, FloatWalk, Routed
+from ktconvert.walk import FloatWalk, Routed, Step, projection
 from ktconvert.workers import Workers
 from ktrt.models.layer import Layer
 from ktrt.models.mtp import Mtp
@@ -42,33 +42,30 @@ class Calibration:
 
     def pass_layer(self, layer: Layer, scratch: Path) -> None:
         """`scratch` is a folder to make and remove, which workers can see."""
-        self._pass_half(layer.attention)
-        if not (routed := self.walk.route(layer)):
-            self._pass_half(layer.mlp)
-            return
-        inputs, tasks = self._plan_experts(routed, scratch)
-        del routed  # Its rows are in a file now.
-        mixed = torch.zeros_like(self.walk.hidden)
-        for tokens, outputs in self._expert_outputs(inputs, tasks):
-            mixed.index_add_(0, tokens, outputs)
-        with self.walk.mixing(mixed):
-            self._pass_half(layer.mlp)
-        shutil.rmtree(scratch, ignore_errors=True)
+        for sublayer in layer.sublayers:
+            if not (routed := self.walk.route(sublayer)):
+                self._pass(sublayer)
+                continue
+            inputs, tasks = self._plan_experts(routed, scratch)
+            del routed  # Its rows are in a file now.
+            mixed = torch.zeros(len(self.walk.hidden), tasks[0].weights.down.shape[-2])
+            for tokens, outputs in self._expert_outputs(inputs, tasks):
+                mixed.index_add_(0, tokens, outputs)
+            with self.walk.mixing(mixed):
+                self._pass(sublayer)
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def pass_head(self) -> None:
         model = self._packer.source.model
         if model.head in self._wanted:
-            self._round_dense(model.norm(self.walk.batches[0], self.walk.hidden), [model.head])
+            self._round_dense(model.features(self.walk.batches[0], self.walk.hidden), [model.head])
 
     def pass_mtp(self, mtp: Mtp, scratch: Path) -> None:
         """The walk ends with this."""
-        self._pass_projection(mtp, self.walk.turn_to(mtp))
+        self._pass(projection(mtp, self.walk.turn_to(mtp)))
         self.pass_layer(mtp.layer, scratch)
 
-    def _pass_projection(self, mtp: Mtp, features: Tensor) -> None:
-        self._pass_half(lambda batch, x: mtp.project(batch, x, features[batch.rows]))
-
-    def _pass_half(self, half: Callable[[Batch, Tensor], Tensor]) -> None:
+    def _pass(self, forward: Step) -> None:
         hidden = self.walk.hidden
         seen: dict[tuple[Weight, ...], Tensor] = {}
 
@@ -76,12 +73,11 @@ class Calibration:
             if wanted := tuple(weight for weight in weights if weight in self._wanted):
                 seen.setdefault(wanted, torch.empty(len(hidden), x.shape[1]))[rows] = x
 
-        def step(batch: Batch) -> None:
+        for batch in self.walk.batches:
             batch.watch = watch
-            hidden[batch.rows] = half(batch, hidden[batch.rows])
+        self.walk.advance(forward)
+        for batch in self.walk.batches:
             batch.watch = None
-
-        self.walk.each(step)
         while seen:
             weights, x = seen.popitem()
             self._round_dense(x, weights)
@@ -97,21 +93,27 @@ class Calibration:
     def _plan_experts(
         self, routed: Routed, scratch: Path
     ) -> tuple[ExpertInputs, list[RoundExpert]]:
-        wanted = tuple(weight for weight in routed.weights if weight in self._wanted)
+        wanted = tuple(weight for weight in routed.weights.matrices if weight in self._wanted)
         inputs = ExpertInputs(scratch)
         inputs.save_tokens(routed.x.numpy())
         if gate_up := [weight for weight in wanted if weight != routed.weights.down]:
             inputs.save_pooled(self._pooled(routed.x), self._packer.coarsest(gate_up))
-        near_shares = _NEAR_MISS_SHARE * routed.routing.weights.amin(1)
+        near_weights = _NEAR_MISS_SHARE * routed.routing.weights.amin(1)
 
         def task(expert: int) -> RoundExpert:
-            tokens, shares = routed.tokens_of(expert)
+            tokens, routing_weights = routed.tokens_of(expert)
             lacking = max(0, min(_MIN_SAMPLES, len(routed.x)) - len(tokens))
             near = routed.margins(expert).index_fill(0, tokens, -torch.inf).topk(lacking).indices
             samples = torch.cat([tokens, near]).numpy()
-            shares = torch.cat([shares, near_shares[near]])
+            routing_weights = torch.cat([routing_weights, near_weights[near]])
             return RoundExpert(
-                inputs, routed.weights, wanted, expert, samples, shares.numpy(), len(tokens)
+                inputs,
+                routed.weights,
+                wanted,
+                expert,
+                samples,
+                routing_weights.numpy(),
+                len(tokens),
             )
 
         return inputs, list(map(task, range(routed.weights.gate.experts)))
@@ -121,6 +123,6 @@ class Calibration:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         for task, _ in zip(tasks, self._run(tasks), strict=True):
             tokens = torch.from_numpy(task.samples[: task.routed]).split(TOKEN_BLOCK)
-            outputs = inputs.take_outputs(task.expert, self.walk.hidden.shape[1])
+            outputs = inputs.take_outputs(task.expert, task.weights.down.shape[-2])
             yield from zip(tokens if task.routed else (), outputs, strict=True)
             self._advance(sum(piece.size for piece in pieces(task.wanted, [task.expert])))

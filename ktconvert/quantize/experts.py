@@ -21,7 +21,7 @@ from ktrt.ops import Gated, Weight
 TOKEN_BLOCK = 1024
 
 # A token's error grows with its routing weight squared; a little less keeps more samples in play.
-_SHARE_POWER = 1.5
+_WEIGHT_POWER = 1.5
 # With fewer samples for each input than this, gate and up take the layer's own factorization.
 _OWN_HESSIAN_FROM = 0.125
 
@@ -75,16 +75,16 @@ class RoundExpert:
     wanted: tuple[Weight, ...]
     expert: int
     samples: np.ndarray  # Token numbers; the first `routed` chose this expert.
-    shares: np.ndarray
+    routing_weights: np.ndarray
     routed: int
 
     @property
     def size(self) -> int:
-        return sum(math.prod(weight.shape[1:]) for weight in self.weights)
+        return sum(math.prod(weight.shape[1:]) for weight in self.weights.matrices)
 
     def __call__(self, packer: Packer) -> None:
         torch.set_num_threads(1)  # So that no result depends on the worker.
-        ops, (gate, up, down) = ReferenceOps(packer.source, []), self.weights
+        ops, (gate, up, down) = ReferenceOps(packer.source, []), self.weights.matrices
         x = self.inputs.mapped("tokens", gate.shape[-1])
         gated = torch.empty(len(self.samples), down.shape[-1])
         for at in _blocks(len(self.samples)):
@@ -92,20 +92,20 @@ class RoundExpert:
         self.inputs.save(
             f"outputs-{self.expert}",
             (
-                ops.multiply(gated[at], down, self.expert).numpy() * self.shares[at, None]
+                ops.multiply(gated[at], down, self.expert).numpy() * self.routing_weights[at, None]
                 for at in _blocks(self.routed)
             ),
         )
 
-        shares = torch.from_numpy(self.shares**_SHARE_POWER)
+        routing_weights = torch.from_numpy(self.routing_weights**_WEIGHT_POWER)
         if down in self.wanted:
-            hessian = shrink(*second_moments(gated.numpy(), shares))
+            hessian = shrink(*second_moments(gated.numpy(), routing_weights))
             self._round(packer, [down], error_model(hessian, packer.writer.storage(down.name)))
         if gate_up := [weight for weight in (gate, up) if weight in self.wanted]:
             storage, width = packer.coarsest(gate_up), x.shape[1]
             if width <= OWN_HESSIAN_UP_TO and self.routed >= _OWN_HESSIAN_FROM * width:
                 pooled = torch.from_numpy(self.inputs.mapped("pooled", width))
-                hessian = shrink(*second_moments(x, shares, self.samples), pooled)
+                hessian = shrink(*second_moments(x, routing_weights, self.samples), pooled)
                 self._round(packer, gate_up, error_model(hessian, storage))
             else:
                 self._round(packer, gate_up, self.inputs.pooled_errors(storage))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktrt.backends.torch_ops import ACTIVATIONS, TorchOps
 from ktrt.ops import (
     SCORED_POSITIONS,
     ConvolutionState,
@@ -17,7 +18,6 @@ from ktrt.ops import (
     KvState,
     Latent,
     Rope,
-    Router,
     Routing,
     RowState,
     Weight,
@@ -31,7 +31,7 @@ _onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 class FloatWeights(Protocol):
     def read(self, weight: Weight, expert: int = 0, rows: slice = ...) -> np.ndarray:
-        """A float32 vector, or some rows of one matrix."""
+        """Gives a float32 vector, or some rows of one matrix."""
 
 
 def pad_rows(x: Tensor) -> Tensor:
@@ -44,17 +44,15 @@ def pad_rows(x: Tensor) -> Tensor:
 
 
 def product(x: Tensor, matrix: Tensor) -> Tensor:
-    """x times the matrix, transposed."""
+    """Multiplies x by the matrix, transposed."""
     if _onednn_linear is None:
         return functional.linear(x, matrix)
     return _onednn_linear(pad_rows(x), matrix.contiguous(), None, "none", [], "")[: len(x)]
 
 
-class ReferenceOps:
+class ReferenceOps(TorchOps):
     spread: Callable[..., Iterator[Any]] = map  # May be a `map` that uses threads.
-    # By the latest indexer, in the form that the native backend has them.
-    selected: Tensor | None = None
-    index_scores: Tensor | None = None
+    index_scores: Tensor | None = None  # The latest indexer's first ones, for checks.
 
     def __init__(
         self,
@@ -62,12 +60,11 @@ class ReferenceOps:
         sequences: Sequence[Sequence[int]],
         coordinates: np.ndarray | None = None,
         embedded: Tensor | None = None,
-        fed: Tensor | None = None,
+        previous_hidden: Tensor | None = None,
     ) -> None:
         """The last three are as in a `Span`, for all of the sequences together."""
-        self._embedded, self._fed = embedded, fed
+        self._embedded, self._previous_hidden = embedded, previous_hidden
         self._weights = weights
-        self._attended: list[Tensor] = []  # For each sequence, [tokens, tokens].
         self._lengths = [len(sequence) for sequence in sequences]
         self._tokens = torch.tensor([token for sequence in sequences for token in sequence])
         self._positions = torch.tensor([at for length in self._lengths for at in range(length)])
@@ -86,40 +83,15 @@ class ReferenceOps:
             out[self._tokens < 0] = self._embedded
         return out.mul_(scale)
 
-    def fed(self, width: int) -> Tensor:
-        assert self._fed is not None
-        return self._fed
+    def previous_hidden(self, width: int) -> Tensor:
+        assert self._previous_hidden is not None
+        return self._previous_hidden
 
-    def join(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.cat([x, y], dim=1)
-
-    def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
-        runs = x.unflatten(1, (-1, *weight.shape))
-        return functional.rms_norm(runs, weight.shape, self.read(weight), eps).flatten(1)
+    def vector(self, weight: Weight) -> Tensor:
+        return self.read(weight)
 
     def linear(self, x: Tensor, *weights: Weight) -> list[Tensor]:
         return [self.multiply(x, weight, 0) for weight in weights]
-
-    def add_bias(self, x: Tensor, bias: Weight) -> Tensor:
-        return x + self.read(bias)
-
-    def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
-        return torch.add(x, y, alpha=scale)
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
-
-    def centre(self, x: Tensor) -> Tensor:
-        return x - x.mean(1, keepdim=True)
-
-    def sigmoid(self, x: Tensor) -> Tensor:
-        return x.sigmoid()
-
-    def gelu(self, x: Tensor) -> Tensor:
-        return functional.gelu(x)
-
-    def times(self, x: Tensor, y: Tensor) -> Tensor:
-        return x * y
 
     def rope(self, x: Tensor, rope: Rope, head_dim: int) -> Tensor:
         half = len(rope.frequencies)
@@ -145,13 +117,22 @@ class ReferenceOps:
         return torch.cat(list(map(attend, self._by_sequence(q, k, v))))
 
     def latent_attention(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, how: Latent
+        self,
+        q: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        how: Latent,
+        selection: Tensor | None,
     ) -> Tensor:
-        """Not absorbed: each head's keys and values are made from the latent."""
+        """This is not absorbed: each head's keys and values are made from the latent."""
         heads = how.keys.experts
         q, q_rope = q.unflatten(1, (heads, -1)), q_rope.unflatten(1, (heads, -1))
         out = torch.empty(len(q), heads, how.values.shape[1])
-        seen = self._attended if how.sparse else list(map(_causal, self._lengths))
+        seen = list(map(_causal, self._lengths))
+        if selection is not None:
+            for mask, own in zip(seen, selection.split(self._lengths), strict=True):
+                mask &= torch.zeros_like(mask).scatter_(1, own, True)
         for head in range(heads):
             queries = torch.cat([q[:, head], q_rope[:, head]], dim=1)
             keys = torch.cat([product(latent, self.read(how.keys, head).T), k_rope], dim=1)
@@ -164,71 +145,56 @@ class ReferenceOps:
         return out.flatten(1)
 
     def select_tokens(
-        self, q: Tensor, k: Tensor, shares: Tensor, keys: RowState, top_k: int
-    ) -> None:
-        self._attended, first_scores = [], []
-        self.selected = torch.zeros(len(q), min(top_k, max(self._lengths)), dtype=torch.long)
-        for own_q, own_k, own_shares, selected in self._by_sequence(q, k, shares, self.selected):
+        self, q: Tensor, k: Tensor, head_weights: Tensor, keys: RowState, top_k: int
+    ) -> Tensor:
+        first_scores = []
+        selection = torch.zeros(len(q), min(top_k, max(self._lengths)), dtype=torch.long)
+        for own_q, own_k, own_weights, selected in self._by_sequence(q, k, head_weights, selection):
             causal, scores = _causal(len(own_k)), torch.zeros(len(own_k), len(own_k))
             for head, query in enumerate(own_q.split(keys.width, dim=1)):
-                scores += own_shares[:, head, None] * (query @ own_k.T).relu_()
+                scores += own_weights[:, head, None] * (query @ own_k.T).relu_()
             first_scores.append(functional.pad(scores.tril(), (0, SCORED_POSITIONS - len(own_k))))
             ranked = scores.masked_fill_(~causal, -torch.inf).argsort(
                 dim=1, descending=True, stable=True
             )
             best = ranked[:, :top_k].sort(dim=1).values
             selected[:, : best.shape[1]] = best
-            self._attended.append(torch.zeros_like(causal).scatter_(1, best, True) & causal)
         self.index_scores = torch.cat(first_scores)
+        return selection
 
-    def convolve(self, x: Tensor, taps: Weight, state: ConvolutionState) -> Tensor:
+    def conv_silu(self, x: Tensor, weight: Weight, state: ConvolutionState) -> Tensor:
         out = torch.zeros_like(x)
-        for age, tap in enumerate(self.read(taps).view(state.taps, -1).flip(0)):
+        for age, tap in enumerate(self.read(weight).view(state.kernel_size, -1).flip(0)):
             for inputs, sums in self._by_sequence(x, out):
                 sums[age:] += tap * inputs[: max(0, len(inputs) - age)]
         return functional.silu(out, inplace=True)
 
     def delta_rule(
         self,
-        mixed: Tensor,
-        decays: Tensor,
-        strengths: Tensor,
-        rates: Weight,
-        bias: Weight,
+        qkv: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        negative_a: Weight,
+        dt_bias: Weight,
         state: DeltaState,
     ) -> Tensor:
         keys = state.key_heads * state.key_dim
-        *q_and_k, v = mixed.tensor_split([keys, 2 * keys], dim=1)
+        *q_and_k, v = qkv.tensor_split([keys, 2 * keys], dim=1)
         q, k = (_unit_heads(each, state) for each in q_and_k)
-        logs = self.read(rates) * functional.softplus(decays + self.read(bias))
+        logs = self.read(negative_a) * functional.softplus(dt + self.read(dt_bias))
         parts = (
             q * state.key_dim**-0.5,
             k,
             v.unflatten(1, (state.heads, -1)),
             logs,
-            strengths.sigmoid(),
+            beta.sigmoid(),
         )
         return torch.cat([_delta_rule(*each) for each in self._by_sequence(*parts)]).flatten(1)
-
-    def route(self, x: Tensor, router: Router) -> Routing[Tensor]:
-        scores = self.multiply(x, router.weight, 0)
-        shares = scores.sigmoid() if router.bias else scores.softmax(1)
-        scores = eligible = shares + self.read(router.bias) if router.bias else scores
-        if router.kept_groups < router.groups:
-            grouped = scores.unflatten(1, (router.groups, -1))
-            kept = grouped.topk(2).values.sum(2).topk(router.kept_groups).indices
-            penalties = torch.full(grouped.shape[:2], -torch.inf).scatter_(1, kept, 0.0)
-            eligible = (grouped + penalties[..., None]).flatten(1)
-        chosen = eligible.topk(router.top_k).indices
-        weights = shares.gather(1, chosen)
-        if router.normalize:
-            weights /= weights.sum(1, keepdim=True) + 1e-20
-        return Routing(scores, chosen, weights * router.scale)
 
     def experts(self, x: Tensor, weights: Gated, routing: Routing[Tensor] | None) -> Tensor:
         if routing is None:
             gate, up = self.linear(x, weights.gate, weights.up)
-            return self.linear(functional.silu(gate, inplace=True).mul_(up), weights.down)[0]
+            return self.linear(ACTIVATIONS[weights.activation](gate).mul_(up), weights.down)[0]
         out = torch.zeros_like(x)
         for expert in routing.chosen.unique().tolist():
             tokens, slots = torch.where(routing.chosen == expert)
@@ -243,11 +209,11 @@ class ReferenceOps:
         return self.multiply(self.gated(x, weights, expert), weights.down, expert)
 
     def gated(self, x: Tensor, weights: Gated, expert: int) -> Tensor:
-        gate = functional.silu(self.multiply(x, weights.gate, expert), inplace=True)
+        gate = ACTIVATIONS[weights.activation](self.multiply(x, weights.gate, expert))
         return gate.mul_(self.multiply(x, weights.up, expert))
 
     def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
-        """Rows of a matrix, in the basis in which `multiply` gets its inputs."""
+        """Gives rows of a matrix, in the basis in which `multiply` gets its inputs."""
         return self.read(weight, expert, rows)
 
     def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
@@ -268,23 +234,23 @@ def _causal(length: int) -> Tensor:
 
 
 def _unit_heads(x: Tensor, state: DeltaState) -> Tensor:
-    """[tokens, heads, key_dim]"""
+    """Gives [tokens, heads, key_dim]."""
     heads = x.unflatten(1, (state.key_heads, -1))
     unit = heads * (heads.square().sum(2, keepdim=True) + 1e-6).rsqrt()
     return unit.repeat_interleave(state.heads // state.key_heads, dim=1)
 
 
 def _delta_rule(*sequence: Tensor) -> Tensor:
-    """Takes queries, keys, values, logs of decays and strengths, each [tokens, heads, ...]."""
+    """Takes queries, keys, values, logs of decays and beta, each [tokens, heads, ...]."""
     memory = torch.zeros(*sequence[1].shape[1:], sequence[2].shape[2])
     outputs = []
     for chunk in zip(*(part.split(_DELTA_CHUNK) for part in sequence), strict=True):
-        q, k, v, logs, strengths = (part.transpose(0, 1) for part in chunk)
-        sums, strengths = logs.double().cumsum(1)[..., None], strengths[..., None]
+        q, k, v, logs, beta = (part.transpose(0, 1) for part in chunk)
+        sums, beta = logs.double().cumsum(1)[..., None], beta[..., None]
         decayed, ratios = sums.exp().float(), (sums - sums.mT).tril().exp().tril().float()
         deltas = torch.linalg.solve_triangular(
-            strengths * ratios * (k @ k.mT),
-            strengths * (v - decayed * (k @ memory)),
+            beta * ratios * (k @ k.mT),
+            beta * (v - decayed * (k @ memory)),
             upper=False,
             unitriangular=True,
         )

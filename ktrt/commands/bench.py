@@ -16,14 +16,15 @@ import numpy as np
 from ktformats.errors import CheckError
 from ktformats.reader import Pack
 from ktrt.backends.native import residency
+from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.recorder import PAGE_TOKENS, page_bytes
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.engine.engine import Engine
 from ktrt.engine.request import Event, Failure, Request, Sampling
 from ktrt.loading import start_runner
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
+from ktrt.ops import RECURRENT
 from ktrt.settings import Settings
 
 _MAX_READ_BYTES = 1 << 30
@@ -68,7 +69,9 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
         stages[phase] = {name: each / tokens for name, each in spent.items()}
 
     try:
-        measure("prefill", min(work.prompt_tokens, runner.batch_tokens), 1)  # Touches the buffers.
+        measure(
+            "prefill", min(work.prompt_tokens, runner.capacity.batch_tokens), 1
+        )  # Touches the buffers.
         rates["prefill"].clear()
         for _ in range(work.repeats):
             measure("prefill", work.prompt_tokens, 1)
@@ -82,7 +85,8 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
     prefill, decode, read, peak = (median(rates[k]) for k in ("prefill", "decode", "read", "peak"))
     token_bytes = _bytes_per_token(pack, model)
     cached = work.depth + work.new_tokens / 2
-    token_bytes += cached * page_bytes(model.states, settings.kv_cache_dtype) / PAGE_TOKENS
+    for kind, size in group_bytes(model.states, settings.kv_cache_dtype).items():
+        token_bytes += 0 if kind == RECURRENT else cached * size / PAGE_TOKENS
     result = {
         **vars(work),
         "target": pack.description.target,
@@ -177,7 +181,6 @@ def _bytes_per_token(pack: Pack, model: Decoder) -> float:
 
 
 def _operations_per_token(model: Decoder) -> float:
-    """In prefill, which leaves out the head and the last layer's MLP."""
-    *layers, last = model.layers
-    weights = [*(weight for layer in layers for weight in layer.weights), *last.attention.weights]
+    """Prefill leaves out the head and the last sublayer."""
+    weights = [weight for sublayer in model.sublayers[:-1] for weight in sublayer.weights]
     return 2 * sum(math.prod(w.shape) * model.share_used(w) for w in weights if w.role != "vector")

@@ -18,13 +18,16 @@ from ktformats.reader import Pack, refuse_if_failed
 from ktrt import _native, probe
 from ktrt.backends.hybrid.request import parse_devices
 from ktrt.backends.native import residency
+from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes, pages_for
 from ktrt.backends.native.device import ISA_VARIABLE, Device, usable_threads
-from ktrt.backends.native.recorder import PAGE_TOKENS, page_bytes, pages_for, slot_bytes
 from ktrt.backends.native.topology import usable_memory
 from ktrt.console import size_text
+from ktrt.kv_cache.group import CachedSequence, Capacity
+from ktrt.kv_cache.kinds import total_bytes
+from ktrt.kv_cache.manager import CacheManager
 from ktrt.loading import start_runner
 from ktrt.models import model_of
-from ktrt.ops import Span
+from ktrt.ops import RECURRENT
 from ktrt.settings import GPU_PREFILL_THRESHOLD, Settings
 
 # Each side of where a kernel, a page or a segment of attention changes.
@@ -118,7 +121,7 @@ def _product(kernels: str, matrix: _native.Matrix, x: np.ndarray, outputs: int) 
     given, out = _native.Tensor(rows, x.shape[1], False), _native.Tensor(rows, outputs, False)
     given.array()[:] = x
     program.linear("doctor", given, [matrix], [out])
-    program.run([0] * rows, [(0, rows, 0, [0] * pages_for(rows), 0, ())])
+    program.run([0] * rows, [(0, rows, 0, [], 0, ())])
     return out.array()
 
 
@@ -129,8 +132,8 @@ def _errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
 def _check_memory(pack: Pack, settings: Settings) -> str:
     model, memory = model_of(pack), usable_memory()
     context = settings.max_model_len or min(_SHORT_CONTEXT, model.context)
-    state = pages_for(context) * page_bytes(model.states, settings.kv_cache_dtype)
-    needed = pack.nbytes + state + slot_bytes(model.states)
+    capacity = Capacity(pages_for(context), 1, max(_STEPS), PAGE_TOKENS)
+    needed = pack.nbytes + total_bytes(group_bytes(model.states, settings.kv_cache_dtype), capacity)
     text = f"the pack and {context:,} tokens take {size_text(needed)} of {size_text(memory)}"
     if needed > memory:
         raise CheckError(
@@ -156,8 +159,9 @@ def _check_probe(pack: Pack, settings: Settings) -> str:
 def _check_prefill(pack: Pack, settings: Settings) -> str:
     """One prompt is cut into steps of every awkward size, and then into plain chunks."""
     runner, context = start_runner(pack, settings)
-    chunk, threshold = runner.batch_tokens, settings.gpu_prefill_threshold or GPU_PREFILL_THRESHOLD
-    room = min(context, runner.pages * PAGE_TOKENS) - _COMPARED_TOKENS
+    cache, chunk = CacheManager(runner.kinds, runner.capacity, {}), runner.capacity.batch_tokens
+    threshold = settings.gpu_prefill_threshold or GPU_PREFILL_THRESHOLD
+    room = min(context, runner.capacity.pages * PAGE_TOKENS) - _COMPARED_TOKENS
     steps: list[int] = []
     for size in (chunk, threshold + 1, threshold, chunk - 1, *_STEPS):
         if 0 < size <= min(chunk, room - sum(steps)):
@@ -166,22 +170,24 @@ def _check_prefill(pack: Pack, settings: Settings) -> str:
     tokens = np.random.default_rng(0).integers(runner.vocab_size, size=length + last).tolist()
 
     def logits(sizes: list[int]) -> np.ndarray:
-        at = 0
+        cache.admit(sequence := CachedSequence(tokens))
         for size in (*filter(None, sizes), last):
-            span = Span(at, size, last if at == length else 1, range(pages_for(len(tokens))))
+            cache.trim(sequence)
+            span = cache.span(sequence, size, last if (at := sequence.computed) == length else 1)
             found = runner.run(tokens[at : at + size], [span])
             for place in runner.faults().values():
                 raise CheckError(
                     f"In a step of {size} tokens after {at}, a value in {place} is not finite. "
                     "Convert again with --set for that layer."
                 )
-            at += size
+            sequence.computed += size
+        cache.free(sequence)
         return found.copy()
 
     error = np.median(
         _errors(logits(steps[::-1]), logits([chunk] * (length // chunk) + [length % chunk]))
     )
-    same_bits = settings.device == "cpu" and not runner.recurrent
+    same_bits = settings.device == "cpu" and RECURRENT not in runner.kinds
     if not error <= (0 if same_bits else _ROUNDING):
         raise RuntimeError(f"the logits differ by {error:.3g} with how the prompt is cut")
     return f"{length:,} tokens give the same logits in {len(steps)} steps of 1 to {max(steps)}"

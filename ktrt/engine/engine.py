@@ -16,9 +16,9 @@ from ktrt.engine.jobs import Embed, Generate, Job, Score
 from ktrt.engine.request import BusyError, Request
 from ktrt.engine.scheduler import Scheduler
 from ktrt.engine.speculation.planner import Planner
-from ktrt.engine.states import CacheSize, States
 from ktrt.engine.stepper import Runner, Stepper
 from ktrt.integrity import PackWatch
+from ktrt.kv_cache.manager import CacheManager
 
 MAX_WAITING = 256
 
@@ -50,7 +50,7 @@ class Engine:
         self,
         runner: Runner,
         max_model_len: int,
-        cache: CacheSize | None = None,
+        cache: CacheManager | None = None,
         max_waiting: int = MAX_WAITING,
         max_running: int | None = None,
         planner: Planner | None = None,
@@ -59,12 +59,9 @@ class Engine:
     ) -> None:
         self.runner = runner
         self.image_format = encoder.format if encoder else None
-        self.max_model_len = min(max_model_len, runner.pages * runner.page_tokens)
-        copy_slot = runner.copy_slot if runner.recurrent else None
-        self._states = States(
-            runner.pages, runner.page_tokens, runner.slots, cache or CacheSize(), copy_slot
-        )
-        self._scheduler = Scheduler[Job](runner.batch_tokens, self._states, max_running)
+        self.max_model_len = min(max_model_len, runner.capacity.pages * runner.capacity.page_tokens)
+        cache = cache or CacheManager(runner.kinds, runner.capacity, {}, [runner])
+        self._scheduler = Scheduler[Job](cache, max_running)
         self._stepper = Stepper(runner, self._scheduler, planner, encoder, watch)
         self._watch = watch
         self.max_waiting = max_waiting
@@ -76,7 +73,7 @@ class Engine:
         self._thread.start()
 
     def submit(self, *requests: Request) -> None:
-        """All of them, or none."""
+        """Takes all of them, or none."""
         self._add(list(map(self._generation, requests)))
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
@@ -91,22 +88,22 @@ class Engine:
 
     @property
     def damage(self) -> str | None:
-        """Set once a file of the pack has changed. Every request then fails."""
+        """It is set once a file of the pack has changed. Every request then fails."""
         return self._watch.fault if self._watch else None
 
     def check_pack(self) -> None:
-        """As each step does. It takes long if a file was touched."""
+        """Each step does this too. It takes long if a file was touched."""
         if self._watch:
             self._watch.check()
 
     def status(self) -> Status:
-        scheduler, states = self._scheduler, self._states
+        scheduler, pages = self._scheduler, self._scheduler.cache.pages
         return Status(
             len(scheduler.running),
             len(scheduler.waiting) + len(self._arrivals),
-            states.pages,
-            states.pages - states.spare_pages,
-            states.cached_pages,
+            pages.size,
+            pages.size - pages.spare,
+            len(pages.idle),
             scheduler.preemptions,
             **self._stepper.totals.copy(),
         )

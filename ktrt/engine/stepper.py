@@ -17,41 +17,37 @@ from ktrt.engine.samplers import Sampler
 from ktrt.engine.scheduler import Scheduler
 from ktrt.engine.speculation.planner import Planner
 from ktrt.integrity import PackWatch
-from ktrt.ops import Span
+from ktrt.kv_cache.group import Capacity, Store
+from ktrt.ops import CacheKind, Span
 
 _Batch = list[tuple[Job, Span]]
 
 _log = logging.getLogger(__name__)
 
 
-class Runner(Protocol):
-    batch_tokens: int
-    pages: int
-    page_tokens: int
-    slots: int  # The most sequences at once.
+class Runner(Store, Protocol):
+    capacity: Capacity
+    kinds: list[CacheKind]  # Of its caches.
     vocab_size: int
-    recurrent: bool  # Whether the slots hold any state.
 
     @property
     def sample(self) -> Sampler: ...
 
     def enter_thread(self) -> None:
-        """Called once, on the thread that will call `run`."""
+        """It is called once, on the thread that will call `run`."""
 
     def run(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
-        """Logits [outputs, vocabulary], which the caller may change."""
+        """Gives logits [outputs, vocabulary], which the caller may change."""
 
     def features(self) -> np.ndarray:
-        """Of the last run: what the final norm gave, [outputs, hidden]."""
+        """Gives what the final norm gave in the last run, [outputs, hidden]."""
 
     def all_features(self) -> np.ndarray:
-        """The same for every token, if the model shows them."""
+        """Gives the same for every token, if the model shows them."""
 
     def faults(self) -> dict[int, str]:
-        """Of the last run: for the number of each span that had a value that is not finite, the
-        first place, as `Decoder` names it to its `watch`."""
-
-    def copy_slot(self, source: int, target: int) -> None: ...
+        """Gives, for each span of the last run that had a value that is not finite, the first such
+        place, as `Decoder` names it to its `watch`."""
 
 
 class Stepper:
@@ -100,13 +96,13 @@ class Stepper:
         self._finish(batch, logits, started)
 
     def _disturbed(self, batch: _Batch) -> bool:
-        """Whether the step may have read a file in mid-write. Its jobs then go back to wait."""
+        """Tells whether the step may have read a file in mid-write. Its jobs then wait again."""
         if not self._watch:
             return False
         before, self._writes = self._writes, self._watch.check()
         if disturbed := bool(self._watch.fault) or self._writes != before:
             for job, _ in reversed(batch):
-                self._scheduler.put_back(job)
+                self._scheduler.preempt(job)
         return disturbed
 
     def _finish(self, batch: _Batch, logits: np.ndarray, started: float) -> None:
@@ -122,18 +118,18 @@ class Stepper:
                 ended[job] = self._deliver(job, span, logits[rows], rows, started)
             except Exception as error:
                 self._fail(job, str(error))
-        if self._planner:  # Before the pages are shared, since the MTP layer writes to them.
+        if self._planner:  # Before the pages are published, since the MTP layer writes to them.
             self._draft(self._planner, batch, [job for job in ended if not ended[job]])
         for job, span in batch:
             if job in ended:
-                self._scheduler.share(job, span.start)
+                self._scheduler.cache.publish(job, span.start)
                 if ended[job]:
                     self._scheduler.remove(job)
 
     def _deliver(
         self, job: Job, span: Span, logits: np.ndarray, rows: slice, started: float
     ) -> bool:
-        """Whether the job has ended."""
+        """Returns whether the job has ended."""
         if job not in self._started:
             self._started.add(job)
             self.totals.update(prompt_tokens=len(job.tokens), cached_tokens=job.cached or 0)
@@ -189,12 +185,13 @@ class Stepper:
         """A broken step may have changed any of its slots, so its jobs start again, one by one."""
         if len(batch) > 1:
             for job, span in reversed(batch):
-                self._scheduler.put_back(job)
+                self._scheduler.preempt(job)
                 job.alone_until = span.start + span.length
             return
         [(job, span)] = batch
-        # Its last page and its slot are its own, and will not be used again.
-        self._runner.run([0], [Span(0, 1, 1, span.pages[-1:], span.slot)])
+        # Its last blocks are its own, and will not be used again.
+        tables = {kind: blocks[-1:] for kind, blocks in job.blocks.items()}
+        self._runner.run([0], [Span(0, 1, 1, tables, span.slot)])
         _log.error("A step failed", exc_info=error)
         self._fail_or_retry(job, str(error))
 
@@ -202,7 +199,7 @@ class Stepper:
         """The fault may lie with a draft that would have been rejected."""
         if job.draft:
             job.end = 0
-            self._scheduler.put_back(job)
+            self._scheduler.preempt(job)
         else:
             self._fail(job, cause)
 

@@ -1,4 +1,4 @@
-"""The frame of a decoder-only model: embedding, residual layers, head."""
+"""The frame of a decoder-only model: embedding, sublayers, head."""
 
 import copy
 from collections.abc import Callable
@@ -6,12 +6,24 @@ from functools import cached_property
 
 from ktrt.models.blocks import Norm
 from ktrt.models.config import MAX_CONTEXT, Config
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, Sublayer
 from ktrt.models.mtp import HAS_MTP, Mtp, Spelling
 from ktrt.models.names import Names
 from ktrt.models.spellings import CONTEXT
 from ktrt.models.vision import Tower
-from ktrt.ops import ALL_FEATURES, FINAL_NORM, Ops, Rope, State, Value, Watch, Weight, unwatched
+from ktrt.ops import (
+    ALL_FEATURES,
+    FINAL_NORM,
+    HEAD,
+    Ops,
+    Residual,
+    Rope,
+    State,
+    Value,
+    Watch,
+    Weight,
+    unwatched,
+)
 
 LEFT_OUT_MTP = "multi-token prediction"
 _VISION = (
@@ -25,8 +37,12 @@ _VISION = (
 
 
 class Decoder:
-    """With `mtp_names`, `make_layer` must also make the layer after the last."""
+    """With `mtp_names`, `make_layer` must also make the layer after the last.
 
+    A subclass with several `streams` makes them in `embed`, and merges them in `features`.
+    """
+
+    streams = 1
     _all_features = False
 
     def __init__(
@@ -72,7 +88,7 @@ class Decoder:
         """Patterns of what checkpoints hold beside the weights, and what each is."""
         sorts = {"*.rotary_emb.inv_freq": "RoPE buffers"}
         sorts["blk.*.attn_kv_b.weight"] = "ik_llama.cpp's copies of attn_k_b and attn_v_b"
-        for index in (index for index, layer in enumerate(self.layers) if layer.borrows):
+        for index in (index for index, layer in enumerate(self.layers) if layer.reuses_selection):
             names = f"blk.{index}.indexer.*", f"model.layers.{index}.self_attn.indexer.*"
             sorts |= dict.fromkeys(names, "the indexers of layers that share another's")
         if not self.tower:
@@ -93,12 +109,12 @@ class Decoder:
 
     @property
     def outer_weights(self) -> list[Weight]:
-        """Those of no layer."""
+        """These belong to no layer."""
         return list(dict.fromkeys([self.embedding, *self.norm.weights, self.head]))
 
     @property
     def main_weights(self) -> list[Weight]:
-        """All but the MTP layer's and the tower's."""
+        """These leave out the MTP layer's and the tower's."""
         return self.outer_weights + [weight for layer in self.layers for weight in layer.weights]
 
     @property
@@ -107,24 +123,32 @@ class Decoder:
         return self.main_weights + [weight for part in parts if part for weight in part.weights]
 
     @property
+    def sublayers(self) -> list[Sublayer]:
+        return [sublayer for layer in self.layers for sublayer in layer.sublayers]
+
+    @property
+    def residual_width(self) -> int:
+        return self.streams * self.hidden_size
+
+    @property
     def states(self) -> list[State]:
         return [state for layer in self.layers for state in layer.states]
 
     @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
+        return list(dict.fromkeys(s.block.rope for s in self.sublayers if s.block.rope))
 
     @cached_property
     def top_k(self) -> int:
         """The routed experts that a token uses in a layer."""
-        return max((layer.moe.router.top_k for layer in self.layers if layer.moe), default=1)
+        return max((s.block.router.top_k for s in self.sublayers if s.block.router), default=1)
 
     def share_used(self, weight: Weight) -> float:
-        """Of a weight, by one token."""
+        """Gives the share of a weight that one token reads."""
         return self.top_k / weight.experts if weight.role == "expert" and weight.experts > 1 else 1
 
     def with_all_features(self) -> "Decoder":
-        """The same model, which also shows its watch ALL_FEATURES, as the MTP layer needs."""
+        """Gives a copy that also shows its watch ALL_FEATURES, as the MTP layer needs."""
         model = copy.copy(self)
         model._all_features = True
         return model
@@ -132,24 +156,31 @@ class Decoder:
     def embed(self, ops: Ops[Value]) -> Value:
         return ops.embed(self.embedding, self._embedding_scale)
 
+    def features(self, ops: Ops[Value], hidden: Value) -> Value:
+        """Gives the input of the head, and of the MTP layer."""
+        return self.norm(ops, hidden)
+
     def logits(self, ops: Ops[Value], hidden: Value, watch: Watch[Value] = unwatched) -> Value:
-        features = self.norm(ops, hidden)
-        if self._all_features:
-            watch(ALL_FEATURES, features)
-            features = ops.keep_outputs(features)
-        watch(FINAL_NORM, features)
-        [logits] = ops.linear(ops.scale(features, self._logit_scale), self.head)
-        watch("the head", logits)
+        def head(ops: Ops[Value], x: Residual[Value]) -> Residual[Value]:
+            features = self.features(ops, x.hidden)
+            if self._all_features:
+                watch(ALL_FEATURES, features)
+                features = ops.keep_outputs(features)
+            watch(FINAL_NORM, features)
+            return Residual(ops.linear(ops.scale(features, self._logit_scale), self.head)[0])
+
+        watch("the head", logits := ops.dispatch(HEAD, head, Residual(hidden)).hidden)
         return logits
 
     def __call__(self, ops: Ops[Value], watch: Watch[Value] = unwatched) -> Value:
-        """Logits [outputs, vocabulary] for the batch that `ops` holds."""
-        watch("the embedding", hidden := self.embed(ops))
+        """Gives logits [outputs, vocabulary] for the batch that `ops` holds."""
+        watch("the embedding", (x := Residual(self.embed(ops))).hidden)
+        last = None if self._all_features else self.sublayers[-1]
         for index, layer in enumerate(self.layers):
-            watch(f"the attention of layer {index}", hidden := layer.attention(ops, hidden))
-            # Nothing looks back at the last layer's MLP, so it runs only where logits are wanted.
-            if layer is self.layers[-1] and not self._all_features:
-                hidden = ops.keep_outputs(hidden)
-            kind = "experts" if layer.moe else "MLP"
-            watch(f"the {kind} of layer {index}", hidden := layer.mlp(ops, hidden))
-        return self.logits(ops, hidden, watch)
+            for sublayer in layer.sublayers:
+                # Nothing looks back at the last MLP, so it runs only where logits are wanted.
+                if sublayer is last:
+                    x = Residual(ops.keep_outputs(x.hidden))
+                x = ops.dispatch(sublayer.name, sublayer, x)
+                watch(f"the {sublayer.label} of layer {index}", x.hidden)
+        return self.logits(ops, x.hidden, watch)

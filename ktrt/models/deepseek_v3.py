@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ktrt.models.blocks import LatentAttention, Mixer, Mlp, Moe, sigmoid_router
+from ktrt.models.blocks import Block, LatentAttention, Mlp, Moe, sigmoid_router
 from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys, Omitted
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.mtp import NEXTN
 from ktrt.models.names import Names
 
@@ -55,7 +55,7 @@ _UNKNOWN = Published(None, normalize=False)  # llama.cpp's converter writes only
 _UNSCALED_CONTEXT = 8192  # Past this, both of the published ones have YaRN.
 
 
-def decoder(config: Config, attention: Callable[[Names, int], Mixer]) -> Decoder:
+def decoder(config: Config, attention: Callable[[Names, int], Block]) -> Decoder:
     """DeepSeek's layers around any attention."""
     config.require("moe_layer_freq", 1)
     dense = config.aside().size("first_k_dense_replace", least=0)
@@ -65,13 +65,13 @@ def decoder(config: Config, attention: Callable[[Names, int], Mixer]) -> Decoder
         mixer = attention(names.within("attention", "self_attn"), index)
         if not routed[index]:
             mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"))
-            return Layer(config, names, mixer, mlp)
+            return transformer_layer(config, names, mixer, mlp)
         own, width = names.within("experts", "mlp"), config.size("moe_intermediate_size")
         shared = None
         if count := config.size("n_shared_experts", 1, limit=64, least=0):
             shared_names = own.within("shared", "shared_experts")
             shared = Mlp(config, shared_names, count * width, gguf_suffix="_shexp")
-        return Layer(
+        return transformer_layer(
             config, names, mixer, Moe(config, own, width, sigmoid_router(config, own), shared)
         )
 
@@ -127,14 +127,14 @@ def from_gguf(keys: GgufKeys, model: Published | None = None) -> dict[str, Any]:
         keys.size(f"attention.{name}_length_mla", keys.size(f"attention.{name}_length"))
         for name in ("key", "value")
     )
-    turned = keys.size("rope.dimension_count")
+    rope_dim = keys.size("rope.dimension_count")
     rope = {
         "rope_theta": keys.optional(keys.number, "rope.freq_base", model.theta, model.name),
         "partial_rotary_factor": 1.0,
     }
     if keys.has(logarithm := "rope.scaling.yarn_log_multiplier"):
-        strength = round(10 * keys.number(logarithm, allow_zero=True), 6)
-        rope |= {"mscale_all_dim": strength, "mscale": Omitted("mscale", strength)}
+        mscale = round(10 * keys.number(logarithm, allow_zero=True), 6)
+        rope |= {"mscale_all_dim": mscale, "mscale": Omitted("mscale", mscale)}
     stretched = keys.size("context_length", limit=MAX_CONTEXT) > _UNSCALED_CONTEXT
     if model.name and stretched and not keys.has("rope.scaling.type"):
         rope["rope_type"] = Omitted("rope.scaling.type")
@@ -147,8 +147,8 @@ def from_gguf(keys: GgufKeys, model: Published | None = None) -> dict[str, Any]:
     return experts_from_gguf(keys, model) | {
         "q_lora_rank": keys.count("attention.q_lora_rank") or keys.width("attn_q_a_norm.weight"),
         "kv_lora_rank": keys.size("attention.kv_lora_rank"),
-        "qk_nope_head_dim": key - turned,
-        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": key - rope_dim,
+        "qk_rope_head_dim": rope_dim,
         "v_head_dim": value,
         "attention_bias": False,
         "rope_parameters": rope,

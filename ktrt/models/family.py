@@ -32,5 +32,5 @@ class Family:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Any other value is refused.
     respell: Callable[[Config], dict[str, Any]] = lambda config: {}  # From its own keys to ours.
     slides: Callable[[Config], bool] = _slides_unless_off  # Whether a `sliding_window` applies.
-    partial_rope: bool = False  # Whether RoPE may turn only a part of a head.
+    partial_rope: bool = False  # Whether RoPE may rotate only a part of a head.
     has_tower: bool = False  # Whether it builds one from `vision_config`.

@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped-query attention that turns half a head."""
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped-query attention that rotates half a head."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.mtp import NEXTN
 from ktrt.models.names import Names
 from ktrt.models.vision import Tower
@@ -17,17 +17,17 @@ from ktrt.ops import AXES
 def build(config: Config) -> Decoder:
     def layer(names: Names, index: int) -> Layer:
         own = names.within("attention", "self_attn")
-        attention = Attention(config, own, interleaves=True, sectioned=True)
+        attention = Attention(config, own, interleaves=True, mrope=True)
         width = config.size("intermediate_size")
         mlp = Mlp(config, names.within("mlp", "mlp"), width, "expert", gate_in_up=True)
-        return Layer(config, names, attention, mlp, sandwiched=True)
+        return transformer_layer(config, names, attention, mlp, post_norms=True)
 
     tower = Tower(config) if config.has("vision_config") else None
     return Decoder(config, layer, mtp_names=NEXTN, tower=tower)
 
 
 def from_gguf(keys: GgufKeys) -> dict[str, Any]:
-    """GLM-4 and GLM-4V have the same architecture's name, and turn only half of a head."""
+    """GLM-4 and GLM-4V have the same architecture's name, and rotate only half of a head."""
     head_dim = keys.size("embedding_length") // keys.size("attention.head_count")
     whole = keys.size("rope.dimension_count") == keys.size("attention.key_length", head_dim)
     if not (whole and (sections := keys.indices("rope.dimension_sections"))):

@@ -8,7 +8,7 @@ from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
 
 
@@ -32,7 +32,9 @@ def build(config: Config) -> Decoder:
             gate_up=("input_linear.weight",),
             down=("output_linear.weight",),
         )
-        return Layer(config, names, attention, experts, config.number("residual_multiplier", 1.0))
+        return transformer_layer(
+            config, names, attention, experts, config.number("residual_multiplier", 1.0)
+        )
 
     return Decoder(
         config,

@@ -1,58 +1,93 @@
-"""A residual layer: attention, and then an MLP."""
+"""Sublayers, and the layers that checkpoints and packs group them in."""
 
 from dataclasses import dataclass
 
-from ktrt.models.blocks import Block, Mixer, Moe, Norm
+from ktrt.models.blocks import Block, Norm
 from ktrt.models.config import Config
 from ktrt.models.names import Names
-from ktrt.ops import Ops, Value, Weight
+from ktrt.ops import Ops, Residual, Value, Weight
 
 
 @dataclass(frozen=True)
-class Residual:
+class Sublayer:
+    """Reads from the residual state, runs a block, and writes back.
+
+    A subclass with its own `read` and `write` may keep several streams in that state.
+    """
+
+    prefix: str  # Its layer's, in the pack.
+    kind: str  # It is unique in its layer, and names its figures in the parity report.
     norm: Norm
     block: Block
     scale: float = 1.0
-    after: Norm | None = None
+    post_norm: Norm | None = None
+
+    @property
+    def name(self) -> str:
+        return self.prefix + self.kind
+
+    @property
+    def label(self) -> str:
+        """Messages call it this."""
+        return "MLP" if self.kind == "experts" and not self.block.routed else self.kind
 
     @property
     def weights(self) -> list[Weight]:
-        return self.norm.weights + self.block.weights + (self.after.weights if self.after else [])
+        return [w for part in (self.norm, self.block, self.post_norm) if part for w in part.weights]
 
-    def change(self, ops: Ops[Value], hidden: Value) -> Value:
-        change = self.block(ops, self.norm(ops, hidden))
-        return self.after(ops, change) if self.after else change
+    def read(self, ops: Ops[Value], hidden: Value) -> Value:
+        return self.norm(ops, hidden)
 
-    def __call__(self, ops: Ops[Value], hidden: Value) -> Value:
-        return ops.add(hidden, self.change(ops, hidden), self.scale)
+    def write(self, ops: Ops[Value], hidden: Value, update: Value) -> Value:
+        return ops.add(hidden, update, self.scale)
+
+    def update(self, ops: Ops[Value], x: Residual[Value]) -> Residual[Value]:
+        """Gives what it will write, with the selection for later sublayers."""
+        out, selection = self.block.forward(ops, self.read(ops, x.hidden), x.selection)
+        return Residual(self.post_norm(ops, out) if self.post_norm else out, selection)
+
+    def __call__(self, ops: Ops[Value], x: Residual[Value]) -> Residual[Value]:
+        update = self.update(ops, x)
+        return Residual(self.write(ops, x.hidden, update.hidden), update.selection)
 
 
 class Layer:
-    """If `sandwiched`, each block also has a norm after it."""
+    """Some sublayers, which share a file of the pack and a stage of the probe."""
 
-    def __init__(
-        self,
-        config: Config,
-        names: Names,
-        attention: Mixer,
-        mlp: Block,
-        scale: float = 1.0,
-        sandwiched: bool = False,
-    ) -> None:
-        def after(name: str, stored: str, gguf: str) -> Norm | None:
-            return Norm(config, names, name, stored, [gguf]) if sandwiched else None
+    def __init__(self, *sublayers: Sublayer) -> None:
+        blocks = [sublayer.block for sublayer in sublayers]
+        self.sublayers = sublayers
+        self.weights = [weight for sublayer in sublayers for weight in sublayer.weights]
+        self.states = [state for block in blocks for state in block.states]
+        self.moe = next((block for block in blocks if block.routed), None)
+        self.attention, self.mlp = sublayers[0], sublayers[-1]
+        self.reuses_selection = any(block.reuses_selection for block in blocks)
 
-        first = Norm(config, names, "attention_norm", "input_layernorm", ["attn_norm"])
-        gguf = ["ffn_norm"] if sandwiched else ["ffn_norm", "post_attention_norm"]
-        second = Norm(config, names, "mlp_norm", "post_attention_layernorm", gguf)
-        closing = after("attention_out_norm", "post_self_attn_layernorm", "post_attention_norm")
-        self.attention = Residual(first, attention, scale, closing)
-        closing = after("mlp_out_norm", "post_mlp_layernorm", "post_ffw_norm")
-        self.mlp = Residual(second, mlp, scale, closing)
-        self.moe = mlp if isinstance(mlp, Moe) else None
-        self.borrows = attention.borrows
-        self.weights = self.attention.weights + self.mlp.weights
-        self.states, self.rope = attention.states, attention.rope
+    def __call__(self, ops: Ops[Value], x: Residual[Value]) -> Residual[Value]:
+        for sublayer in self.sublayers:
+            x = ops.dispatch(sublayer.name, sublayer, x)
+        return x
 
-    def __call__(self, ops: Ops[Value], hidden: Value) -> Value:
-        return self.mlp(ops, self.attention(ops, hidden))
+
+def transformer_layer(
+    config: Config,
+    names: Names,
+    attention: Block,
+    mlp: Block,
+    scale: float = 1.0,
+    post_norms: bool = False,
+) -> Layer:
+    """Makes the usual layer, of attention and then an MLP."""
+
+    def after(name: str, stored: str, gguf: str) -> Norm | None:
+        return Norm(config, names, name, stored, [gguf]) if post_norms else None
+
+    first = Norm(config, names, "attention_norm", "input_layernorm", ["attn_norm"])
+    gguf = ["ffn_norm"] if post_norms else ["ffn_norm", "post_attention_norm"]
+    second = Norm(config, names, "mlp_norm", "post_attention_layernorm", gguf)
+    after_first = after("attention_out_norm", "post_self_attn_layernorm", "post_attention_norm")
+    after_second = after("mlp_out_norm", "post_mlp_layernorm", "post_ffw_norm")
+    return Layer(
+        Sublayer(names.pack, "attention", first, attention, scale, after_first),
+        Sublayer(names.pack, "experts", second, mlp, scale, after_second),
+    )

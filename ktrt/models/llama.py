@@ -7,7 +7,7 @@ from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
 
 
@@ -15,7 +15,7 @@ def build(config: Config) -> Decoder:
     def layer(names: Names, index: int) -> Layer:
         attention = Attention(config, names.within("attention", "self_attn"), gguf_interleaves=True)
         mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"), "expert")
-        return Layer(config, names, attention, mlp)
+        return transformer_layer(config, names, attention, mlp)
 
     return Decoder(config, layer)
 

@@ -7,7 +7,7 @@ from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys, Omitted
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
 
 
@@ -18,7 +18,7 @@ def build(config: Config) -> Decoder:
         attention = Attention(config, names.within("attention", "self_attn"), norm="all")
         own = names.within("experts", "block_sparse_moe", "mlp")
         experts = Moe(config, own, config.size("intermediate_size"), sigmoid_router(config, own))
-        return Layer(config, names, attention, experts)
+        return transformer_layer(config, names, attention, experts)
 
     return Decoder(config, layer)
 

@@ -10,14 +10,14 @@ from ktrt.models.blocks import Norm
 from ktrt.models.config import Config
 from ktrt.models.layer import Layer
 from ktrt.models.names import Names
-from ktrt.ops import FINAL_NORM, Ops, Stored, Value, Watch, Weight, unwatched
+from ktrt.ops import FINAL_NORM, Ops, Residual, Stored, Value, Watch, Weight, unwatched
 
 HAS_MTP = "has_mtp"  # The converter sets this key by the tensors, as configs are no guide to it.
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """Of safetensors. `{index}` is the number after that of the model's last layer."""
+    """The names in safetensors. `{index}` is the number after that of the last layer."""
 
     layer: tuple[str, ...]
     own: tuple[str, ...]  # The prefixes of the four below.
@@ -81,9 +81,9 @@ class Mtp:
         return ops.embed(self._embedding, 1.0)
 
     def project(self, ops: Ops[Value], embedded: Value, features: Value) -> Value:
-        """The layer's input."""
+        """Gives the layer's input."""
         first, second = self._input_norms
-        joined = ops.join(first(ops, embedded), second(ops, features))
+        joined = ops.concat(first(ops, embedded), second(ops, features))
         return ops.linear(joined, self.projection)[0]
 
     def enter(self, ops: Ops[Value], features: Value) -> Value:
@@ -95,5 +95,8 @@ class Mtp:
         return ops.linear(features, self._head)[0]
 
     def __call__(self, ops: Ops[Value], watch: Watch[Value] = unwatched) -> Value:
-        hidden = self.layer.attention(ops, self.enter(ops, ops.fed(self._width)))
-        return self.logits(ops, self.layer.mlp(ops, ops.keep_outputs(hidden)), watch)
+        x = Residual(self.enter(ops, ops.previous_hidden(self._width)))
+        *sublayers, last = self.layer.sublayers
+        for sublayer in sublayers:
+            x = sublayer(ops, x)
+        return self.logits(ops, last(ops, Residual(ops.keep_outputs(x.hidden))).hidden, watch)

@@ -7,7 +7,7 @@ from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
 
 
@@ -24,11 +24,11 @@ def build(config: Config) -> Decoder:
         attention = Attention(config, names.within("attention", "self_attn"), norm="head")
         if not routed[index]:
             mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"))
-            return Layer(config, names, attention, mlp)
+            return transformer_layer(config, names, attention, mlp)
         own = names.within("experts", "mlp")
         router = softmax_router(config, own, config.flag("norm_topk_prob", False))
         experts = Moe(config, own, config.size("moe_intermediate_size"), router)
-        return Layer(config, names, attention, experts)
+        return transformer_layer(config, names, attention, experts)
 
     return Decoder(config, layer)
 

@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 from ktrt.models import qwen3_moe
-from ktrt.models.blocks import Attention, Block, DeltaNet, Mixer, Mlp, Moe, softmax_router
+from ktrt.models.blocks import Attention, Block, DeltaNet, Mlp, Moe, softmax_router
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
-from ktrt.models.layer import Layer
+from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.mtp import QWEN
 from ktrt.models.names import Names
 
@@ -35,7 +35,7 @@ def build(config: Config, gguf_tiles: bool = False) -> Decoder:
     routed = [*qwen3_moe.routed_layers(config), True]
 
     def layer(names: Names, index: int) -> Layer:
-        mixer: Mixer
+        mixer: Block
         if kinds[index] == "linear_attention":
             mixer = DeltaNet(config, names.within("attention", "linear_attn"), gguf_tiles)
         else:
@@ -47,7 +47,7 @@ def build(config: Config, gguf_tiles: bool = False) -> Decoder:
             mlp = experts(config, names.within("experts", "mlp"))
         else:
             mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"))
-        return Layer(config, names, mixer, mlp)
+        return transformer_layer(config, names, mixer, mlp)
 
     return Decoder(config, layer, norms_less_one=True, mtp_names=QWEN)
 

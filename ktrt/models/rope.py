@@ -8,14 +8,16 @@ from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.ops import AXES, Rope
 
 
-def read_rope(config: Config, head_dim: int, sectioned: bool = False) -> Rope:
-    """If `sectioned`, runs of the frequencies follow a token's time, row and column (M-RoPE)."""
+def read_rope(config: Config, head_dim: int, mrope: bool = False) -> Rope:
+    """If `mrope`, runs of the frequencies follow a token's time, row and column (M-RoPE)."""
     rope = config.rope()
-    turned = int(head_dim * rope.number("partial_rotary_factor", 1.0) + 1e-6)
-    if turned % 2 or not 0 < turned <= head_dim:
-        raise config.error(f"RoPE must turn an even part of a head, not {turned} of {head_dim}")
+    rotary_dim = int(head_dim * rope.number("partial_rotary_factor", 1.0) + 1e-6)
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise config.error(
+            f"RoPE must rotate an even part of a head, not {rotary_dim} of {head_dim}"
+        )
     theta = rope.number("rope_theta", 10000.0)
-    frequencies, scale = theta ** (-np.arange(0, turned, 2) / turned), 1.0
+    frequencies, scale = theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim), 1.0
     kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn", "factors")
     if kind == "linear":
         frequencies /= rope.number("factor")
@@ -24,43 +26,43 @@ def read_rope(config: Config, head_dim: int, sectioned: bool = False) -> Rope:
     elif kind == "llama3":
         # Slow waves are stretched, fast ones kept, and those between are blended.
         trained = rope.size("original_max_position_embeddings", limit=MAX_CONTEXT)
-        turns = frequencies * trained / (2 * np.pi)
+        rotations = frequencies * trained / (2 * np.pi)
         bounds = [rope.number("low_freq_factor"), rope.number("high_freq_factor")]
-        frequencies *= np.interp(turns, bounds, [1 / rope.number("factor"), 1])
+        frequencies *= np.interp(rotations, bounds, [1 / rope.number("factor"), 1])
     elif kind == "yarn":
-        frequencies *= _yarn_factors(config, rope, theta, turned)
+        frequencies *= _yarn_factors(config, rope, theta, rotary_dim)
         scale = _yarn_scale(rope)
     axes: list[int] = []
-    if sectioned:
+    if mrope:
         rope.require("mrope_interleaved", False)
         sections = rope.indices("mrope_section")
         if len(sections) != AXES or sum(sections) != len(frequencies):
-            raise config.error(f"mrope_section must be {AXES} counts that sum to {turned // 2}")
+            raise config.error(f"mrope_section must be {AXES} counts that sum to {rotary_dim // 2}")
         axes = np.repeat(range(AXES), sections).tolist()
     return Rope(tuple(frequencies.astype(np.float32).tolist()), scale, tuple(axes))
 
 
-def yarn_sharpening(config: Config) -> float:
-    """What DeepSeek multiplies all of its attention scores by, turned or not."""
+def yarn_softmax_scale(config: Config) -> float:
+    """What DeepSeek multiplies all of its attention scores by, with RoPE or without."""
     rope = config.rope()
     if not (rope.has("factor") and rope.has("mscale_all_dim")):
         return 1.0
-    return _magnitude(rope, rope.number("mscale_all_dim", allow_zero=True)) ** 2
+    return _yarn_mscale(rope, rope.number("mscale_all_dim", allow_zero=True)) ** 2
 
 
-def _yarn_factors(config: Config, rope: Config, theta: float, turned: int) -> np.ndarray:
+def _yarn_factors(config: Config, rope: Config, theta: float, rotary_dim: int) -> np.ndarray:
     """As llama3, but blended by the pair's number."""
     if theta <= 1:
         raise config.error("YaRN needs a rope_theta above 1")
     trained = rope.size("original_max_position_embeddings", limit=MAX_CONTEXT)
     first, last = (
-        turned / 2 * math.log(trained / (2 * math.pi * turns), theta)
-        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+        rotary_dim / 2 * math.log(trained / (2 * math.pi * rotations), theta)
+        for rotations in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
     )
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, turned - 1)
-    stretched = ((np.arange(turned // 2) - first) / (last - first or 0.001)).clip(0, 1)
+    first, last = max(first, 0), min(last, rotary_dim - 1)
+    stretched = ((np.arange(rotary_dim // 2) - first) / (last - first or 0.001)).clip(0, 1)
     return 1 - stretched + stretched / rope.number("factor")
 
 
@@ -69,9 +71,9 @@ def _yarn_scale(rope: Config) -> float:
         return rope.number("attention_factor")
     own, shared = (rope.number(key, 0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
     if own and shared:
-        return _magnitude(rope, own) / _magnitude(rope, shared)
-    return _magnitude(rope, 1)
+        return _yarn_mscale(rope, own) / _yarn_mscale(rope, shared)
+    return _yarn_mscale(rope, 1)
 
 
-def _magnitude(rope: Config, strength: float) -> float:
-    return 1 + 0.1 * strength * math.log(max(1, rope.number("factor")))
+def _yarn_mscale(rope: Config, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(1, rope.number("factor")))

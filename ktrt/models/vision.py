@@ -9,9 +9,9 @@ import numpy as np
 from ktrt.models.blocks import Block, Mlp, Norm
 from ktrt.models.config import Config
 from ktrt.models.image_format import CHANNELS, read_image_format
-from ktrt.models.layer import Residual
+from ktrt.models.layer import Sublayer
 from ktrt.models.names import Names, run_of
-from ktrt.ops import KvState, Ops, Rope, Stored, Value, Weight
+from ktrt.ops import KvState, Ops, Residual, Rope, Stored, Value, Weight
 
 _DEFAULTS = {
     "depth": 24,
@@ -34,14 +34,17 @@ class Stage:
     weights: list[Weight]
     whole: bool = False  # Whether it needs all of an image's rows at once.
     merged: int = 1  # This many rows make one of its own.
+    residual: bool = False  # Whether it adds to its input.
 
-    @property
-    def residual(self) -> bool:
-        """Whether it adds to its input."""
-        return isinstance(self.block, Residual)
+    @classmethod
+    def of(cls, sublayer: Sublayer) -> "Stage":
+        def block(ops: Ops[Value], x: Value) -> Value:
+            return sublayer(ops, Residual(x)).hidden
+
+        return cls(sublayer.name, block, sublayer.weights, sublayer.kind == "attention", 1, True)
 
     def inputs(self, rows: np.ndarray) -> np.ndarray:
-        """In the order of a convolution's kernel: by channel first."""
+        """Merges rows in the order of a convolution's kernel: by channel first."""
         squares = rows.reshape(-1, self.merged, rows.shape[1])
         return squares.swapaxes(1, 2).reshape(len(squares), -1)
 
@@ -80,28 +83,30 @@ def _all_of(ops: Ops[Value], x: Value, maps: list[_Affine]) -> list[Value]:
 
 
 class _Attention(Block):
+    rope: Rope
+
     def __init__(self, config: Config, names: Names) -> None:
         width, heads = config.size("hidden_size"), config.size("num_heads")
         if width % (4 * heads):
             raise config.error("a vision head's width must be a whole multiple of 4")
         dim, square = width // heads, (width, width)
-        self.inward = [
+        self.in_proj = [
             _Affine(names, name, "qkv", "attn_qkv", square, i, 3) for i, name in enumerate("qkv")
         ]
         self.output = _Affine(names, "o", "proj", "attn_out", square)
         self.norms = [Norm(config, names, n, n, [f"attn_{n}"], dim) for n in ("q_norm", "k_norm")]
         self.weights = [
-            w for part in (*self.inward, self.output, *self.norms) for w in part.weights
+            w for part in (*self.in_proj, self.output, *self.norms) for w in part.weights
         ]
         self.cache = KvState(names.pack + "kv", heads, dim, causal=False)
         rope = config.rope()
         rope.aside().choice("rope_type", "axial", "default")
-        turns = rope.number("rope_theta", 10000.0) ** (-np.arange(dim // 4) / (dim // 4))
-        axes = (1,) * len(turns) + (2,) * len(turns)
-        self.rope = Rope(tuple(turns.astype(np.float32).tolist()) * 2, axes=axes)
+        frequencies = rope.number("rope_theta", 10000.0) ** (-np.arange(dim // 4) / (dim // 4))
+        axes = (1,) * len(frequencies) + (2,) * len(frequencies)
+        self.rope = Rope(tuple(frequencies.astype(np.float32).tolist()) * 2, axes=axes)
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        q, k, v = _all_of(ops, x, self.inward)
+        q, k, v = _all_of(ops, x, self.in_proj)
         dim = self.cache.head_dim
         q, k = (
             ops.rope(norm(ops, y), self.rope, dim)
@@ -113,12 +118,12 @@ class _Attention(Block):
 class _BiasedMlp(Block):
     def __init__(self, config: Config, names: Names) -> None:
         shape = config.size("intermediate_size"), config.size("hidden_size")
-        self.inward = [_Affine(names, n, f"{n}_proj", f"ffn_{n}", shape) for n in ("gate", "up")]
+        self.in_proj = [_Affine(names, n, f"{n}_proj", f"ffn_{n}", shape) for n in ("gate", "up")]
         self.down = _Affine(names, "down", "down_proj", "ffn_down", shape[::-1])
-        self.weights = [weight for part in (*self.inward, self.down) for weight in part.weights]
+        self.weights = [weight for part in (*self.in_proj, self.down) for weight in part.weights]
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        gate, up = _all_of(ops, x, self.inward)
+        gate, up = _all_of(ops, x, self.in_proj)
         return self.down(ops, ops.times(ops.times(gate, ops.sigmoid(gate)), up))
 
 
@@ -170,8 +175,7 @@ class Tower:
                 ("mlp", 2, _BiasedMlp(config, own.within("mlp", "mlp"))),
             ):
                 norm = Norm(config, own, f"{name}_norm", f"norm{number}", [f"ln{number}"])
-                half = Residual(norm, block)
-                self.stages.append(Stage(own.pack + name, half, half.weights, name == "attention"))
+                self.stages.append(Stage.of(Sublayer(own.pack, name, norm, block)))
         last = Norm(config, names, "norm", "post_layernorm", ["post_ln"])
         merger = _Merger(text, replace(names, gguf="mm."), (width, form.merge, form.merge))
         self.stages.append(Stage("vision.norm", last, last.weights))
@@ -179,7 +183,7 @@ class Tower:
         self.weights = [weight for stage in self.stages for weight in stage.weights]
 
     def coordinates(self, rows: int, columns: int) -> np.ndarray:
-        """Of each patch of an image with so many tokens."""
+        """Gives those of each patch of an image with so many tokens."""
         merge = self.format.merge
         row, column, down, across = np.indices((rows, columns, merge, merge)).reshape(4, -1)
         return np.stack([0 * row, row * merge + down, column * merge + across], axis=1)

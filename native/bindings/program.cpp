@@ -27,15 +27,21 @@ void bind_buffers(py::module_& module) {
                                   {tensor.stride * sizeof(float), sizeof(float)}, tensor.row(0),
                                   self);
       });
-  py::class_<KvCache, std::shared_ptr<KvCache>>(module, "KvCache")
-      .def(py::init<int, int, int, Encoding>())
+  py::class_<Cache, std::shared_ptr<Cache>>(module, "Cache")
+      .def("views", [](const py::object& self, int block) {
+        std::vector<py::array_t<uint8_t>> arrays;
+        for (auto view : self.cast<const Cache&>().views(block))
+          arrays.emplace_back(view.size(), view.data(), self);
+        return arrays;
+      });
+  py::class_<KvCache, Cache, std::shared_ptr<KvCache>>(module, "KvCache")
+      .def(py::init<int, int, int, int, Encoding>())
       .def_static("page_bytes", &KvCache::page_bytes);
-  py::class_<RowCache, std::shared_ptr<RowCache>>(module, "RowCache")
-      .def(py::init<int, int, Encoding>())
+  py::class_<RowCache, Cache, std::shared_ptr<RowCache>>(module, "RowCache")
+      .def(py::init<int, int, int, Encoding>())
       .def_static("page_bytes", &RowCache::page_bytes);
-  py::class_<SlotStates, std::shared_ptr<SlotStates>>(module, "SlotStates")
-      .def(py::init<int, size_t>())
-      .def("copy", &SlotStates::copy, Unlocked());
+  py::class_<SlotStates, Cache, std::shared_ptr<SlotStates>>(module, "SlotStates")
+      .def(py::init<int, size_t>());
   module.def("delta_state_floats", &delta_state_floats);
 }
 
@@ -43,16 +49,19 @@ void bind_buffers(py::module_& module) {
 
 void bind_program(py::module_& module) {
   bind_buffers(module);
-  using SpanFields = std::tuple<int, int, int, std::vector<int32_t>, int, std::vector<int32_t>>;
+  using SpanFields = std::tuple<int, int, int, decltype(Span::tables), int, std::vector<int32_t>>;
+  py::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu);
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Machine>, int>())
       .def(
           "run",
           [](Program& program, std::vector<int32_t> tokens, std::vector<SpanFields> fields) {
             std::vector<Span> spans;
-            for (auto& [start, count, outputs, pages, slot, draft_slots] : fields) {
+            for (auto& [start, count, outputs, tables, slot, draft_slots] : fields) {
               spans.push_back(
-                  {start, count, outputs, std::move(pages), slot, std::move(draft_slots)});
+                  {start, count, outputs, std::move(tables), slot, std::move(draft_slots)});
             }
             program.run(Batch(std::move(tokens), std::move(spans)));
           },
@@ -81,15 +90,15 @@ void bind_program(py::module_& module) {
       .def("centre", recording(centre))
       .def("sigmoid", recording(sigmoid))
       .def("gelu", recording(gelu))
-      .def("join", recording(join))
+      .def("concat", recording(concat))
       .def("times", recording(times))
       .def("linear_by_head", recording(linear_by_head), py::keep_alive<1, 3>())
       .def("latent_attention",
-           [](Program& program, TensorPtr query, TensorPtr turned_query, TensorPtr latent,
-              TensorPtr turned_key, TensorPtr selected, std::shared_ptr<RowCache> cache,
-              float scale, TensorPtr out) {
-             recording(latent_attention)(
-                 program, {query, turned_query, latent, turned_key, selected}, cache, scale, out);
+           [](Program& program, TensorPtr query, TensorPtr q_rope, TensorPtr latent,
+              TensorPtr k_rope, TensorPtr selected, std::shared_ptr<RowCache> cache, float scale,
+              TensorPtr out) {
+             recording(latent_attention)(program, {query, q_rope, latent, k_rope, selected}, cache,
+                                         scale, out);
            })
       .def("select_tokens",
            [](Program& program, TensorPtr query, TensorPtr key, TensorPtr weights,
@@ -98,18 +107,18 @@ void bind_program(py::module_& module) {
                                       first_scores);
            })
       .def(
-          "convolve",
-          [](Program& program, TensorPtr x, const py::array& taps,
+          "conv_silu",
+          [](Program& program, TensorPtr x, const py::array& weight,
              std::shared_ptr<SlotStates> states,
-             TensorPtr out) { recording(convolve)(program, x, view<float>(taps), states, out); },
+             TensorPtr out) { recording(conv_silu)(program, x, view<float>(weight), states, out); },
           py::keep_alive<1, 3>())
       .def(
           "delta_rule",
-          [](Program& program, TensorPtr mixed, TensorPtr decays, TensorPtr strengths,
-             const py::array& rates, const py::array& bias, int key_dim,
+          [](Program& program, TensorPtr mixed, TensorPtr dt, TensorPtr beta,
+             const py::array& negative_a, const py::array& bias, int key_dim,
              std::shared_ptr<SlotStates> states, TensorPtr out) {
             recording(delta_rule)(program,
-                                  {mixed, decays, strengths, view<float>(rates), view<float>(bias)},
+                                  {mixed, dt, beta, view<float>(negative_a), view<float>(bias)},
                                   key_dim, states, out);
           },
           py::keep_alive<1, 5>(), py::keep_alive<1, 6>())

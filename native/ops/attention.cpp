@@ -55,14 +55,13 @@ class Attention {
     const bool own_stores = tiles_.size() == cache_->heads * batch.spans.size() && split_.empty();
     for_rows(machine_.pool, own_stores ? 0 : int(batch.tokens.size()), [&](int row, int worker) {
       for (int head = 0; head < cache_->heads; ++head) {
-        store(row, batch.pages[row], batch.positions[row], head, worker);
+        store(row, batch.span_of(row), batch.positions[row], head, worker);
       }
     });
     machine_.pool.run(int(tiles_.size()), [this, own_stores](int i, int worker) {
       const Tile& tile = tiles_[i];
       for (int at = 0; own_stores && at < tile.tokens; ++at) {
-        const int position = tile.position + at;
-        store(tile.row + at, tile.span->pages[position / kPageTokens], position, tile.head, worker);
+        store(tile.row + at, *tile.span, tile.position + at, tile.head, worker);
       }
       attend(tile, worker);
     });
@@ -79,10 +78,11 @@ class Attention {
     return size_t(tile.head * group_ + row % group_) * cache_->head_dim;
   }
 
-  void store(int row, int page, int position, int head, int worker) const {
+  void store(int row, const Span& span, int position, int head, int worker) const {
     const int at = head * cache_->head_dim;
-    cache_->store(kernels_, page, position % kPageTokens, head, k_->row(row) + at,
-                  v_->row(row) + at, machine_.scratch<float>(Machine::kOwn, worker));
+    cache_->store(kernels_, span.page(cache_->table, position), position % kPageTokens, head,
+                  k_->row(row) + at, v_->row(row) + at,
+                  machine_.scratch<float>(Machine::kOwn, worker));
   }
 
   void plan(const Batch& batch) {
@@ -146,7 +146,7 @@ class Attention {
     const int first = index * kSegmentTokens, context = visible(tile, rows(tile) - 1);
     const int length = std::min(kSegmentTokens, context - first);
     const int pages = divide_up(length, kPageTokens);
-    const int32_t* page = &tile.span->pages[index * kSegmentPages];
+    const int32_t* page = &tile.span->tables[cache_->table][index * kSegmentPages];
     const auto matmul = kernels_.matmul[cache_->encoding];
     const auto tokens = [&](int p) { return std::min(kPageTokens, length - p * kPageTokens); };
     const auto keys = [&](int p) { return cache_->keys(page[p], tile.head, tokens(p)); };
@@ -236,7 +236,7 @@ void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
   Machine& machine = program.machine();
   const auto op = std::make_shared<Attention>(machine, q, k, v, cache, scale, causal, out);
 
-  program.expect_pages(cache->pages);
+  program.expect_pages(cache->pages, cache->table);
   program.add("attention", [op](const Batch& batch) { op->run(batch); });
 }
 

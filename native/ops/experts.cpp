@@ -6,15 +6,20 @@
 #include <array>
 #include <numeric>
 
+#include "ops/floats.h"
 #include "ops/ops.h"
 
 namespace kt {
 namespace {
 
+void geglu(const float* gate, const float* up, int n, float* out) {
+  for (int i = 0; i < n; ++i) out[i] = gelu(gate[i]) * up[i];
+}
+
 class Experts {
  public:
   Experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
-          const Matrix& up, const Matrix& down, TensorPtr out)
+          const Matrix& up, const Matrix& down, Activation activation, TensorPtr out)
       : machine_(program.machine()),
         x_(x),
         chosen_(chosen),
@@ -23,6 +28,7 @@ class Experts {
         gate_(gate),
         up_(up),
         down_(down),
+        activate_(activation == Activation::kSilu ? machine_.kernels.swiglu : geglu),
         top_k_(chosen ? chosen->width : 1),
         inputs_(machine_, std::array{gate, up}, program.capacity() * top_k_),
         hidden_rows_(machine_, {&down, 1}, program.capacity() * top_k_),
@@ -55,8 +61,8 @@ class Experts {
       multiply(machine_, up_, task.matrix, task, inputs_.get(1, task.row, task.rows),
                {lifted, width, nullptr}, gate_.slice(next.matrix, next.panel, next.panels), worker);
       for (int row = 0; row < task.rows; ++row) {
-        machine_.kernels.swiglu(gated + row * width, lifted + row * width, int(width),
-                                hidden(task.row + row) + task.panel * kPanelOutputs);
+        activate_(gated + row * width, lifted + row * width, int(width),
+                  hidden(task.row + row) + task.panel * kPanelOutputs);
       }
     });
   }
@@ -135,6 +141,7 @@ class Experts {
   Machine& machine_;
   const TensorPtr x_, chosen_, weights_, out_;
   const Matrix gate_, up_, down_;
+  const decltype(Kernels::swiglu) activate_;
   const int top_k_;
   const PreparedRows inputs_, hidden_rows_;
   Memory& hidden_;
@@ -151,7 +158,7 @@ class Experts {
 }  // namespace
 
 void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
-             const Matrix& up, const Matrix& down, TensorPtr out) {
+             const Matrix& up, const Matrix& down, Activation activation, TensorPtr out) {
   require(gate.experts == up.experts && gate.experts == down.experts &&
               gate.outputs == up.outputs && gate.outputs == down.inputs,
           "gate, up and down do not fit together");
@@ -161,7 +168,8 @@ void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights,
     require(chosen && weights, "routing needs both experts and weights");
     for (const auto& tensor : {chosen, weights}) program.expect(tensor, chosen->width, x->extent);
   }
-  const auto op = std::make_shared<Experts>(program, x, chosen, weights, gate, up, down, out);
+  const auto op =
+      std::make_shared<Experts>(program, x, chosen, weights, gate, up, down, activation, out);
   const std::string name = chosen ? "experts" : "mlp";
   program.add(name + " gather", [op](const Batch& batch) { op->gather(batch); });
   program.add(name + " gate, up", [op](const Batch&) { op->gate_and_up(); });

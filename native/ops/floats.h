@@ -1,14 +1,17 @@
-// What the attention operations share: products of plain float arrays, and partial softmaxes.
+// What operations share: GELU, products of plain float arrays, and partial softmaxes.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "kernels/kernels.h"
 
 namespace kt {
+
+inline float gelu(float x) { return x * 0.5f * (1 + std::erf(x / std::numbers::sqrt2_v<float>)); }
 
 inline Input float_rows(const float* data, size_t stride, int rows) {
   return {reinterpret_cast<const uint8_t*>(data), stride * sizeof(float), rows, nullptr, nullptr};

@@ -31,7 +31,7 @@ class Indexer {
   void store(const Batch& batch, int row, int worker) const {
     float* key = machine_.scratch<float>(Machine::kOwn, worker);
     std::fill(std::copy_n(in_.key->row(row), cache_->width, key), key + cache_->padded_width, 0.0f);
-    cache_->store(machine_.kernels, batch.pages[row], batch.positions[row], key);
+    cache_->store(machine_.kernels, batch.span_of(row), batch.positions[row], key);
   }
 
   void run(const Batch& batch) {
@@ -127,7 +127,7 @@ void select_tokens(Program& program, const IndexerInputs& in, std::shared_ptr<Ro
   }
   const auto op = std::make_shared<Indexer>(program.machine(), in, cache, selected, first_scores);
 
-  program.expect_pages(cache->pages);
+  program.expect_pages(cache->pages, cache->table);
   program.add_check([](const Batch& batch) {
     for (int32_t position : batch.positions)
       require(position < 1 << 24, "a position is past a float's integers");

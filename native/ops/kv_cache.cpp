@@ -10,8 +10,9 @@ size_t element_bytes(Encoding encoding) { return encoding == kF16 ? 2 : 1; }
 
 }  // namespace
 
-KvCache::KvCache(int pages, int heads, int head_dim, Encoding encoding)
+KvCache::KvCache(int pages, int table, int heads, int head_dim, Encoding encoding)
     : pages(pages),
+      table(table),
       heads(heads),
       head_dim(head_dim),
       padded_dim(padded(head_dim)),
@@ -35,6 +36,15 @@ uint8_t* KvCache::block(int page, int head, Half half) const {
   const int segment = page % kRunPages / kSegmentPages;
   const int within = (2 * segment + half) * kSegmentPages + page % kSegmentPages;
   return memory_.as() + (run * 2 * kRunPages + within) * block_bytes_;
+}
+
+std::vector<std::span<uint8_t>> KvCache::views(int page) const {
+  require(page >= 0 && page < pages, "no such page");
+  std::vector<std::span<uint8_t>> all;
+  for (int head = 0; head < heads; ++head) {
+    for (Half half : {kKeys, kValues}) all.emplace_back(block(page, head, half), block_bytes_);
+  }
+  return all;
 }
 
 void KvCache::align(const Kernels& kernels, const float* x, float scale, float* out) const {

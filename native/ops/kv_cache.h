@@ -12,12 +12,13 @@ namespace kt {
 // Attention reads this many pages of keys, and then their values.
 constexpr int kSegmentPages = 4;
 
-class KvCache {
+class KvCache : public Cache {
  public:
   // `encoding` is kF16 or kByte.
-  KvCache(int pages, int heads, int head_dim, Encoding encoding);
+  KvCache(int pages, int table, int heads, int head_dim, Encoding encoding);
 
   static size_t page_bytes(int heads, int head_dim, Encoding encoding);
+  std::vector<std::span<uint8_t>> views(int page) const override;
 
   // A head's query or key as the cache compares them, scaled, in `padded_dim` floats. The 8-bit
   // form rotates both, which spreads the few large dimensions that keys have.
@@ -30,7 +31,7 @@ class KvCache {
   Panels values(int page, int head, int tokens, int first_panel) const;
   const float* value_scales(int page, int head) const;  // Null for kF16.
 
-  const int pages, heads, head_dim, padded_dim;
+  const int pages, table, heads, head_dim, padded_dim;
   const Encoding encoding;
 
  private:

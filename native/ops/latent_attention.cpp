@@ -32,7 +32,7 @@ class LatentAttention {
         cache_(cache),
         scale_(scale),
         rank_(in.latent->width),
-        turned_(in.turned_key->width),
+        rope_dim_(in.k_rope->width),
         heads_(out->width / rank_),
         dim_(int(round_up(rank_, kPanelOutputs))),
         partial_stride_(dim_ + 16),
@@ -46,10 +46,10 @@ class LatentAttention {
 
   void store(const Batch& batch, int row, int worker) const {
     float* joined = machine_.scratch<float>(Machine::kOwn, worker);
-    float* end = std::copy_n(in_.turned_key->row(row), turned_,
+    float* end = std::copy_n(in_.k_rope->row(row), rope_dim_,
                              std::copy_n(in_.latent->row(row), rank_, joined));
     std::fill(end, joined + cache_->padded_width, 0.0f);
-    cache_->store(kernels_, batch.pages[row], batch.positions[row], joined);
+    cache_->store(kernels_, batch.span_of(row), batch.positions[row], joined);
   }
 
   void run(const Batch& batch) {
@@ -113,7 +113,7 @@ class LatentAttention {
     for (int h = 0; h < tile.heads; ++h) {
       const size_t head = tile.head + h;
       queries.set(h, 0, rank_, in_.query->row(tile.row) + head * rank_, scale_);
-      queries.set(h, rank_, turned_, in_.turned_query->row(tile.row) + head * turned_, scale_);
+      queries.set(h, rank_, rope_dim_, in_.q_rope->row(tile.row) + head * rope_dim_, scale_);
     }
     if (tile.parked >= 0) {
       return segment(batch, tile, tile.first_segment, queries, work, parked_at(tile.parked));
@@ -172,7 +172,7 @@ class LatentAttention {
   const TensorPtr out_;
   const std::shared_ptr<RowCache> cache_;
   const float scale_;
-  const int rank_, turned_, heads_, dim_;
+  const int rank_, rope_dim_, heads_, dim_;
   const size_t partial_stride_, row_stride_;
   Memory& partials_;
   std::vector<Tile> tiles_, split_;
@@ -182,16 +182,16 @@ class LatentAttention {
 
 void latent_attention(Program& program, const LatentInputs& in, std::shared_ptr<RowCache> cache,
                       float scale, TensorPtr out) {
-  require(in.latent && in.turned_key && out && cache, "an operand is missing");
+  require(in.latent && in.k_rope && out && cache, "an operand is missing");
   const int rank = in.latent->width, heads = out->width / rank;
   for (const auto& tensor : {in.query, out}) program.expect(tensor, heads * rank, Extent::kTokens);
   program.expect(in.latent, rank, Extent::kTokens);
-  program.expect(in.turned_key, cache->width - rank, Extent::kTokens);
-  program.expect(in.turned_query, heads * in.turned_key->width, Extent::kTokens);
+  program.expect(in.k_rope, cache->width - rank, Extent::kTokens);
+  program.expect(in.q_rope, heads * in.k_rope->width, Extent::kTokens);
   if (in.selected) program.expect(in.selected, in.selected->width, Extent::kTokens);
   const auto op = std::make_shared<LatentAttention>(program.machine(), in, cache, scale, out);
 
-  program.expect_pages(cache->pages);
+  program.expect_pages(cache->pages, cache->table);
   program.add_rows("store", Extent::kTokens, [op](const Batch& batch, int row, int worker) {
     op->store(batch, row, worker);
   });

@@ -10,13 +10,13 @@ namespace kt {
 // rows.cpp
 // The row of a negative token is left as it is.
 void embed(Program& program, const Matrix& table, float scale, TensorPtr out);
-// Of each run of the weight's length.
+// Normalizes each run of the weight's length.
 void rms_norm(Program& program, TensorPtr x, std::span<const float> weight, float eps,
               TensorPtr out);
 void centre(Program& program, TensorPtr x, TensorPtr out);  // Subtracts each row's mean.
 void sigmoid(Program& program, TensorPtr x, TensorPtr out);
 void gelu(Program& program, TensorPtr x, TensorPtr out);
-void join(Program& program, TensorPtr x, TensorPtr y, TensorPtr out);
+void concat(Program& program, TensorPtr x, TensorPtr y, TensorPtr out);
 void times(Program& program, TensorPtr x, TensorPtr y, TensorPtr out);  // y may be one column.
 void add_bias(Program& program, TensorPtr x, std::span<const float> bias, TensorPtr out);
 void combine(Program& program, TensorPtr x, float a, TensorPtr y, float b, TensorPtr out);
@@ -43,19 +43,20 @@ void linear(Program& program, const std::string& name, TensorPtr x, std::vector<
 // Each matrix of the stack takes its own run of x, and gives its own run of `out`.
 void linear_by_head(Program& program, TensorPtr x, const Matrix& matrix, TensorPtr out);
 
-// experts.cpp: the weighted sum of down(silu(gate x) * up x). With no `chosen`, one plain MLP.
-// A choice of -1 adds nothing: that expert runs on another device.
+// experts.cpp: the weighted sum of down(activation(gate x) * up x). With no `chosen`, it is one
+// plain MLP. A choice of -1 adds nothing: that expert runs on another device.
+enum class Activation { kSilu, kGelu };
 void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
-             const Matrix& up, const Matrix& down, TensorPtr out);
+             const Matrix& up, const Matrix& down, Activation activation, TensorPtr out);
 
 // attention.cpp: stores k and v, and attends within each span's sequence: up to the token if
 // `causal`, and otherwise to the end of the span.
 void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
                std::shared_ptr<KvCache> cache, float scale, bool causal, TensorPtr out);
 
-// latent_attention.cpp: stores latent and turned_key, and gives each head's mean of the latents.
+// latent_attention.cpp: stores latent and k_rope, and gives each head's mean of the latents.
 struct LatentInputs {
-  TensorPtr query, turned_query, latent, turned_key;
+  TensorPtr query, q_rope, latent, k_rope;
   TensorPtr selected;  // From select_tokens, or null for all.
 };
 void latent_attention(Program& program, const LatentInputs& in, std::shared_ptr<RowCache> cache,
@@ -70,11 +71,11 @@ void select_tokens(Program& program, const IndexerInputs& in, std::shared_ptr<Ro
                    TensorPtr selected, TensorPtr first_scores);
 
 // recurrent.cpp
-class SlotStates {
+class SlotStates : public Cache {
  public:
   SlotStates(int slots, size_t floats);
   float* of(int slot) const { return memory_.as<float>() + slot * round_up(floats, 16); }
-  void copy(int source, int target) const;
+  std::vector<std::span<uint8_t>> views(int slot) const override;
 
   const int slots;
   const size_t floats;  // In each.
@@ -82,14 +83,14 @@ class SlotStates {
  private:
   Memory memory_;
 };
-// The SiLU of each channel's causal convolution with taps[taps][channels].
-void convolve(Program& program, TensorPtr x, std::span<const float> taps,
-              std::shared_ptr<SlotStates> states, TensorPtr out);
-// A decay is exp(rate * softplus(decays + bias)), and a strength is the sigmoid of `strengths`.
+// Gives the SiLU of each channel's causal convolution with weight[kernel size][channels].
+void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
+               std::shared_ptr<SlotStates> states, TensorPtr out);
+// A decay is exp(negative_a * softplus(dt + dt_bias)), and `beta` is taken through a sigmoid.
 struct DeltaInputs {
   TensorPtr mixed;  // Each row is queries, keys and values.
-  TensorPtr decays, strengths;
-  std::span<const float> decay_rates, decay_bias;
+  TensorPtr dt, beta;
+  std::span<const float> negative_a, dt_bias;
 };
 size_t delta_state_floats(int heads, int key_dim, int value_dim);
 void delta_rule(Program& program, const DeltaInputs& in, int key_dim,

@@ -15,8 +15,6 @@ Batch::Batch(std::vector<int32_t> all_tokens, std::vector<Span> all_spans)
     require(span.start >= 0 && span.count > 0 && span.outputs >= 0 && span.outputs <= span.count &&
                 positions.size() + span.count <= tokens.size(),
             "a span lies outside the batch");
-    require(size_t(span.start) + span.count <= span.pages.size() * kPageTokens,
-            "a span has too few pages");
     require(span.slot >= 0, "a slot is negative");
     last_slot = std::max(last_slot, span.slot);
     require(span.draft_slots.empty() || int(span.draft_slots.size()) == span.count - 1,
@@ -26,14 +24,18 @@ Batch::Batch(std::vector<int32_t> all_tokens, std::vector<Span> all_spans)
       last_slot = std::max(last_slot, slot);
     }
     first_rows.push_back(int32_t(positions.size()));
-    for (int32_t page : span.pages) {
-      require(page >= 0, "a page is negative");
-      last_page = std::max(last_page, page);
+    require(span.tables.size() == spans[0].tables.size(), "the spans differ in their tables");
+    last_pages.resize(span.tables.size());
+    for (size_t table = 0; table < span.tables.size(); ++table) {
+      require(size_t(span.start) + span.count <= span.tables[table].size() * kPageTokens,
+              "a span has too few pages");
+      const auto [lowest, highest] = std::ranges::minmax(span.tables[table]);
+      require(lowest >= 0, "a page is negative");
+      last_pages[table] = std::max(last_pages[table], highest);
     }
     for (int i = 0; i < span.count; ++i) {
       if (i >= span.count - span.outputs) output_rows.push_back(int32_t(positions.size()));
       positions.push_back(span.start + i);
-      pages.push_back(span.pages[(span.start + i) / kPageTokens]);
     }
   }
   require(positions.size() == tokens.size(), "the spans do not cover the batch");
@@ -78,9 +80,11 @@ void Program::expect(const TensorPtr& tensor, int width, Extent extent) const {
       "a tensor has the wrong shape");
 }
 
-void Program::expect_pages(int pages) {
+void Program::expect_pages(int pages, int table) {
   add_check([=](const Batch& batch) {
-    require(batch.last_page < pages, "a page is beyond the KV cache");
+    if (batch.spans.empty()) return;
+    require(size_t(table) < batch.last_pages.size(), "a page table is missing");
+    require(batch.last_pages[table] < pages, "a page is beyond the KV cache");
   });
 }
 

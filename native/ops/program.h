@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,11 +21,13 @@ constexpr int kPageTokens = 64;
 struct Span {
   int start;  // Position of the first.
   int count;
-  int outputs;                 // How many of the last want logits.
-  std::vector<int32_t> pages;  // For positions from 0.
-  int slot = 0;                // Holds the states that the sequence keeps whole.
+  int outputs;                               // How many of the last want logits.
+  std::vector<std::vector<int32_t>> tables;  // Each cache group's pages, for positions from 0.
+  int slot = 0;                              // Holds the states that the sequence keeps whole.
   // If all tokens but the first are drafts, the slots that get the state after each of them.
   std::vector<int32_t> draft_slots = {};
+
+  int page(int table, int position) const { return tables[table][position / kPageTokens]; }
 };
 
 // The spans of one step, laid end to end as rows.
@@ -37,10 +40,11 @@ struct Batch {
 
   std::vector<int32_t> tokens;
   std::vector<Span> spans;
-  std::vector<int32_t> positions, pages;  // Of each row.
-  std::vector<int32_t> first_rows;        // Of each span.
+  std::vector<int32_t> positions;   // Of each row.
+  std::vector<int32_t> first_rows;  // Of each span.
   std::vector<int32_t> output_rows;
-  int32_t last_page = 0, last_slot = 0, last_token = 0;
+  std::vector<int32_t> last_pages;  // Of each table.
+  int32_t last_slot = 0, last_token = 0;
 };
 
 // Whether a tensor has a row for each token of the batch, or for each that wants logits.
@@ -59,6 +63,14 @@ struct Tensor {
 };
 
 using TensorPtr = std::shared_ptr<Tensor>;
+
+// A layer's state, in numbered blocks: pages of tokens, or slots of sequences.
+class Cache {
+ public:
+  virtual ~Cache() = default;
+  // Gives all of a block's bytes, for copying and export.
+  virtual std::vector<std::span<uint8_t>> views(int block) const = 0;
+};
 
 // Kernels, threads, and the working memory that operations use in turn.
 class Machine {
@@ -100,7 +112,7 @@ class Program {
   // Runs before any stage, and throws if the batch would take an operation out of bounds.
   void add_check(Step check) { checks_.push_back(std::move(check)); }
   // The checks of an operation whose state has this many pages, or slots.
-  void expect_pages(int pages);
+  void expect_pages(int pages, int table);
   void expect_slots(int slots);
   // For errors in the stages that have no place yet.
   void name_place(const std::string& place);

@@ -2,10 +2,10 @@
 // slot, which a span that starts at position 0 clears. The state after a draft goes to a slot of
 // its own, so that rejecting drafts costs nothing.
 //
-// For each token, with decay a, strength b, and q and k of unit length, a head's state S becomes
+// For each token, with decay a, beta b, and q and k of unit length, a head's state S becomes
 //   d = b (v - a S^T k),   S = a S + k d^T,   and the output is S^T q / sqrt(key_dim).
 // A few tokens take those steps one by one. More go in chunks, as matrix products: with A[t] the
-// product of the chunk's decays up to t, and S the state before it,
+// product of the chunk's dt up to t, and S the state before it,
 //   d[t] = b[t] (v[t] - A[t] S^T k[t] - sum over s < t of A[t] / A[s] (k[t] . k[s]) d[s]).
 // The two ways round differently.
 #include "ops/floats.h"
@@ -45,7 +45,7 @@ class DeltaRule {
         states_(states),
         out_(out),
         key_dim_(key_dim),
-        heads_(in.decays->width),
+        heads_(in.dt->width),
         value_dim_(out->width / heads_),
         key_heads_((in.mixed->width - out->width) / 2 / key_dim),
         ones_(key_dim, 1.0f) {
@@ -80,7 +80,7 @@ class DeltaRule {
   };
 
   struct alignas(64) Work {
-    float log_decays[kChunk], strengths[kChunk];
+    float log_decays[kChunk], beta[kChunk];
     float negated_sums[kChunk], decayed[kChunk];  // -log A[t], and A[t]
     float ratios[kChunk][kChunk];                 // A[t] / A[s], for s <= t
     float overlaps[2 * kChunk][kChunk];           // Keys and then queries, times keys.
@@ -103,10 +103,10 @@ class DeltaRule {
       };
       unit(key_heads_ + key_head, root, work.rest() + t * key_dim_);
       unit(key_head, root * root, work.rest() + (chunk.tokens + t) * key_dim_);
-      const float opening = softplus(in_.decays->row(row)[chunk.head] + in_.decay_bias[chunk.head]);
+      const float opening = softplus(in_.dt->row(row)[chunk.head] + in_.dt_bias[chunk.head]);
       // Past this the state is gone anyway, and sums of larger ones would lose their small terms.
-      work.log_decays[t] = std::clamp(in_.decay_rates[chunk.head] * opening, -30.0f, 0.0f);
-      work.strengths[t] = sigmoid(in_.strengths->row(row)[chunk.head]);
+      work.log_decays[t] = std::clamp(in_.negative_a[chunk.head] * opening, -30.0f, 0.0f);
+      work.beta[t] = sigmoid(in_.beta->row(row)[chunk.head]);
     }
   }
 
@@ -128,7 +128,7 @@ class DeltaRule {
         get_values(chunk, t, column, work.deltas[0]);
         kernels_.delta_step(state + column * key_dim_, key_dim_,
                             work.rest() + (chunk.tokens + t) * key_dim_, work.rest() + t * key_dim_,
-                            std::exp(work.log_decays[t]), work.strengths[t], work.deltas[0]);
+                            std::exp(work.log_decays[t]), work.beta[t], work.deltas[0]);
         put_output(chunk, t, column, work.deltas[0]);
       }
     }
@@ -151,7 +151,7 @@ class DeltaRule {
       std::fill_n(work.ratios[t], kChunk, 0.0f);
       kernels_.exp_sum(work.negated_sums, sum, 1, t + 1, work.ratios[t]);
       for (int s = 0; s < kChunk; ++s) {
-        work.overlaps[t][s] *= -work.strengths[t] * work.ratios[t][s];
+        work.overlaps[t][s] *= -work.beta[t] * work.ratios[t][s];
         work.overlaps[n + t][s] *= work.ratios[t][s];
       }
     }
@@ -170,8 +170,8 @@ class DeltaRule {
       for (int t = 0; t < n; ++t) {
         float *delta = work.deltas[t], *reading = work.readings[n + t];
         get_values(chunk, t, column, delta);
-        kernels_.combine(delta, work.strengths[t], work.readings[t],
-                         -work.strengths[t] * work.decayed[t], kStateColumns, delta);
+        kernels_.combine(delta, work.beta[t], work.readings[t], -work.beta[t] * work.decayed[t],
+                         kStateColumns, delta);
         if (t) add_deltas(work.overlaps[t], 1, t, delta);
         kernels_.combine(reading, work.decayed[t], reading, 0, kStateColumns, reading);
       }
@@ -198,22 +198,22 @@ SlotStates::SlotStates(int slots, size_t floats) : slots(slots), floats(floats) 
   memory_.reserve(slots * round_up(floats, 16) * sizeof(float));
 }
 
-void SlotStates::copy(int source, int target) const {
-  require(std::min(source, target) >= 0 && std::max(source, target) < slots, "no such slot");
-  std::copy_n(of(source), floats, of(target));
+std::vector<std::span<uint8_t>> SlotStates::views(int slot) const {
+  require(slot >= 0 && slot < slots, "no such slot");
+  return {{reinterpret_cast<uint8_t*>(of(slot)), floats * sizeof(float)}};
 }
 
 size_t delta_state_floats(int heads, int key_dim, int value_dim) {
   return size_t(heads) * key_dim * round_up(value_dim, kStateColumns);
 }
 
-void convolve(Program& program, TensorPtr x, std::span<const float> taps,
-              std::shared_ptr<SlotStates> states, TensorPtr out) {
+void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
+               std::shared_ptr<SlotStates> states, TensorPtr out) {
   require(x && states && x != out, "an operand is missing, or used twice");
-  const int width = x->width, past = int(taps.size() / width) - 1;
+  const int width = x->width, past = int(weight.size() / width) - 1;
   for (const auto& tensor : {x, out}) program.expect(tensor, width, Extent::kTokens);
-  require(taps.size() % width == 0 && past > 0 && states->floats == size_t(past) * width,
-          "the taps do not fit");
+  require(weight.size() % width == 0 && past > 0 && states->floats == size_t(past) * width,
+          "the kernel does not fit");
   Machine& machine = program.machine();
   machine.reserve_scratch(Machine::kOwn, kChannelBlock * sizeof(float));
 
@@ -235,10 +235,10 @@ void convolve(Program& program, TensorPtr x, std::span<const float> taps,
             std::fill_n(input(t), n, 0.0f);
           for (int t = 0; t < sequence.span.count; ++t) {
             float* sum = out->row(sequence.first_row + t) + first;
-            for (int tap = 0; tap <= past; ++tap) {
-              kernels.multiply(input(t - past + tap), &taps[size_t(tap) * width + first], n,
-                               tap ? term : sum);
-              if (tap) kernels.combine(sum, 1, term, 1, n, sum);
+            for (int i = 0; i <= past; ++i) {
+              kernels.multiply(input(t - past + i), &weight[size_t(i) * width + first], n,
+                               i ? term : sum);
+              if (i) kernels.combine(sum, 1, term, 1, n, sum);
             }
             kernels.swiglu(sum, ones.data(), n, sum);
           }
@@ -254,14 +254,13 @@ void convolve(Program& program, TensorPtr x, std::span<const float> taps,
 
 void delta_rule(Program& program, const DeltaInputs& in, int key_dim,
                 std::shared_ptr<SlotStates> states, TensorPtr out) {
-  require(in.mixed && in.decays && out && states && key_dim > 0, "an operand is missing");
-  const int heads = in.decays->width, key_width = (in.mixed->width - out->width) / 2;
-  for (const auto& tensor : {in.decays, in.strengths})
-    program.expect(tensor, heads, Extent::kTokens);
+  require(in.mixed && in.dt && out && states && key_dim > 0, "an operand is missing");
+  const int heads = in.dt->width, key_width = (in.mixed->width - out->width) / 2;
+  for (const auto& tensor : {in.dt, in.beta}) program.expect(tensor, heads, Extent::kTokens);
   program.expect(in.mixed, 2 * key_width + out->width, Extent::kTokens);
   program.expect(out, out->width / heads * heads, Extent::kTokens);
   require(key_width > 0 && key_width % key_dim == 0 && heads % (key_width / key_dim) == 0 &&
-              int(in.decay_rates.size()) == heads && int(in.decay_bias.size()) == heads &&
+              int(in.negative_a.size()) == heads && int(in.dt_bias.size()) == heads &&
               states->floats == delta_state_floats(heads, key_dim, out->width / heads),
           "the heads of a delta rule do not fit together");
   program.expect_slots(states->slots);

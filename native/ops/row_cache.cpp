@@ -4,8 +4,9 @@
 
 namespace kt {
 
-RowCache::RowCache(int pages, int width, Encoding encoding)
+RowCache::RowCache(int pages, int table, int width, Encoding encoding)
     : pages(pages),
+      table(table),
       width(width),
       padded_width(int(round_up(width, kTileInputs))),
       encoding(encoding),
@@ -20,15 +21,21 @@ size_t RowCache::page_bytes(int width, Encoding encoding) {
   return kPageTokens * (encoding == kF16 ? 2 * n : n + n / kGroupInputs * sizeof(InputGroup));
 }
 
-void RowCache::store(const Kernels& kernels, int page, int position, const float* row) const {
-  uint8_t* to = at(page, position);
+std::vector<std::span<uint8_t>> RowCache::views(int page) const {
+  require(page >= 0 && page < pages, "no such page");
+  return {{memory_.as() + page * row_bytes_ * kPageTokens, row_bytes_ * kPageTokens}};
+}
+
+void RowCache::store(const Kernels& kernels, const Span& span, int position,
+                     const float* row) const {
+  uint8_t* to = at(span, position);
   if (encoding == kF16) return kernels.to_f16(row, padded_width, reinterpret_cast<uint16_t*>(to));
   kernels.quantize_groups(row, padded_width, reinterpret_cast<int8_t*>(to),
                           reinterpret_cast<InputGroup*>(to + padded_width));
 }
 
 void RowCache::load(const Kernels& kernels, const Span& span, int position, float* row) const {
-  const uint8_t* from = at(span.pages[position / kPageTokens], position);
+  const uint8_t* from = at(span, position);
   if (encoding == kF16) {
     return kernels.from_f16(reinterpret_cast<const uint16_t*>(from), padded_width, row);
   }
@@ -40,7 +47,7 @@ void RowCache::load(const Kernels& kernels, const Span& span, int position, floa
 }
 
 void RowCache::prefetch(const Span& span, int position) const {
-  const uint8_t* from = at(span.pages[position / kPageTokens], position);
+  const uint8_t* from = at(span, position);
   for (size_t i = 0; i < row_bytes_; i += 64) __builtin_prefetch(from + i);
 }
 

@@ -8,24 +8,26 @@
 
 namespace kt {
 
-class RowCache {
+class RowCache : public Cache {
  public:
   // `encoding` is kF16 or kByte.
-  RowCache(int pages, int width, Encoding encoding);
+  RowCache(int pages, int table, int width, Encoding encoding);
 
   static size_t page_bytes(int width, Encoding encoding);
+  std::vector<std::span<uint8_t>> views(int page) const override;
 
   // Both take `padded_width` floats, of which those past `width` are zero.
-  void store(const Kernels& kernels, int page, int position, const float* row) const;
+  void store(const Kernels& kernels, const Span& span, int position, const float* row) const;
   void load(const Kernels& kernels, const Span& span, int position, float* row) const;
   void prefetch(const Span& span, int position) const;
 
-  const int pages, width, padded_width;
+  const int pages, table, width, padded_width;
   const Encoding encoding;
 
  private:
-  uint8_t* at(int page, int position) const {
-    return memory_.as() + (size_t(page) * kPageTokens + position % kPageTokens) * row_bytes_;
+  uint8_t* at(const Span& span, int position) const {
+    const size_t page = span.page(table, position);
+    return memory_.as() + (page * kPageTokens + position % kPageTokens) * row_bytes_;
   }
 
   size_t row_bytes_;

@@ -1,8 +1,8 @@
 // Operations that treat each row by itself.
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
+#include "ops/floats.h"
 #include "ops/ops.h"
 
 namespace kt {
@@ -57,16 +57,15 @@ void sigmoid(Program& program, TensorPtr x, TensorPtr out) {
 void gelu(Program& program, TensorPtr x, TensorPtr out) {
   for (const auto& tensor : {x, out}) program.expect(tensor, x->width, x->extent);
   program.add_rows("gelu", x->extent, [=](const Batch&, int row, int) {
-    std::transform(x->row(row), x->row(row) + x->width, out->row(row), [](float value) {
-      return value * 0.5f * (1 + std::erf(value / std::numbers::sqrt2_v<float>));
-    });
+    std::transform(x->row(row), x->row(row) + x->width, out->row(row),
+                   [](float v) { return gelu(v); });
   });
 }
 
-void join(Program& program, TensorPtr x, TensorPtr y, TensorPtr out) {
+void concat(Program& program, TensorPtr x, TensorPtr y, TensorPtr out) {
   for (const auto& tensor : {x, y}) program.expect(tensor, tensor->width, x->extent);
   program.expect(out, x->width + y->width, x->extent);
-  program.add_rows("join", x->extent, [=](const Batch&, int row, int) {
+  program.add_rows("concat", x->extent, [=](const Batch&, int row, int) {
     std::copy_n(y->row(row), y->width, std::copy_n(x->row(row), x->width, out->row(row)));
   });
 }
@@ -118,18 +117,19 @@ void rope_angles(Program& program, std::vector<float> frequencies, float scale,
 }
 
 void rope(Program& program, TensorPtr x, TensorPtr angles, int head_dim, TensorPtr out) {
-  const int turned = angles->width;
-  require(head_dim >= turned && turned % 2 == 0 && x->width % head_dim == 0,
+  const int rotary_dim = angles->width;
+  require(head_dim >= rotary_dim && rotary_dim % 2 == 0 && x->width % head_dim == 0,
           "heads do not fit a row");
   for (const auto& tensor : {x, out}) program.expect(tensor, x->width, Extent::kTokens);
-  program.expect(angles, turned, Extent::kTokens);
+  program.expect(angles, rotary_dim, Extent::kTokens);
   const Kernels& kernels = program.machine().kernels;
   program.add_rows("rope", Extent::kTokens, [=, &kernels](const Batch&, int row, int) {
     const float* cos = angles->row(row);
     for (int at = 0; at < x->width; at += head_dim) {
-      kernels.rope(x->row(row) + at, cos, cos + turned / 2, turned / 2, out->row(row) + at);
+      kernels.rope(x->row(row) + at, cos, cos + rotary_dim / 2, rotary_dim / 2, out->row(row) + at);
       if (x != out)
-        std::copy_n(x->row(row) + at + turned, head_dim - turned, out->row(row) + at + turned);
+        std::copy_n(x->row(row) + at + rotary_dim, head_dim - rotary_dim,
+                    out->row(row) + at + rotary_dim);
     }
   });
 }

@@ -35,7 +35,7 @@ struct Layer {
     };
     const auto x = rows(kWidth), queries = rows(kWidth), keys = rows(kHeadDim),
                values = rows(kHeadDim), angles = rows(kHeadDim), mixed = rows(kWidth),
-               scores = rows(kExperts), chosen = rows(2), shares = rows(2), sum = rows(kWidth),
+               scores = rows(kExperts), chosen = rows(2), weights = rows(2), sum = rows(kWidth),
                out = rows(kWidth, Extent::kOutputs);
     embed(program, table.matrix(1, 30, kWidth), 2, x);
     rms_norm(program, x, gain, 1e-6f, x);
@@ -44,16 +44,16 @@ struct Layer {
         {q.matrix(1, kWidth, kWidth), k.matrix(1, kHeadDim, kWidth), v.matrix(1, kHeadDim, kWidth)},
         {queries, keys, values});
     rope_angles(program, std::vector<float>(kHeadDim / 2, 0.1f), 1, {}, nullptr, angles);
-    for (const auto& turned : {queries, keys}) rope(program, turned, angles, kHeadDim, turned);
+    for (const auto& rotated : {queries, keys}) rope(program, rotated, angles, kHeadDim, rotated);
     attention(program, queries, keys, values,
-              std::make_shared<KvCache>(5, 1, kHeadDim, kv_encoding), 1, true, mixed);
+              std::make_shared<KvCache>(5, 0, 1, kHeadDim, kv_encoding), 1, true, mixed);
     add_bias(program, mixed, gain, mixed);
     linear(program, "router", mixed, {router.matrix(1, kExperts, kWidth)}, {scores});
     top_k(program, scores, 1, 1, chosen);
-    weigh_chosen(program, scores, chosen, true, false, 1, shares);
-    experts(program, mixed, chosen, shares, gate.matrix(kExperts, kExpertWidth, kWidth),
+    weigh_chosen(program, scores, chosen, true, false, 1, weights);
+    experts(program, mixed, chosen, weights, gate.matrix(kExperts, kExpertWidth, kWidth),
             up.matrix(kExperts, kExpertWidth, kWidth), down.matrix(kExperts, kWidth, kExpertWidth),
-            sum);
+            Activation::kSilu, sum);
     combine(program, sum, 1, x, 0.5f, sum);
     keep_outputs(program, sum, out);
 
@@ -62,7 +62,7 @@ struct Layer {
     for (int count : chunks) {
       std::vector<int32_t> tokens;
       for (int i = start; i < start + count; ++i) tokens.push_back(i * i % 29);
-      program.run(Batch(tokens, {{start, count, count, {3, 0, 4, 1, 2}}}));
+      program.run(Batch(tokens, {{start, count, count, {{3, 0, 4, 1, 2}}}}));
       for (int i = 0; i < count; ++i)
         results.insert(results.end(), out->row(i), out->row(i) + kWidth);
       start += count;
@@ -74,11 +74,11 @@ struct Layer {
 
 // Sparse latent attention, or DeltaNet, on given inputs, beside a second sequence.
 struct Mixers {
-  static constexpr int kHeads = 70, kRank = 20, kTurned = 4, kPlain = 9, kSelected = 140;
+  static constexpr int kHeads = 70, kRank = 20, kRope = 4, kNope = 9, kSelected = 140;
   static constexpr int kKeyDim = 12, kValueDim = 70, kMixed = 2 * kKeyDim + 8 * kValueDim;
   TestWeights absorb{kInt8, kHeads * 2, 64};
-  std::vector<float> values = random_floats(4096), taps = random_floats(3 * kMixed);
-  std::vector<float> rates = std::vector<float>(8, -0.1f);
+  std::vector<float> values = random_floats(4096), conv_weight = random_floats(3 * kMixed);
+  std::vector<float> negative_a = std::vector<float>(8, -0.1f);
 
   std::vector<float> run(const Kernels& kernels, std::vector<Affinity> affinities,
                          Encoding encoding, bool recurrent, const std::vector<int>& chunks) const {
@@ -97,24 +97,25 @@ struct Mixers {
     const auto out = rows(recurrent ? 8 * kValueDim : kHeads * kRank);
     if (recurrent) {
       const auto mixed = rows(kMixed);
-      convolve(program, given(kMixed), taps, std::make_shared<SlotStates>(2, 2 * kMixed), mixed);
-      delta_rule(program, {mixed, given(8), given(8), rates, rates}, kKeyDim,
+      conv_silu(program, given(kMixed), conv_weight, std::make_shared<SlotStates>(2, 2 * kMixed),
+                mixed);
+      delta_rule(program, {mixed, given(8), given(8), negative_a, negative_a}, kKeyDim,
                  std::make_shared<SlotStates>(2, delta_state_floats(8, kKeyDim, kValueDim)), out);
     } else {
       const auto query = rows(kHeads * kRank), selected = rows(kSelected);
-      linear_by_head(program, given(kHeads * kPlain), absorb.matrix(kHeads, kRank, kPlain), query);
+      linear_by_head(program, given(kHeads * kNope), absorb.matrix(kHeads, kRank, kNope), query);
       select_tokens(program, {given(kHeads * 3), given(3), given(kHeads)},
-                    std::make_shared<RowCache>(4, 3, encoding), selected, rows(16));
+                    std::make_shared<RowCache>(4, 0, 3, encoding), selected, rows(16));
       latent_attention(program,
-                       {query, given(kHeads * kTurned), given(kRank), given(kTurned), selected},
-                       std::make_shared<RowCache>(4, kRank + kTurned, encoding), 1, out);
+                       {query, given(kHeads * kRope), given(kRank), given(kRope), selected},
+                       std::make_shared<RowCache>(4, 0, kRank + kRope, encoding), 1, out);
     }
 
     std::vector<float> results;
     int start = 0;
     for (int count : chunks) {
       program.run(Batch(std::vector<int32_t>(count + 1),
-                        {{0, 1, 0, {1}, 0}, {start, count, 0, {3, 0, 2}, 1}}));
+                        {{0, 1, 0, {{1}}, 0}, {start, count, 0, {{3, 0, 2}}, 1}}));
       for (int i = 1; i <= count; ++i)
         results.insert(results.end(), out->row(i), out->row(i) + out->width);
       start += count;

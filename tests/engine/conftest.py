@@ -3,6 +3,7 @@ import pytest
 from engines import FreeDrafts, make_runner
 from ktformats.reader import Pack
 from ktrt.engine.engine import Engine
+from ktrt.kv_cache.manager import CacheManager
 from ktrt.loading import start_engine
 from ktrt.settings import Settings
 
@@ -11,9 +12,10 @@ from ktrt.settings import Settings
 def start(tiny_pack):
     engines = []
 
-    def make(*which, cache=None, max_waiting=999, planner=None, **options):
+    def make(*which, cache=None, max_waiting=999, planner=None, tier=None, **options):
         runner = make_runner(tiny_pack(*which), **options)
-        engines.append(Engine(runner, 1024, cache, max_waiting, planner=planner))
+        manager = CacheManager(runner.kinds, runner.capacity, cache or {}, [runner], tier)
+        engines.append(Engine(runner, 1024, manager, max_waiting, planner=planner))
         return engines[-1]
 
     yield make

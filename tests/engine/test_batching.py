@@ -13,8 +13,7 @@ from engines import GREEDY, make_runner, submit
 from ktformats.errors import InputError
 from ktrt import _native
 from ktrt.engine.request import Request, Sampling, Token
-from ktrt.engine.states import CacheSize
-from ktrt.ops import Span
+from ktrt.ops import FULL, RECURRENT, Span
 from tiny_models import logits, random_tokens
 
 
@@ -121,7 +120,7 @@ def test_bad_requests_are_refused_at_once(start, prompt, max_tokens, field):
 def test_every_prompt_length_to_past_two_chunks_and_every_crowd(start, kind):
     """Against one whole step for each prompt. The crowds end on each side of a kernel's limits."""
     whole = start(kind, "amxint4", batch_tokens=512)
-    cut = start(kind, "amxint4", batch_tokens=128, pages=99, cache=CacheSize(20, 4))
+    cut = start(kind, "amxint4", batch_tokens=128, pages=99, cache={FULL: 20, RECURRENT: 4})
     prompts = [random_tokens(300)[:length] for length in range(1, 2 * 128 + 4)]
     expected = [submit(whole, prompt, 3)[1]() for prompt in prompts]
     crowds, found = itertools.cycle([1, 2, 3, 4, 6, 7, 8, 11, 12, 13, 16, 17, 33, 63, 65]), []

@@ -9,7 +9,7 @@ from engines import submit
 from ktformats.errors import CheckError
 from ktformats.reader import Pack
 from ktrt.engine.request import BusyError, Failure, Request
-from ktrt.engine.states import CacheSize
+from ktrt.ops import FULL, RECURRENT
 from tiny_models import random_tokens
 
 CURSED = 9
@@ -41,7 +41,7 @@ def test_a_nan_for_one_token_fails_its_request_alone_and_is_never_cached(
         return table
 
     poison(monkeypatch, "embedding", nan_row)
-    engine = start(kind, "bf16", cache=CacheSize(8, 2), pages=8)
+    engine = start(kind, "bf16", cache={FULL: 8, RECURRENT: 2}, pages=8)
     for _ in range(2):
         [failure], *others = replies(engine, [[CURSED, *PROMPTS[2]], *PROMPTS])
         assert "the embedding is not finite" in failure.message

@@ -24,7 +24,7 @@ def guesses(monkeypatch):
 
     def watched(runner, tokens, spans):
         logits = run(runner, tokens, spans)
-        if spans[0].fed is not None and spans[0].outputs:
+        if spans[0].previous_hidden is not None and spans[0].outputs:
             seen.append((spans[0].start + spans[0].length - 1, last[0] is runner, logits[0].copy()))
         last[0] = runner
         return logits

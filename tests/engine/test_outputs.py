@@ -9,14 +9,14 @@ from engines import submit
 from ktformats.errors import InputError
 from ktrt.engine.logits import Penalties
 from ktrt.engine.request import Sampling
-from ktrt.engine.states import CacheSize
+from ktrt.ops import FULL
 from tiny_models import logits, random_tokens
 
 PROMPT = random_tokens(150)
 
 
 def test_logprobs_of_the_prompt_and_the_reply(start, tiny):
-    engine = start("llama", "bf16", cache=CacheSize(8))
+    engine = start("llama", "bf16", cache={FULL: 8})
     submit(engine, PROMPT, 1)[1]()  # A cached prompt is scored all the same.
     biased = Sampling(temperature=0, logit_bias={7: 100})
     request, wait = submit(engine, PROMPT, 3, biased, logprobs=2, score_prompt=True)

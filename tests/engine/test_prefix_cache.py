@@ -1,13 +1,11 @@
 """Reuse of earlier prompts: the same replies, fewer tokens computed, and bounded memory."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from engines import make_runner, submit
 from ktrt.engine.engine import Engine
-from ktrt.engine.scheduler import Scheduler, Sequence
-from ktrt.engine.states import CacheSize, States
+from ktrt.kv_cache.manager import CacheManager
+from ktrt.ops import FULL, RECURRENT
 from tiny_models import logits, random_tokens
 
 SYSTEM, QUESTION, OTHER = random_tokens(140), random_tokens(130, 1), random_tokens(90, 2)
@@ -20,7 +18,7 @@ def reply_to(engine, prompt, **options):
 
 @pytest.mark.parametrize("kind", ["granitemoe", "glm_moe_dsa"])
 def test_later_turns_reuse_whole_pages_and_give_the_same_reply(start, kind):
-    cached, plain = start(kind, cache=CacheSize(32)), start(kind)
+    cached, plain = start(kind, cache={FULL: 32}), start(kind)
     first, count = reply_to(cached, SYSTEM + QUESTION)
     assert count == 0
     for prompt, shared in (
@@ -33,7 +31,7 @@ def test_later_turns_reuse_whole_pages_and_give_the_same_reply(start, kind):
 
 
 def test_a_recurrent_state_resumes_from_a_message_boundary(start, tiny):
-    engine = start("qwen3_next", "bf16", batch_tokens=512, cache=CacheSize(32, 8))
+    engine = start("qwen3_next", "bf16", batch_tokens=512, cache={FULL: 32, RECURRENT: 8})
 
     def turn(prompt, *boundaries):
         reply, cached = reply_to(engine, prompt, boundaries=boundaries)
@@ -52,7 +50,7 @@ def test_a_recurrent_state_resumes_from_a_message_boundary(start, tiny):
 
 
 def test_choices_of_one_prompt_compute_it_once(start):
-    engine = start(cache=CacheSize(32))
+    engine = start(cache={FULL: 32})
     submitted = [submit(engine, SYSTEM + QUESTION, 3) for _ in range(4)]
     assert len({tuple(wait()) for _, wait in submitted}) == 1
     assert [request.cached_tokens for request, _ in submitted] == [0, 256, 256, 256]
@@ -63,68 +61,18 @@ def test_choices_of_one_prompt_compute_it_once(start):
 def test_the_cache_stops_growing_at_its_size(tiny_pack):
     runner, used = make_runner(tiny_pack(), pages=200), set()
     run = runner.run
-    runner.run = lambda tokens, spans: used.update(spans[0].pages) or run(tokens, spans)
-    engine = Engine(runner, 1024, CacheSize(10))
+    runner.run = lambda tokens, spans: used.update(spans[0].pages[FULL]) or run(tokens, spans)
+    engine = Engine(runner, 1024, CacheManager(runner.kinds, runner.capacity, {FULL: 10}))
     for seed in range(12):
         submit(engine, random_tokens(200, seed), 1)[1]()
     engine.close()
     assert used == set(range(10))
 
 
-@settings(max_examples=300)
-@given(
-    work=st.lists(
-        st.tuples(
-            st.lists(st.sampled_from([(0,) * 4, (1,) * 4, (0, 1)]), min_size=1, max_size=5),
-            st.integers(1, 12),
-            st.integers(0, 9),
-        ),
-        min_size=1,
-        max_size=10,
-    ),
-    batch_tokens=st.integers(1, 14),
-    pages=st.integers(8, 16),
-    slots=st.integers(1, 5),
-    cache=st.builds(CacheSize, st.integers(0, 20), st.integers(0, 4)),
-    recurrent=st.booleans(),
-)
-def test_every_sequence_finishes_and_always_finds_its_own_history(
-    work, batch_tokens, pages, slots, cache, recurrent
-):
-    """The pages and slots here hold the very tokens whose state they would."""
-    in_pages, in_slots = {}, {}
-
-    def copy_slot(source, target):
-        in_slots[target] = in_slots[source]
-
-    states = States(pages, 4, slots, cache, copy_slot if recurrent else None)
-    scheduler, ends = Scheduler(batch_tokens, states), {}
-    for step in range(5000):
-        while work and work[0][2] <= step / 3:
-            runs, new, _ = work.pop(0)
-            sequence = Sequence([token for run in runs for token in run], boundaries=[4, 9])
-            ends[sequence] = len(sequence.tokens) + new
-            scheduler.waiting.append(sequence)
-        batch = scheduler.next_batch()
-        assert sum(span.length for _, span in batch) <= batch_tokens
-        assert {s for s in scheduler.running if s.remaining == 1} <= {s for s, _ in batch}
-        for sequence, span in batch:
-            end = span.start + span.length
-            assert span.slot < slots
-            assert max(span.pages) < pages
-            if recurrent and span.start:
-                assert in_slots[span.slot] == sequence.tokens[: span.start]
-            in_slots[span.slot] = sequence.tokens[:end]
-            for at in range(span.start, end):
-                in_pages[span.pages[at // 4], at % 4] = sequence.tokens[: at + 1]
-        for sequence, span in batch:
-            for at in range(span.start + span.length):
-                assert in_pages[span.pages[at // 4], at % 4] == sequence.tokens[: at + 1]
-            sequence.computed += span.length
-            scheduler.share(sequence, span.start)
-            if span.outputs:
-                sequence.tokens.append(len(sequence.tokens) % 2)
-            if len(sequence.tokens) == ends[sequence]:
-                scheduler.remove(sequence)
-    assert not scheduler.sequences()
-    assert states.spare_pages == pages
+@pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
+@pytest.mark.parametrize("kind", ["granitemoe", "glm_moe_dsa", "qwen3_next"])
+def test_another_engine_resumes_from_the_exported_blocks(start, kind, kv_dtype):
+    options = {"cache": {FULL: 32, RECURRENT: 8}, "tier": {}, "kv_dtype": kv_dtype}
+    first, count = reply_to(start(kind, **options), SYSTEM + QUESTION)
+    assert count == 0
+    assert reply_to(start(kind, **options), SYSTEM + QUESTION) == (first, 256)

@@ -19,7 +19,7 @@ from ktrt.engine.scheduler import Sequence
 from ktrt.engine.speculation.costs import Costs
 from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
-from ktrt.engine.states import CacheSize
+from ktrt.ops import FULL, RECURRENT
 from tiny_models import random_tokens
 
 
@@ -59,7 +59,7 @@ def two_turns(engine):
 def test_replies_and_logprobs_are_the_same_to_the_bit(start, kind, pages, batch_tokens):
     if kind == "qwen3_next" and pages == 4:
         batch_tokens = 7  # Then its prompts, and what is preempted, go by single steps too.
-    sizes = {"cache": CacheSize(32, 8), "pages": pages, "batch_tokens": batch_tokens}
+    sizes = {"cache": {FULL: 32, RECURRENT: 8}, "pages": pages, "batch_tokens": batch_tokens}
     expected = two_turns(start(kind, **sizes))
     oracle = Oracle([prompt + tokens_of(events) for prompt, events in expected])
     engine = start(kind, planner=Planner(oracle, 9, FreeDrafts()), **sizes)

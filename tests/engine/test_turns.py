@@ -5,12 +5,13 @@ import threading
 
 from engines import picture, submit, with_images
 from ktrt.engine.scheduler import Scheduler, Sequence
-from ktrt.engine.states import CacheSize, States
+from ktrt.kv_cache.group import Capacity
+from ktrt.kv_cache.manager import CacheManager
 from tiny_models import random_tokens
 
 
 def test_slow_masks_take_turns_while_another_sequence_runs():
-    scheduler = Scheduler(64, States(64, 64, 64, CacheSize(), None))
+    scheduler = Scheduler(CacheManager([], Capacity(64, 64, 64, 64), {}))
     quick, slow = Sequence([0]), [Sequence([i], mask_seconds=0.015) for i in range(1, 7)]
     scheduler.waiting.extend([*slow, quick])
     steps = [[sequence for sequence, _ in scheduler.next_batch()] for _ in range(3)]

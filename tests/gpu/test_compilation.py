@@ -59,7 +59,7 @@ def indexer(rows):
 
 
 def convolution(rows):
-    kernels.convolve(empty(rows, 8192), empty(4, 8192), empty(2, 3, 8192), batch_of(rows))
+    kernels.conv_silu(empty(rows, 8192), empty(4, 8192), empty(2, 3, 8192), batch_of(rows))
 
 
 def delta_rule(rows):

@@ -17,7 +17,7 @@ from ktrt import loading
 from ktrt.backends.gpu import fallbacks, kernels, matrix
 from ktrt.backends.hybrid import devices, host, request
 from ktrt.models.decoder import Decoder
-from ktrt.ops import Span
+from ktrt.ops import RECURRENT, Span
 from ktrt.settings import Settings
 from quantized_models import FORMATS, rewrite
 from tiny_models import INT4_PRODUCT, INT8_PRODUCT, KINDS, random_tokens, row_errors
@@ -46,13 +46,13 @@ def start(gpu, monkeypatch):
 @pytest.fixture
 def cpu_rows(monkeypatch):
     """The rows of each hand-over to the CPU's experts."""
-    rows, answer = [], host.Host.answer
+    rows, compute = [], host.Host.compute
 
-    def counted(self, gate, count, asked):
-        rows.append(count)
-        answer(self, gate, count, asked)
+    def counted(self, program, shape, sent):
+        rows.append(shape[0])
+        compute(self, program, shape, sent)
 
-    monkeypatch.setattr(host.Host, "answer", counted)
+    monkeypatch.setattr(host.Host, "compute", counted)
     return rows
 
 
@@ -183,8 +183,8 @@ def test_a_fault_is_placed_and_spares_the_other_spans(start, tiny, tiny_pack):
     tokens = random_tokens(4)
     runner.run(tokens[:3] * 2, [Span(0, 3, 0, [0], 0), Span(0, 3, 0, [1], 1)])
     assert runner.faults() == {}
-    runner.copy_slot(0, 2)
-    runner._placed.holdings.states["layers.1.attention.kv"][64].fill_(torch.nan)
+    runner.copy_block(RECURRENT, 0, 2)
+    runner._placed.tensors.states["layers.1.attention.kv"][64].fill_(torch.nan)
     runner.run([9], [Span(0, 1, 0, [2], 0)])  # Clears the slot that was copied.
     runner.run(tokens[3:] * 2, [Span(3, 1, 1, [0], 2), Span(3, 1, 0, [1], 1)])
     assert runner.faults() == {1: "the attention of layer 1"}

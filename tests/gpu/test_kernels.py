@@ -253,11 +253,14 @@ def test_attention(gpu, each_kernels, spans, count, heads, top_k):
 def test_index_scores(gpu, each_kernels, spans):
     noise = np.random.default_rng(5)
     cache, contexts = random_cache(spans, 12, noise)
-    q, shares = noise.standard_normal((len(contexts), 5, 12)), noise.random((len(contexts), 5))
-    given = (sent(each, gpu) for each in (q.reshape(len(q), -1), shares, cache))
+    q, head_weights = (
+        noise.standard_normal((len(contexts), 5, 12)),
+        noise.random((len(contexts), 5)),
+    )
+    given = (sent(each, gpu) for each in (q.reshape(len(q), -1), head_weights, cache))
     found = each_kernels.index_scores(*given, batch_of(spans, gpu), slice(1, len(q))).cpu()
     for row, scores in enumerate(found, 1):
-        expected = shares[row] @ np.maximum(q[row] @ contexts[row].T, 0)
+        expected = head_weights[row] @ np.maximum(q[row] @ contexts[row].T, 0)
         assert error(scores[None, : len(expected)], expected[None]) < 3 * HALF
         assert (scores[len(expected) :] == -np.inf).all()
 
@@ -278,14 +281,14 @@ def each_sequence(spans, states):
 @RECURRENT_STEPS
 def test_convolution(gpu, each_kernels, spans):
     noise, rows = np.random.default_rng(6), sum(span.length for span in spans)
-    x, taps, states = (noise.standard_normal(s) for s in ((rows, 150), (4, 150), (4, 3, 150)))
+    x, weight, states = (noise.standard_normal(s) for s in ((rows, 150), (4, 150), (4, 3, 150)))
     states[0] = np.nan
     held, expected = sent(states, gpu), np.zeros_like(x)
-    found = each_kernels.convolve(sent(x, gpu), sent(taps, gpu), held, batch_of(spans, gpu))
+    found = each_kernels.conv_silu(sent(x, gpu), sent(weight, gpu), held, batch_of(spans, gpu))
     for own, recent in each_sequence(spans, states):
         for row in own:
             window = np.vstack([recent, x[row]])
-            expected[row], recent[:] = (window * taps).sum(0), window[1:]
+            expected[row], recent[:] = (window * weight).sum(0), window[1:]
     assert error(found, expected / (1 + np.exp(-expected))) < 1e-6
     assert error(held, states) < 1e-6
 
@@ -295,10 +298,10 @@ def test_delta_rule(gpu, each_kernels, spans):
     noise, rows = np.random.default_rng(7), sum(span.length for span in spans)
     shape = DeltaState("memory", key_heads=2, heads=4, key_dim=12, value_dim=20)
     mixed, states = noise.standard_normal((rows, 128)), noise.standard_normal((4, 4, 12, 20))
-    decays, strengths = noise.uniform(0.5, 1, (2, rows, 4))
+    decays, beta = noise.uniform(0.5, 1, (2, rows, 4))
     states[0] = np.nan
     held, expected = sent(states, gpu), np.zeros((rows, 4, 20))
-    given = (sent(each, gpu) for each in (mixed, decays, strengths))
+    given = (sent(each, gpu) for each in (mixed, decays, beta))
     found = each_kernels.delta_rule(*given, held, shape, batch_of(spans, gpu))
     for own, memories in each_sequence(spans, states):
         for row, (head, memory) in ((r, each) for r in own for each in enumerate(memories)):
@@ -307,7 +310,7 @@ def test_delta_rule(gpu, each_kernels, spans):
             )
             memory *= decays[row, head]
             v = mixed[row, 48:].reshape(4, 20)[head]
-            memory += np.outer(k, strengths[row, head] * (v - k @ memory))
+            memory += np.outer(k, beta[row, head] * (v - k @ memory))
             expected[row, head] = q @ memory / np.sqrt(12)
     assert error(found, expected) < 1e-5
     assert error(held, states) < 1e-5

@@ -14,30 +14,30 @@ from ktformats.reader import Pack
 from ktformats.storage import Grouping, Storage
 from ktrt.backends.gpu import fallbacks
 from ktrt.backends.hybrid.placed import Placed
-from ktrt.backends.hybrid.plan import Plan, Wishes
+from ktrt.backends.hybrid.plan import Plan, PlanOptions
 from ktrt.backends.native.device import Device
 from ktrt.models import model_of
 from pretend_device import KIND, PretendTensor
 
-WISHES = Wishes(64, 256, True, 256, most_running=2, experts=None, threshold=64)
+OPTIONS = PlanOptions(64, 256, True, 256, max_running=2, experts=None, threshold=64)
 # granitemoe's gate, up and down in int8, each padded to 128 by 128, with 128 scales.
 EXPERT_BYTES = 3 * (128 * 128 + 4 * 128)
 COUNTS = {0: [1, 50, 2, 40, 3, 4], 1: [16, 17, 18, 19, 15, 15]}
 
 
-def plan_of(path, *free, counts=None, **wishes):
+def plan_of(path, *free, counts=None, **options):
     pack = Pack(path)
     if counts:
         pack.routing_counts = lambda: counts
     devices = {torch.device(KIND, index): size for index, size in enumerate(free)}
-    return Plan(pack, model_of(pack), devices, dataclasses.replace(WISHES, **wishes))
+    return Plan(pack, model_of(pack), devices, dataclasses.replace(OPTIONS, **options))
 
 
 def room_for(path, experts):
     """The free memory that holds everything else and that many."""
     free = 1 << 30
     for _ in range(6):  # The reserve is a share of it.
-        free -= plan_of(path, free, experts=0).shares[0].left - int((experts + 0.5) * EXPERT_BYTES)
+        free -= plan_of(path, free, experts=0).parts[0].left - int((experts + 0.5) * EXPERT_BYTES)
     return free
 
 
@@ -67,7 +67,7 @@ def test_a_pack_for_ktransformers_is_refused(tiny_pack):
         (64, 64), "int8-grouped", "none", "kt", Grouping(64, "f32", "centre"), 1
     )
     with pytest.raises(ktrt.InputError, match="KTransformers"):
-        Plan(pack, model_of(pack), {torch.device(KIND, 0): 1 << 30}, WISHES)
+        Plan(pack, model_of(pack), {torch.device(KIND, 0): 1 << 30}, OPTIONS)
 
 
 def test_a_number_is_for_each_layer(tiny_pack):
@@ -86,7 +86,7 @@ def test_what_cannot_fit_is_refused(tiny_pack):
 
 def test_layers_follow_the_free_memory(tiny_pack):
     def layers(*free):
-        return [list(share.layers) for share in plan_of(tiny_pack("glm_moe_dsa"), *free).shares]
+        return [list(part.layers) for part in plan_of(tiny_pack("glm_moe_dsa"), *free).parts]
 
     assert layers(4 << 30, 2 << 30) == [[0, 1], [2]]
     assert layers(1 << 30, 80 << 30) == [[0], [1, 2]]
@@ -104,6 +104,6 @@ def test_the_plan_counts_the_bytes_that_are_loaded(pretend, tiny_pack, kind):
     placed = Placed(Device(1), pack, model_of(pack), plan, fallbacks, 64)
     placed.splits.clear()
     loaded = {memory: place for memory, place in held().items() if memory not in before}
-    for place, share in enumerate(plan.shares):
+    for place, part in enumerate(plan.parts):
         found = sum(memory.nbytes() for memory in loaded if loaded[memory] == place)
-        assert found == sum(share.uses[use] for use in ("dense weights", "experts", "cache"))
+        assert found == sum(part.uses[use] for use in ("dense weights", "experts", "cache"))

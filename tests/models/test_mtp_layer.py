@@ -20,7 +20,7 @@ TOKENS = random_tokens(100)  # More than an indexer keeps.
 def float_logits(path, tokens):
     source, seen = open_source(str(path)), {}
     source.model(ReferenceOps(source, [tokens]), seen.__setitem__)
-    ops = ReferenceOps(source, [tokens[1:]], fed=seen[FINAL_NORM][:-1])
+    ops = ReferenceOps(source, [tokens[1:]], previous_hidden=seen[FINAL_NORM][:-1])
     return source.model.mtp(ops).numpy()
 
 

@@ -16,11 +16,12 @@ from ktformats.manifest import Description
 from ktformats.reader import Pack
 from ktformats.storage import Storage
 from ktformats.writer import PackWriter
+from ktrt.backends.native.caches import group_bytes
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.recorder import NativeOps, page_bytes, slot_bytes
+from ktrt.backends.native.recorder import NativeOps
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.models import model_of
-from ktrt.ops import Gated, Routing, Span, Weight
+from ktrt.ops import FULL, RECURRENT, Gated, Routing, Span, Weight
 from tiny_models import random_tokens
 
 COMPANIONS = ("weight_scale_inv", "weight_scale", "weight_shape")
@@ -72,8 +73,10 @@ def test_experts_past_2_and_4_gib_of_their_tensor(tmp_path, monkeypatch, encodin
     monkeypatch.setattr(os, "posix_fallocate", lambda file, _, size: os.ftruncate(file, size))
     each = Storage.usual((1024, 1024), encoding).nbytes
     experts = [0, (9 << 28) // each, (9 << 29) // each + 200]
-    gated = Gated(*(Weight(name, (experts[-1] + 1, 1024, 1024), "expert") for name in "gud"))
-    storages = {weight.name: Storage.usual(weight.shape, encoding) for weight in gated}
+    gated = Gated(
+        *(Weight(name, (experts[-1] + 1, 1024, 1024), "expert") for name in "gud"), "silu"
+    )
+    storages = {weight.name: Storage.usual(weight.shape, encoding) for weight in gated.matrices}
     writer = PackWriter(tmp_path, {"layer": storages})
     writer.allocate()
     noise = np.random.default_rng(0)
@@ -99,8 +102,9 @@ def test_experts_past_2_and_4_gib_of_their_tensor(tmp_path, monkeypatch, encodin
 def test_pages_and_slots_past_2_and_4_gib_of_their_state(tiny_pack, kind):
     pack, tokens = Pack(tiny_pack(kind)), random_tokens(100)
     model = model_of(pack)
-    pages = (9 << 29) // min(filter(None, (page_bytes([state], "f16") for state in model.states)))
-    slots = (9 << 29) // max(1 << 10, *(slot_bytes([state]) for state in model.states))
+    sizes = [group_bytes([state], "f16") for state in model.states]
+    pages = (9 << 29) // min(size[FULL] for size in sizes if FULL in size)
+    slots = (9 << 29) // max(size.get(RECURRENT, 1 << 10) for size in sizes)
     runner = NativeRunner(Device(2), pack, model, 100, pages, slots=slots)
     expected = runner.run(tokens, [Span(0, 100, 100, [0, 1])]).copy()
     far = [pages // 2, pages - 1]

@@ -37,7 +37,7 @@ def assert_same_but_for_rounding(found, expected):
 def test_experts(device, tiny_pack, target, tokens):
     path = tiny_pack("granitemoe", target)
     pack = Pack(path)
-    gated = model_of(pack).layers[1].mlp.block.gated
+    gated = model_of(pack).layers[1].sublayers[1].block.gated
     x, shares = normal(tokens, 72), normal(tokens, 2)
     chosen = np.argsort(normal(tokens, 5))[:, :2]  # Expert 5 stays idle.
     chosen[1::7, 0] = -1  # These run elsewhere.
@@ -47,7 +47,7 @@ def test_experts(device, tiny_pack, target, tokens):
 
     expected = np.zeros(x.shape)
     for expert in range(5):
-        gate, up = (spec_reader.product(path, w.name, x, expert) for w in gated[:2])
+        gate, up = (spec_reader.product(path, w.name, x, expert) for w in gated.matrices[:2])
         result = spec_reader.product(path, gated.down.name, gate / (1 + np.exp(-gate)) * up, expert)
         expected += result * (shares * (chosen == expert)).sum(axis=1, keepdims=True)
     assert_same_but_for_rounding(run_isolated(device, pack, [[0] * tokens], part).output, expected)
@@ -57,7 +57,7 @@ def test_experts(device, tiny_pack, target, tokens):
 def test_linear_and_lookup(device, tiny_pack, target):
     path = tiny_pack("llama", target)
     pack = Pack(path)
-    up = model_of(pack).layers[0].mlp.block.gated.up
+    up = model_of(pack).layers[0].sublayers[1].block.gated.up
     x, tokens = normal(9, 192), [[0, 15, 16, 99, 3, 3, 64, 65, 1]]
     found = run_isolated(device, pack, tokens, lambda ops: ops.linear(ops.given(x), up)[0])
     assert_same_but_for_rounding(found.output, spec_reader.product(path, up.name, x))
@@ -92,7 +92,7 @@ def test_top_k_is_a_stable_sort_and_survives_nan(device, tiny_pack, experts, top
     scores[1] = np.nan
 
     def part(ops):
-        return ops.choose(ops.given(scores), Router(None, top_k))
+        return ops.choose(ops.given(scores), Router(None, top_k, "softmax"))
 
     chosen = run_isolated(device, Pack(tiny_pack()), [[0] * 40], part).output
     assert np.array_equal(chosen[2:], np.argsort(-scores[2:], kind="stable")[:, :top_k])

@@ -1,13 +1,13 @@
 """What the kernels know of a step: integers that reach the device in one copy."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
-from ktrt.backends.native.recorder import PAGE_TOKENS, pages_for
-from ktrt.ops import AXES, Span
+from ktrt.backends.native.caches import PAGE_TOKENS, pages_for
+from ktrt.ops import AXES, FULL, CacheKind, Span
 
 TILE_TOKENS = 16
 
@@ -16,15 +16,24 @@ TILE_TOKENS = 16
 class Batch:
     lengths: tuple[int, ...]  # Of the sequences. They fix shapes, so the host knows them too.
     drafts: tuple[int, ...]  # How many of each one's last rows have slots of their own.
+    # For each cache group: where each row goes in a cache, and the pages [sequences, reach].
+    tables: Mapping[CacheKind, tuple[Tensor, Tensor]]
     positions: Tensor  # [rows]
     coordinates: Tensor  # [rows, AXES]
     slots: Tensor  # [rows]: the slot that gets the recurrent state after each, or -1.
-    places: Tensor  # [rows]: where each goes in a cache.
     sequences: Tensor  # [rows]
     outputs: Tensor  # The rows that want logits; never none.
     spans: Tensor  # [sequences, 5]: first row, length, first position, slot, drafts.
     tiles: Tensor  # [tiles, 2]: first row and length of each run of one sequence's rows.
-    pages: Tensor  # [sequences, reach]
+    kind: CacheKind = field(default=FULL, kw_only=True)  # The group of `places` and `pages`.
+
+    @property
+    def places(self) -> Tensor:
+        return self.tables[self.kind][0]
+
+    @property
+    def pages(self) -> Tensor:
+        return self.tables[self.kind][1]
 
     @property
     def reach(self) -> int:
@@ -35,7 +44,10 @@ class Batch:
 class BatchTable:
     """A batch on the host. Its lengths, drafts, outputs and reach fix its layout."""
 
-    def __init__(self, spans: Sequence[Span], reach: int = 0) -> None:
+    def __init__(
+        self, spans: Sequence[Span], reach: int = 0, kinds: Sequence[CacheKind] = (FULL,)
+    ) -> None:
+        self._kinds = kinds
         self._lengths = tuple(span.length for span in spans)
         self._drafts = tuple(len(span.draft_slots) for span in spans)
         slots = [
@@ -45,45 +57,40 @@ class BatchTable:
         ]
         coordinates = np.vstack([span.all_coordinates() for span in spans])
         used = [pages_for(span.start + span.length) for span in spans]
-        pages = np.zeros((len(spans), reach or max(used)), np.int64)
         positions, outputs, described, tiles, first = [], list[int](), [], [], 0
-        for span, row, count in zip(spans, pages, used, strict=True):
+        for span in spans:
             stop = first + span.length
-            row[:count] = span.pages[:count]
             positions.append(np.arange(span.start, span.start + span.length))
             outputs += range(stop - span.outputs, stop)
             described.append((first, span.length, span.start, span.slot, len(span.draft_slots)))
             tiles += [(at, min(TILE_TOKENS, stop - at)) for at in range(first, stop, TILE_TOKENS)]
             first = stop
         at, sequences = np.concatenate(positions), np.arange(len(spans)).repeat(self._lengths)
-        places = pages[sequences, at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
-        fields = (
-            at,
-            coordinates,
-            slots,
-            places,
-            sequences,
-            outputs or [0],
-            described,
-            tiles,
-            pages,
-        )
-        self._fields = [np.asarray(field, np.int64) for field in fields]
+        fields = [at, coordinates, slots, sequences, outputs or [0], described, tiles]
+        for kind in kinds:
+            pages = np.zeros((len(spans), reach or max(used)), np.int64)
+            for span, row, count in zip(spans, pages, used, strict=True):
+                row[:count] = span.table(kind)[:count]
+            fields += pages[sequences, at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS, pages
+        self._fields = [np.asarray(each, np.int64) for each in fields]
         # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
         self._starts = np.cumsum([0, *(f.size + f.size % 2 for f in self._fields)]).tolist()
         self.size: int = self._starts.pop()
 
     @staticmethod
-    def most(rows: int, sequences: int, reach: int) -> int:
-        """A bound on `size`."""
-        return (7 + AXES) * rows + (5 + reach) * sequences + 10
+    def most(rows: int, sequences: int, reach: int, kinds: int) -> int:
+        """Gives a bound on `size`."""
+        return (6 + AXES + kinds) * rows + (5 + kinds * reach) * sequences + 8 + 2 * kinds
 
     def write(self, integers: np.ndarray) -> None:
-        for start, field in zip(self._starts, self._fields, strict=True):
-            integers[start : start + field.size] = field.ravel()
+        for start, each in zip(self._starts, self._fields, strict=True):
+            integers[start : start + each.size] = each.ravel()
 
     def view(self, integers: Tensor) -> Batch:
-        """Of what `write` wrote."""
+        """Reads what `write` wrote."""
         pairs = zip(self._starts, self._fields, strict=True)
-        fields = (integers[at : at + field.size].view(field.shape) for at, field in pairs)
-        return Batch(self._lengths, self._drafts, *fields)
+        fields = [integers[at : at + each.size].view(each.shape) for at, each in pairs]
+        tables = {
+            kind: (fields[7 + 2 * i], fields[8 + 2 * i]) for i, kind in enumerate(self._kinds)
+        }
+        return Batch(self._lengths, self._drafts, tables, *fields[:7])

@@ -129,11 +129,13 @@ def attend(
     return torch.cat(parts)
 
 
-def index_scores(q: Tensor, shares: Tensor, cache: Tensor, batch: Batch, rows: slice) -> Tensor:
+def index_scores(
+    q: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, rows: slice
+) -> Tensor:
     parts = []
-    for run, keys, seen in _contexts(cache, batch, rows, shares.shape[1]):
-        each = (_as_if_rounded(q[run].unflatten(1, (shares.shape[1], -1))) @ keys.T).relu_()
-        parts.append((shares[run, None] @ each)[:, 0].masked_fill_(~seen, -torch.inf))
+    for run, keys, seen in _contexts(cache, batch, rows, head_weights.shape[1]):
+        each = (_as_if_rounded(q[run].unflatten(1, (head_weights.shape[1], -1))) @ keys.T).relu_()
+        parts.append((head_weights[run, None] @ each)[:, 0].masked_fill_(~seen, -torch.inf))
     return torch.cat(parts)
 
 
@@ -145,11 +147,11 @@ def _slots(states: Tensor, batch: Batch) -> Iterator[tuple[slice, range, Tensor]
         yield rows, kept, states[slot][0].masked_fill_(start == 0, 0)
 
 
-def convolve(x: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
+def conv_silu(x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
     parts = []
     for rows, kept, recent in _slots(states, batch):
         inputs = torch.cat([recent, x[rows]])
-        parts.append((inputs.unfold(0, len(taps), 1) * taps.T).sum(2))
+        parts.append((inputs.unfold(0, len(weight), 1) * weight.T).sum(2))
         for row in kept:
             states[batch.slots[row : row + 1]] = inputs[None, row + 1 - rows.start :][
                 :, : len(recent)
@@ -160,7 +162,7 @@ def convolve(x: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
 def delta_rule(
     mixed: Tensor,
     decays: Tensor,
-    strengths: Tensor,
+    beta: Tensor,
     states: Tensor,
     shape: DeltaState,
     batch: Batch,
@@ -177,7 +179,7 @@ def delta_rule(
     for rows, kept, memory in _slots(states, batch):
         for t in range(rows.start, rows.stop):
             memory = memory * decays[t, :, None, None]
-            memory = memory + k[t].mT * ((v[t] - k[t] @ memory) * strengths[t, :, None, None])
+            memory = memory + k[t].mT * ((v[t] - k[t] @ memory) * beta[t, :, None, None])
             reads.append((q[t] @ memory).flatten())
             if t in kept:
                 states[batch.slots[t : t + 1]] = memory[None]

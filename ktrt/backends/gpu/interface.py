@@ -100,20 +100,20 @@ class Kernels(Protocol):
         """
 
     def index_scores(
-        self, q: Tensor, shares: Tensor, cache: Tensor, batch: Batch, rows: slice
+        self, q: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, rows: slice
     ) -> Tensor:
         """For some rows, [rows, positions in reach]; -inf past a row's own."""
 
-    def convolve(self, x: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        """`taps` is [taps, channels], and `states` [slots, taps - 1, channels]."""
+    def conv_silu(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """`weight` is [kernel size, channels], and `states` [slots, kernel size - 1, channels]."""
 
     def delta_rule(
         self,
         mixed: Tensor,
         decays: Tensor,
-        strengths: Tensor,
+        beta: Tensor,
         states: Tensor,
         shape: DeltaState,
         batch: Batch,
     ) -> Tensor:
-        """Decays and strengths are factors, and `states` is [slots, heads, key_dim, value_dim]."""
+        """`decays` and `beta` are factors. `states` is [slots, heads, key_dim, value_dim]."""

@@ -1,6 +1,9 @@
-"""The CPU's part of a step, on the native kernels: the embedding, and the experts that it keeps."""
+"""The CPU's part of a step, on the native kernels: the embedding, experts and whole sublayers."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,73 +11,102 @@ from torch import Tensor
 
 from ktformats.reader import Pack
 from ktrt.backends.hybrid.devices import pinned
-from ktrt.backends.hybrid.plan import Network
+from ktrt.backends.hybrid.graphs import Timeline
+from ktrt.backends.hybrid.plan import Network, Sublayer
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.matrix import mapped_matrix
-from ktrt.backends.native.recorder import NativeOps, pages_for
-from ktrt.ops import Span, Weight
+from ktrt.backends.native.recorder import NativeOps, Rows
+from ktrt.ops import Gated, Residual, Routing, Span
+
+
+class Program(NamedTuple):
+    ops: NativeOps
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
 
 
 class Host:
-    """One pair of pinned buffers serves every layer: the device takes a layer's answers before it
-    asks the next, and the host has read the questions before it answers."""
+    """One pair of pinned buffers serves every hand-over: a device takes the outputs of one before
+    it starts the next, and the host has read the inputs before it writes the outputs."""
 
     def __init__(self, cpu: Device, pack: Pack, model: Network, capacity: int) -> None:
-        self._cpu, self._pack, self._capacity = cpu, pack, capacity
-        self._widths = model.hidden_size, model.top_k, model.top_k
+        self.cpu, self.pack, self._capacity = cpu, pack, capacity
+        self.programs: dict[str, Program] = {}
         self._lookup = NativeOps(cpu, pack, capacity, 0)
         self._embedded = self._lookup.embed(model.embedding, 1.0).array()
-        self._programs: dict[str, NativeOps] = {}
-        # Layers share these too, since a long step would touch them in each.
-        self._rows = [
-            self._lookup.given(np.zeros((0, width))) for width in (*self._widths, model.hidden_size)
-        ]
-        self._arrays = [rows.array() for rows in self._rows]
-        self._questions = pinned(capacity * sum(self._widths), torch.float32).view(capacity, -1)
-        self._answers = pinned(capacity * model.hidden_size, torch.float32).view(capacity, -1)
-        self._asked = np.split(self._questions.numpy(), np.cumsum(self._widths[:-1]), axis=1)
-        self._answered = self._answers.numpy()
-        self._tokens = 0
+        self._width = model.residual_width
+        self._selects = max(s.block.selects for layer in model.layers for s in layer.sublayers)
+        # Layers share these, and the buffers of `_lookup`, since a long step touches them in each.
+        self._x, self._chosen, self._weights = (
+            self._lookup.blank(width) for width in (model.hidden_size, model.top_k, model.top_k)
+        )
+        size = capacity * (self._width + max(2 * model.top_k, self._selects))
+        self._sent, self._returned = pinned(size, torch.float32), pinned(size, torch.float32)
+        self._sent_floats, self._returned_floats = self._sent.numpy(), self._returned.numpy()
+        self._tokens: Sequence[int] = ()
+        self._spans: Sequence[Span] = ()
 
-    def add_experts(self, stacks: Sequence[Weight]) -> None:
-        """Of gate, up and down."""
-        ops = self._programs[stacks[0].name] = NativeOps(self._cpu, self._pack, self._capacity, 0)
-        x, chosen, shares, out = (rows.tensor for rows in self._rows)
-        gate, up, down = (mapped_matrix(self._pack, weight.name) for weight in stacks)
-        ops.program.experts(x, chosen, shares, gate, up, down, out)
+    def add_experts(self, gated: Gated) -> None:
+        ops = NativeOps(self.cpu, self.pack, self._capacity, 0, buffers_of=self._lookup)
+        out = ops.experts(self._x, gated, Routing(self._x, self._chosen, self._weights))
+        self._add(gated.gate.name, ops, [self._x, self._chosen, self._weights], [out])
 
-    def begin(self, tokens: Sequence[int], spans: Sequence[Span] = ()) -> np.ndarray:
+    def add_sublayer(self, sublayer: Sublayer, pages: int, slots: int) -> None:
+        ops = NativeOps(self.cpu, self.pack, self._capacity, pages, "f16", slots, self._lookup)
+        block = sublayer.block
+        x = Residual(
+            ops.blank(self._width), ops.blank(self._selects) if block.reuses_selection else None
+        )
+        out = sublayer(ops, x)
+        outputs = [out.hidden, out.selection if block.selects else None]
+        self._add(sublayer.name, ops, [x.hidden, x.selection], outputs)
+
+    def begin(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
         """Starts a step, and returns its tokens' embeddings. Any rows after them are padding."""
-        self._tokens = len(tokens)
-        own = [span.embedded for span in spans if span.embedded is not None]
-        _run(self._lookup, tokens, np.vstack(own) if own else None)
+        self._tokens, self._spans = tokens, spans
+        self._lookup.run(tokens, spans)
         return self._embedded[: len(tokens)]
 
-    def ask(self, x: Tensor, chosen: Tensor, shares: Tensor) -> None:
-        """A chosen expert of -1 is skipped."""
-        self._questions[: len(x)].copy_(
-            torch.cat([x, chosen.float(), shares], 1), non_blocking=True
-        )
+    def start(
+        self, name: str, inputs: Sequence[Tensor], timeline: Timeline, sent: torch.Event
+    ) -> Callable[[], Sequence[Tensor]]:
+        """Sends a program its inputs, and returns the join. The host computes within the join, so
+        whatever was launched before then runs beside it."""
+        program, rows, device = self.programs[name], len(inputs[0]), inputs[0].device
+        joined = torch.cat([each.float() for each in inputs], 1)
+        self._sent[: joined.numel()].view(joined.shape).copy_(joined, non_blocking=True)
+        timeline.on_host(lambda: sent.record(torch.accelerator.current_stream(device)))
+        shape, widths = joined.shape, [each.shape[1] for each in program.outputs]
 
-    def answer(self, gate: Weight, rows: int, asked: torch.Event) -> None:
-        asked.synchronize()
-        live = min(rows, self._tokens)
-        for array, part in zip(self._arrays, self._asked, strict=False):
-            array[:live] = part[:live]
-        _run(self._programs[gate.name], [0] * live)
-        self._answered[:live] = self._arrays[-1][:live]
-        self._answered[live:rows] = 0
+        def join() -> Sequence[Tensor]:
+            timeline.on_host(partial(self.compute, program, shape, sent))
+            returned = self._returned[: rows * sum(widths)].view(rows, -1)
+            out = torch.empty_like(returned, device=device).copy_(returned, non_blocking=True)
+            return out.split(widths, 1)
 
-    def fetch(self, like: Tensor) -> Tensor:
-        return torch.empty_like(like).copy_(self._answers[: len(like)], non_blocking=True)
+        return join
+
+    def compute(self, program: Program, shape: torch.Size, sent: torch.Event) -> None:
+        sent.synchronize()
+        rows, live = shape[0], min(shape[0], len(self._tokens))
+        given = self._sent_floats[: shape.numel()].reshape(shape)[:live]
+        for array in program.inputs:
+            # A selection may be narrower on the GPU, where a batch has few pages.
+            part, given = given[:, : array.shape[1]], given[:, array.shape[1] :]
+            array[:live, : part.shape[1]] = part
+        # The last sublayer gets only the rows that want logits, and has no cache.
+        spans = self._spans if program.ops.caches.made else [Span(0, live, 0, ())]
+        program.ops.run([0] * live, spans)
+        width = sum(array.shape[1] for array in program.outputs)
+        returned = self._returned_floats[: rows * width].reshape(rows, width)
+        np.concatenate([array[:live] for array in program.outputs], 1, out=returned[:live])
+        returned[live:] = 0
 
     def take_profile(self, keep_timing: bool) -> dict[str, float]:
-        seconds: dict[str, float] = {}
-        for ops in (self._lookup, *self._programs.values()):
-            for stage, each in ops.program.take_profile(keep_timing).items():
-                seconds[stage] = seconds.get(stage, 0) + each
-        return seconds
+        seconds = Counter[str]()
+        for ops in (self._lookup, *(program.ops for program in self.programs.values())):
+            seconds.update(ops.program.take_profile(keep_timing))
+        return dict(seconds)
 
-
-def _run(ops: NativeOps, tokens: Sequence[int], embedded: np.ndarray | None = None) -> None:
-    ops.run(tokens, [Span(0, len(tokens), 0, [0] * pages_for(len(tokens)), embedded=embedded)])
+    def _add(self, name: str, ops: NativeOps, *rows: Sequence[Rows | None]) -> None:
+        inputs, outputs = ([each.array() for each in own if each] for own in rows)
+        self.programs[name] = Program(ops, inputs, outputs)

@@ -1,16 +1,19 @@
 """Ops that run one stage of a pack's probe, with its choices forced and its scores kept."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ktrt.backends.gpu.batch import PAGE_TOKENS
 from ktrt.backends.hybrid.ops import HybridOps
-from ktrt.backends.native.isolated import Choices, Result
-from ktrt.ops import SCORED_POSITIONS, Router
+from ktrt.backends.native.isolated import Choices, Result, on, on_hidden, run_isolated
+from ktrt.ops import SCORED_POSITIONS, Forward, Residual, Router
 
 
-class WatchedOps(HybridOps):
+class IsolatedOps(HybridOps):
+    selection: Tensor | None = None
     _forced = Choices()
     _scores: Tensor | None = None
     _index_scores: Tensor | None = None
@@ -18,7 +21,7 @@ class WatchedOps(HybridOps):
     def force(self, choices: Choices) -> None:
         self._forced = choices
         if choices.tokens is not None:
-            self.selected = self._sent(choices.tokens, PAGE_TOKENS)
+            self.selection = self._sent(choices.tokens, PAGE_TOKENS)
 
     def result(self, output: Tensor) -> Result:
         scores, index_scores = (
@@ -27,10 +30,10 @@ class WatchedOps(HybridOps):
         )
         return Result(output.cpu().numpy(), scores, index_scores, self._forced)
 
-    def _best_experts(self, scores: Tensor, router: Router) -> Tensor:
+    def choose(self, scores: Tensor, router: Router) -> Tensor:
         self._scores = scores
         if self._forced.experts is None:
-            return super()._best_experts(scores, router)
+            return super().choose(scores, router)
         return self._sent(self._forced.experts, scores.shape[1])
 
     def _best_tokens(self, scores: Tensor, count: int) -> Tensor:
@@ -38,6 +41,12 @@ class WatchedOps(HybridOps):
         if self._forced.tokens is None:
             return super()._best_tokens(scores, count)
         return self._sent(self._forced.tokens, scores.shape[1])
+
+    def _on_host(self, name: str, forward: Forward[Any], x: Residual[Tensor]) -> Residual[Tensor]:
+        """The host's recorded program cannot be given choices, so it is recorded anew."""
+        host, part = self._placed.host, on(on_hidden(forward), x.hidden.cpu().numpy())
+        result = run_isolated(host.cpu, host.pack, [[0] * len(x.hidden)], part, self._forced)
+        return Residual(torch.from_numpy(result.output).to(x.hidden.device), x.selection)
 
     def _sent(self, choices: np.ndarray, among: int) -> Tensor:
         """An index that is out of range would stop the device."""

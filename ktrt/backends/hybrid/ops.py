@@ -1,27 +1,19 @@
 """`Ops` over several devices and the host."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ktrt.backends.gpu.batch import Batch
+from ktrt.backends.gpu.batch import PAGE_TOKENS, Batch
 from ktrt.backends.gpu.interface import Assignment
 from ktrt.backends.gpu.ops import GpuOps, Piece
 from ktrt.backends.hybrid.graphs import Timeline
 from ktrt.backends.hybrid.placed import Placed, Split
-from ktrt.ops import Gated, Latent, Routing, Weight
-
-
-@dataclass(frozen=True)
-class _Owed:
-    """Routed experts' output, whose part on the CPU is still to do. Only `add` takes one, so that
-    shared experts are on their way before the host gets busy."""
-
-    collect: Callable[[], Tensor]
+from ktrt.backends.hybrid.plan import HOST
+from ktrt.ops import Forward, Gated, Residual, Routing, Weight
 
 
 class HybridOps(GpuOps):
@@ -35,39 +27,35 @@ class HybridOps(GpuOps):
         timeline: Timeline,
         threshold: int,
     ) -> None:
-        super().__init__(placed.kernels, placed.holdings, batches[embedded.device])
+        super().__init__(placed.kernels, placed.tensors, batches[embedded.device])
         self._placed, self._batches, self._timeline = placed, batches, timeline
         self._embedded, self._threshold = embedded, threshold
-        self._crossed: dict[torch.device, Tensor] = {}
+
+    def dispatch(
+        self, name: str, forward: Forward[Tensor], x: Residual[Tensor]
+    ) -> Residual[Tensor]:
+        device, selection = self._placed.placement[name], x.selection
+        if device == HOST:
+            return self._on_host(name, forward, x)
+        hidden, self._batch = self._move(x.hidden, device), self._batches[device]
+        if selection is not None and name in self._placed.selection_readers:
+            selection = self._move(selection, device)
+        return forward(self, Residual(hidden, selection))
 
     def embed(self, table: Weight, scale: float) -> Tensor:
         return self._embedded * scale
 
-    def fed(self, width: int) -> Tensor:
-        raise NotImplementedError("Only the MTP layer is fed, and it runs on the CPU.")
+    def previous_hidden(self, width: int) -> Tensor:
+        raise NotImplementedError("Only the MTP layer takes these, and it runs on the CPU.")
 
-    def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
-        """Every layer starts with one, so this is where the step moves to the next device."""
-        device = self._vector(weight).device
-        if x.device != device:
-            x = self._crossed[device] = self._cross(x, device)
-            self._batch = self._batches[device]
-        return super().rms_norm(x, weight, eps)
-
-    def add(self, x: Tensor | _Owed, y: Tensor | _Owed, scale: float) -> Tensor:
-        x, y = (each.collect() if isinstance(each, _Owed) else each for each in (x, y))
-        return super().add(x if x.device == y.device else self._crossed[y.device], y, scale)
-
-    def latent_attention(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, how: Latent
-    ) -> Tensor:
-        if how.sparse and self.selected is not None and self.selected.device != q.device:
-            self.selected = self._cross(self.selected, q.device)
-        return super().latent_attention(q, q_rope, latent, k_rope, how)
-
-    def experts(self, x: Tensor, weights: Gated, routing: Routing[Tensor] | None) -> Any:
+    def experts(self, x: Tensor, weights: Gated, routing: Routing[Tensor] | None) -> Tensor:
         if routing is None:
             return self._gated(x, weights, self._whole)
+        return self.start_experts(x, weights, routing)()
+
+    def start_experts(
+        self, x: Tensor, weights: Gated, routing: Routing[Tensor]
+    ) -> Callable[[], Tensor]:
         split, chosen = self._placed.splits[weights.gate.name], routing.chosen.flatten()
         slots = split.slots[chosen]
         held = Assignment(slots, len(split.held), weights.gate.experts)
@@ -75,28 +63,37 @@ class HybridOps(GpuOps):
         def resident(weight: Weight) -> list[Piece]:
             return self._whole(weight, held) if split.held else []
 
-        def mix(pieces: Callable[[Weight], Any]) -> Tensor:
+        def mix(pieces: Callable[[Weight], Iterable[Piece]]) -> Tensor:
             each = self._gated(x, weights, pieces).unflatten(0, routing.chosen.shape)
             return each.mul_(routing.weights[..., None]).sum(1)
 
-        if not split.others:
-            return mix(resident)
         # A decode step never streams, however many sequences and drafts it has.
-        if len(x) > max(self._threshold, len(self._batch.lengths) * self._placed.decode_rows):
+        decode_rows = len(self._batch.lengths) * self._placed.decode_rows
+        if not split.others:
+            ours = mix(resident)
+        elif len(x) > max(self._threshold, decode_rows):
             streamed = self._streamed(split, chosen, held.among)
-            return mix(lambda weight: (p for run in (resident, streamed) for p in run(weight)))
+            ours = mix(lambda weight: itertools.chain(resident(weight), streamed(weight)))
+        else:
+            theirs = chosen.masked_fill(slots >= 0, -1).view(routing.chosen.shape)
+            join = self._start(weights.gate.name, x, theirs, routing.weights)
+            ours = mix(resident) if split.held else torch.zeros_like(x)
+            return lambda: ours + join()[0]
+        return lambda: ours
 
-        host, asked, device = self._placed.host, self._placed.asked[x.device], x.device
-        theirs = chosen.masked_fill(slots >= 0, -1).view(routing.chosen.shape)
-        host.ask(x, theirs, routing.weights)
-        self._timeline.on_host(lambda: asked.record(torch.accelerator.current_stream(device)))
-        ours = mix(resident) if split.held else torch.zeros_like(x)
+    def _start(self, name: str, *inputs: Tensor) -> Callable[[], Sequence[Tensor]]:
+        sent = self._placed.sent[inputs[0].device]
+        return self._placed.host.start(name, inputs, self._timeline, sent)
 
-        def collect() -> Tensor:
-            self._timeline.on_host(partial(host.answer, weights.gate, len(ours), asked))
-            return ours + host.fetch(ours)
-
-        return _Owed(collect)
+    def _on_host(self, name: str, _: Forward[Tensor], x: Residual[Tensor]) -> Residual[Tensor]:
+        """The result comes back to the device that the step is on."""
+        inputs = [x.hidden]
+        if x.selection is not None and name in self._placed.selection_readers:
+            inputs.append(self._move(x.selection, x.hidden.device))
+        hidden, *own = self._start(name, *inputs)()
+        reach = self._batch.reach * PAGE_TOKENS
+        selection = own[0][:, :reach].long().contiguous() if own else x.selection
+        return Residual(hidden.contiguous(), selection)
 
     def _streamed(
         self, split: Split, chosen: Tensor, among: int
@@ -113,8 +110,10 @@ class HybridOps(GpuOps):
 
         return pieces
 
-    def _cross(self, x: Tensor, device: torch.device) -> Tensor:
+    def _move(self, x: Tensor, device: torch.device) -> Tensor:
         """torch orders this copy after the work on both devices, and the host does not wait."""
+        if x.device == device:
+            return x
         landing = self._placed.landing(x, device)
         self._timeline.on_host(partial(landing.copy_, x, non_blocking=True), then=device)
         return landing

@@ -26,8 +26,8 @@ class Outcome:
                 self.features[place] = rows
 
         self.logits: Tensor = model(ops, watch)
-        # The residual carries a fault on, so the host needs only this to know that there is none.
-        self.total = self._sums[0][-1].sum() + self._sums[1][-1].sum()
+        # The residual carries a fault on, so the host needs only these to know that there is none.
+        self.last_sums = [sums[-1] for sums in self._sums]
 
     def faults(self, spans: Sequence[Span]) -> dict[int, str]:
         firsts = []

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from ktformats.reader import Pack
-from ktrt.backends.gpu.holdings import Holdings, is_paged
 from ktrt.backends.gpu.interface import Kernels
+from ktrt.backends.gpu.tensors import DeviceTensors
 from ktrt.backends.hybrid.host import Host
-from ktrt.backends.hybrid.plan import Network, Plan, Share, routed
+from ktrt.backends.hybrid.plan import HOST, DevicePlan, Network, Plan
 from ktrt.backends.hybrid.streaming import Streamer
 from ktrt.backends.native.device import Device
 from ktrt.console import progress
-from ktrt.ops import Weight
+from ktrt.kv_cache.kinds import block_count
+from ktrt.ops import Gated
 
 
 @dataclass(frozen=True)
@@ -28,37 +29,43 @@ class Split:
 
 
 class Placed:
-    """For steps of up to `capacity` tokens."""
+    """It serves steps of up to `capacity` tokens."""
 
     def __init__(
         self, cpu: Device, pack: Pack, model: Network, plan: Plan, kernels: Kernels, capacity: int
     ) -> None:
         self.kernels, self._capacity = kernels, capacity
-        self.decode_rows = 1 + plan.wishes.draft_tokens  # The most, for each sequence.
-        self.holdings, self.host = Holdings(), Host(cpu, pack, model, capacity)
+        self.decode_rows = 1 + plan.options.draft_tokens  # The most, for each sequence.
+        self.tensors, self.host = DeviceTensors(), Host(cpu, pack, model, capacity)
+        self.placement = plan.placement
+        sublayers = [sublayer for layer in model.layers for sublayer in layer.sublayers]
+        self.selection_readers = {each.name for each in sublayers if each.block.reuses_selection}
+        for sublayer in sublayers:
+            if plan.placement[sublayer.name] == HOST:
+                self.host.add_sublayer(sublayer, plan.capacity.pages, plan.capacity.slots)
         self.splits: dict[str, Split] = {}  # By the gate's name.
         self.streamers: dict[torch.device, Streamer] = {}
-        self.asked = {share.device: torch.Event(share.device) for share in plan.shares}
+        self.sent = {part.device: torch.Event(part.device) for part in plan.parts}
         self._landings: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-        with progress("Loading the GPU", len(model.layers)) as advance:
-            for share in plan.shares:
-                for weight in share.weights:
-                    self.holdings.add_weight(pack, weight, range(weight.experts), share.device)
+        with progress("Loading the GPU", sum(len(part.layers) for part in plan.parts)) as advance:
+            for part in plan.parts:
+                for weight in part.weights:
+                    self.tensors.add_weight(pack, weight, range(weight.experts), part.device)
                 on_host = False
-                for index in share.layers:
-                    if stacks := routed(model.layers[index]):
-                        on_host |= self._add_experts(pack, stacks, plan.experts[index], share)
+                for index in part.layers:
+                    if stacks := part.stacks.get(index):
+                        on_host |= self._add_experts(pack, stacks, plan.experts[index], part)
                     advance(1)
                 torch.accelerator.empty_cache()  # Of repacking.
                 if on_host and plan.run_bytes:
-                    streamer = Streamer(pack, share.device, plan.run_bytes, cpu.threads)
-                    self.streamers[share.device] = streamer
-                for state in share.states:
-                    units = plan.pages if is_paged(state) else plan.slots
-                    self.holdings.add_state(state, units + 1, share.device)
+                    streamer = Streamer(pack, part.device, plan.run_bytes, cpu.threads)
+                    self.streamers[part.device] = streamer
+                for state in part.states:
+                    count = block_count(state.kind, plan.capacity)
+                    self.tensors.add_state(state, count + 1, part.device)
 
     def landing(self, x: Tensor, device: torch.device) -> Tensor:
-        """Where rows like these arrive on a device: the hidden state, or an indexer's selection.
+        """Gives the buffer in which a hidden state, or a selection, arrives on a device.
 
         It is made, or replaced by a wider one, by an eager step, and so never within a graph.
         """
@@ -67,16 +74,16 @@ class Placed:
             self._landings[key] = torch.empty(size, dtype=x.dtype, device=device)
         return self._landings[key][: x.numel()].view(x.shape)
 
-    def _add_experts(self, pack: Pack, stacks: list[Weight], held: list[int], share: Share) -> bool:
+    def _add_experts(self, pack: Pack, stacks: Gated, held: list[int], part: DevicePlan) -> bool:
         """Returns whether any stay on the host."""
-        others = sorted(set(range(stacks[0].experts)) - set(held))
-        places = np.full((2, stacks[0].experts), -1, np.int64)
+        others = sorted(set(range(stacks.gate.experts)) - set(held))
+        places = np.full((2, stacks.gate.experts), -1, np.int64)
         places[0, held], places[1, others] = range(len(held)), range(len(others))
-        self.splits[stacks[0].name] = Split(
-            held, others, *torch.from_numpy(places).to(share.device)
+        self.splits[stacks.gate.name] = Split(
+            held, others, *torch.from_numpy(places).to(part.device)
         )
-        for weight in stacks if held else ():
-            self.holdings.add_weight(pack, weight, held, share.device)
+        for weight in stacks.matrices if held else ():
+            self.tensors.add_weight(pack, weight, held, part.device)
         if others:
             self.host.add_experts(stacks)
         return bool(others)

@@ -10,19 +10,46 @@ import torch
 from ktformats.errors import InputError
 from ktformats.reader import Pack
 from ktrt.backends.gpu.batch import PAGE_TOKENS, pages_for
-from ktrt.backends.gpu.holdings import is_paged, unit_bytes
 from ktrt.backends.gpu.matrix import device_bytes, require_readable, runs_of, sent_bytes
 from ktrt.backends.gpu.ops import MOST_INDEX_SCORES
+from ktrt.backends.gpu.tensors import state_bytes
 from ktrt.console import size_text
-from ktrt.ops import Ops, RowState, State, Watch, Weight
+from ktrt.kv_cache.group import Capacity
+from ktrt.kv_cache.kinds import block_bytes, fitted, total_bytes
+from ktrt.ops import HEAD, Gated, Ops, Residual, RowState, State, Watch, Weight
 
 # For the driver's code, the graphs, and what the allocator cannot reuse.
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 29, 0.03
 
 
+HOST = torch.device("cpu")
+
+
+class Block(Protocol):
+    states: Sequence[State]
+    selects: int
+    reuses_selection: bool
+
+    @property
+    def routed(self) -> Gated | None: ...
+
+
+class Sublayer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def block(self) -> Block: ...
+
+    @property
+    def weights(self) -> list[Weight]: ...
+
+    def __call__(self, ops: Ops[Any], x: Residual[Any]) -> Residual[Any]: ...
+
+
 class Layer(Protocol):
-    weights: list[Weight]
-    states: list[State]
+    @property
+    def sublayers(self) -> Sequence[Sublayer]: ...
 
 
 class Network(Protocol):
@@ -40,108 +67,110 @@ class Network(Protocol):
     def outer_weights(self) -> list[Weight]: ...
 
     @property
+    def residual_width(self) -> int: ...
+
+    @property
     def top_k(self) -> int: ...
 
     def __call__(self, ops: Ops[Any], watch: Watch[Any]) -> Any: ...
 
 
-def is_routed(weight: Weight) -> bool:
-    return weight.role == "expert" and len(weight.shape) == 3
-
-
-def routed(layer: Layer) -> list[Weight]:
-    return [weight for weight in layer.weights if is_routed(weight)]
-
-
 @dataclass(frozen=True)
-class Wishes:
+class PlanOptions:
     batch_tokens: int
     context: int
     whole_context: bool  # Whether the cache must hold it.
     total_tokens: int | None
-    most_running: int
+    max_running: int
     experts: int | None  # For each layer; None fills the memory.
     threshold: int  # A step of more tokens streams the other experts.
     draft_tokens: int = 0  # The longest draft. Each needs a slot.
 
 
 @dataclass
-class Share:
-    """One device's."""
+class DevicePlan:
+    """What one GPU holds."""
 
     device: torch.device
     free: int
-    layers: range
-    weights: list[Weight]  # But for routed experts.
-    states: list[State]
+    layers: list[int] = field(default_factory=list)  # Those that it has a sublayer of.
+    weights: list[Weight] = field(default_factory=list)  # All but routed experts.
+    states: list[State] = field(default_factory=list)
+    stacks: dict[int, Gated] = field(default_factory=dict)  # Routed experts, by layer.
     uses: dict[str, int] = field(default_factory=dict)
 
     @property
     def left(self) -> int:
         return self.free - sum(self.uses.values())
 
-    def state_bytes(self, paged: bool) -> int:
-        """Of one page, or of one slot."""
-        return sum(unit_bytes(state) for state in self.states if is_paged(state) == paged)
-
     def __str__(self) -> str:
         uses = ", ".join(f"{size_text(size)} {name}" for name, size in self.uses.items() if size)
-        return f"{self.device}, layers {self.layers[0]} to {self.layers[-1]}: {uses}"
+        layers = f", layers {self.layers[0]} to {self.layers[-1]}" if self.layers else ""
+        return f"{self.device}{layers}: {uses}"
 
 
 class Plan:
-    """Raises InputError if the wishes cannot be met.
+    """Raises InputError if the options cannot be met.
 
+    `placement` gives the device of each sublayer, which may be HOST, and the GPU of HEAD.
     Each cache has a page or a slot more than the engine is given, for a batch's padding.
     """
 
     def __init__(
-        self, pack: Pack, model: Network, free: Mapping[torch.device, int], wishes: Wishes
+        self,
+        pack: Pack,
+        model: Network,
+        free: Mapping[torch.device, int],
+        options: PlanOptions,
+        placement: Mapping[str, torch.device] | None = None,
     ) -> None:
         require_readable(pack)
-        self.wishes, self._pack, self._model = wishes, pack, model
-        self._stacks = {i: own for i, layer in enumerate(model.layers) if (own := routed(layer))}
+        self.options, self._pack, self._model = options, pack, model
         self._counts = pack.routing_counts()
-        self.shares = self._spread(free)
+        self._head = [w for w in model.outer_weights if w == model.head or w != model.embedding]
+        self.placement = placement or self._spread(free)
+        self.parts = self._gather(free)
+        self._stacks = {i: own for part in self.parts for i, own in part.stacks.items()}
         self.experts: dict[int, list[int]] = {index: [] for index in self._stacks}
-        self.run_bytes = self._largest_run() if wishes.threshold < wishes.batch_tokens else 0
-        for share in self.shares:
-            share.uses = {
-                "dense weights": sum(self._bytes(w) * w.experts for w in share.weights),
+        self.run_bytes = self._largest_run() if options.threshold < options.batch_tokens else 0
+        for part in self.parts:
+            part.uses = {
+                "dense weights": sum(self._bytes(w) * w.experts for w in part.weights),
                 "experts": 0,
                 "cache": 0,
                 "streaming": 6 * self.run_bytes,  # Two buffers, and the steps of repacking one.
-                "work space": self._work_bytes(share),
+                "work space": self._work_bytes(part),
             }
-            if wishes.experts is not None:
-                self._place_experts(share)
-        self.pages, self.slots = self._cache_units()
-        for share in self.shares:
-            paged, whole = share.state_bytes(True), share.state_bytes(False)
-            share.uses["cache"] = (self.pages + 1) * paged + (self.slots + 1) * whole
-            if share.left < 0:
+            if options.experts is not None:
+                self._place_experts(part)
+        self.capacity = self._capacity()
+        for part in self.parts:
+            sizes = block_bytes(part.states, state_bytes)
+            part.uses["cache"] = total_bytes(sizes, self.capacity) + sum(sizes.values())
+            if part.left < 0:
                 raise InputError(
-                    f"The model needs {size_text(-share.left)} more than the "
-                    f"{size_text(share.free)} that is free on {share}. Lower --gpu-experts, "
+                    f"The model needs {size_text(-part.left)} more than the "
+                    f"{size_text(part.free)} that is free on {part}. Lower --gpu-experts, "
                     "--chunked-prefill-size, --max-model-len or --max-total-tokens, "
                     "add a device, or use --device cpu."
                 )
-            if wishes.experts is None:
-                self._place_experts(share)
+            if options.experts is None:
+                self._place_experts(part)
 
     def __str__(self) -> str:
-        lines, running = ["GPU memory plan"], min(self.slots, self.wishes.most_running)
-        lines += [f"  {share}; {size_text(share.left)} left free" for share in self.shares]
-        lines.append(
-            f"  The cache holds {self.pages * PAGE_TOKENS:,} tokens, for {running} requests."
-        )
+        lines, running = ["GPU memory plan"], min(self.capacity.slots, self.options.max_running)
+        lines += [f"  {part}; {size_text(part.left)} left free" for part in self.parts]
+        tokens = self.capacity.pages * PAGE_TOKENS
+        lines.append(f"  The cache holds {tokens:,} tokens, for {running} requests.")
         if self._stacks:
             held = sum(map(len, self.experts.values()))
-            every = sum(stacks[0].experts for stacks in self._stacks.values())
+            every = sum(stacks.gate.experts for stacks in self._stacks.values())
             how = "the most used" if self._counts else "evenly: the pack has no routing counts"
             lines.append(f"  {held:,} of {every:,} routed experts are on the GPU, {how}.")
             if held < every and self.run_bytes:
-                lines.append(f"  The rest stream to it in steps of over {self.wishes.threshold:,}.")
+                lines.append(
+                    f"  The rest stream to it in steps of over {self.options.threshold:,}."
+                )
             elif held < every:
                 lines.append("  The rest never stream: no step can pass --gpu-prefill-threshold.")
         return "\n".join(lines)
@@ -150,81 +179,91 @@ class Plan:
         return device_bytes(self._pack.storage(weight.name))
 
     def _expert_bytes(self, layer: int) -> int:
-        return sum(map(self._bytes, self._stacks[layer]))
+        return sum(map(self._bytes, self._stacks[layer].matrices))
 
-    def _spread(self, free: Mapping[torch.device, int]) -> list[Share]:
-        """Runs of layers in proportion to the free memory. The last device has the head too."""
-        model, count = self._model, len(self._model.layers)
+    def _spread(self, free: Mapping[torch.device, int]) -> dict[str, torch.device]:
+        """Gives runs of layers in proportion to the free memory. The last device has the head."""
+        layers, count = self._model.layers, len(self._model.layers)
         if len(free) > count:
             raise InputError(f"{count} layers cannot fill {len(free)} devices. Name fewer.")
-        outer = [w for w in model.outer_weights if w == model.head or w != model.embedding]
         rooms = list(free.values())
-        rooms[-1] -= sum(map(self._bytes, outer))
+        rooms[-1] -= sum(map(self._bytes, self._head))
         sums = list(itertools.accumulate(max(1, room) for room in rooms))
-        shares, first = [], 0
-        for place, (device, size) in enumerate(free.items(), 1):
+        placement, first = {HEAD: list(free)[-1]}, 0
+        for place, device in enumerate(free, 1):
             stop = round(count * sums[place - 1] / sums[-1])
             stop = min(max(stop, first + 1), count - (len(free) - place))
-            layers = model.layers[first:stop]
-            weights = [w for layer in layers for w in layer.weights if not is_routed(w)]
-            states = [state for layer in layers for state in layer.states]
-            shares.append(Share(device, size, range(first, stop), weights, states))
+            placement |= {s.name: device for layer in layers[first:stop] for s in layer.sublayers}
             first = stop
-        shares[-1].weights += outer
-        return shares
+        return placement
+
+    def _gather(self, free: Mapping[torch.device, int]) -> list[DevicePlan]:
+        parts = {device: DevicePlan(device, size) for device, size in free.items()}
+        for index, layer in enumerate(self._model.layers):
+            for sublayer in layer.sublayers:
+                if (device := self.placement[sublayer.name]) == HOST:
+                    continue
+                part = parts[device]
+                part.layers += [] if index in part.layers else [index]
+                routed = sublayer.block.routed
+                stacks = routed.matrices if routed else []
+                part.weights += [weight for weight in sublayer.weights if weight not in stacks]
+                part.states += sublayer.block.states
+                part.stacks |= {index: routed} if routed else {}
+        parts[self.placement[HEAD]].weights += self._head
+        return list(parts.values())
 
     def _largest_run(self) -> int:
         sizes = {
             (sent_bytes(self._pack.storage(weight.name)), weight.experts)
             for stacks in self._stacks.values()
-            for weight in stacks
+            for weight in stacks.matrices
         }
         return max((each * len(runs_of(range(count), each)[0]) for each, count in sizes), default=0)
 
-    def _work_bytes(self, share: Share) -> int:
-        """An estimate, from the floats that a token keeps alive in its widest block."""
+    def _work_bytes(self, part: DevicePlan) -> int:
+        """Estimates them from the floats that a token keeps alive in its widest block."""
         model, widths = self._model, [0]
-        for weight in share.weights:
+        for weight in part.weights:
             if weight == model.head:
                 widths.append(weight.shape[0])
             elif weight.role != "vector":
                 widths.append(4 * weight.experts * max(weight.shape[-2:]))
         for stacks in self._stacks.values():
-            widths.append(model.top_k * (3 * model.hidden_size + 4 * stacks[0].shape[1]))
-        floats = self.wishes.batch_tokens * (8 * model.hidden_size + max(widths))
-        if any(isinstance(state, RowState) for state in share.states):
+            widths.append(model.top_k * (3 * model.hidden_size + 4 * stacks.gate.shape[1]))
+        floats = self.options.batch_tokens * (8 * model.residual_width + max(widths))
+        if any(isinstance(state, RowState) for state in part.states):
             floats += 2 * MOST_INDEX_SCORES
-        return 4 * floats + _RESERVE_BYTES + int(_RESERVE_SHARE * share.free)
+        return 4 * floats + _RESERVE_BYTES + int(_RESERVE_SHARE * part.free)
 
-    def _cache_units(self) -> tuple[int, int]:
-        """A quarter of what is left, or half of what all the experts would leave."""
-        wishes = self.wishes
-        slots = wishes.most_running + wishes.draft_tokens
-        pages = pages_for(wishes.context) * wishes.most_running
-        for share in self.shares:
-            wanting = [i for i in share.layers if i in self._stacks and wishes.experts is None]
-            experts = sum(self._expert_bytes(i) * self._stacks[i][0].experts for i in wanting)
-            budget = max(share.left // 4, (share.left - experts) // 2)
-            slots = max(1, min(slots, budget // 2 // max(1, share.state_bytes(False))))
-            budget -= slots * share.state_bytes(False)
-            pages = min(pages, budget // max(1, share.state_bytes(True)))
-        if wishes.total_tokens:
-            return pages_for(wishes.total_tokens), slots
-        return max(pages, pages_for(wishes.context) if wishes.whole_context else 1), slots
+    def _capacity(self) -> Capacity:
+        """The cache gets a quarter of what is left, or half of what all the experts would leave."""
+        options = self.options
+        slots = options.max_running + options.draft_tokens
+        pages = pages_for(options.context) * options.max_running
+        capacity = Capacity(pages, slots, options.batch_tokens, PAGE_TOKENS)
+        for part in self.parts:
+            wanting = part.stacks if options.experts is None else {}
+            experts = sum(self._expert_bytes(i) * self._stacks[i].gate.experts for i in wanting)
+            budget = max(part.left // 4, (part.left - experts) // 2)
+            capacity = fitted(block_bytes(part.states, state_bytes), capacity, budget)
+        least = pages_for(options.context) if options.whole_context else 1
+        pages = pages_for(options.total_tokens or 0) or max(capacity.pages, least)
+        return capacity._replace(pages=pages)
 
-    def _place_experts(self, share: Share) -> None:
-        """By the share of its layer's tokens that each gets; equal ones in turn over the layers."""
+    def _place_experts(self, part: DevicePlan) -> None:
+        """Ranks them by the share of its layer's tokens, and equal ones in turn over the layers."""
         ranked = []
-        for layer in filter(self._stacks.__contains__, share.layers):
-            counts = self._counts.get(layer) or [1] * self._stacks[layer][0].experts
+        for layer in part.stacks:
+            counts = self._counts.get(layer) or [1] * self._stacks[layer].gate.experts
             best = sorted(range(len(counts)), key=counts.__getitem__, reverse=True)
             total = max(1, sum(counts))
             ranked += [
                 (-counts[expert] / total, rank, layer, expert)
-                for rank, expert in enumerate(best[: self.wishes.experts])
+                for rank, expert in enumerate(best[: self.options.experts])
             ]
         for *_, layer, expert in sorted(ranked):
             size = self._expert_bytes(layer)
-            if self.wishes.experts is not None or size <= share.left:
+            if self.options.experts is not None or size <= part.left:
                 self.experts[layer].append(expert)
-                share.uses["experts"] += size
+                part.uses["experts"] += size

@@ -1,6 +1,6 @@
 """Runs batches through a placed model: decode as graphs, and anything else eagerly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,10 @@ import torch
 from ktformats.errors import CheckError
 from ktformats.reader import Pack
 from ktrt.backends.gpu.batch import PAGE_TOKENS, Batch, BatchTable, pages_for
-from ktrt.backends.gpu.holdings import is_paged
 from ktrt.backends.gpu.interface import Kernels
 from ktrt.backends.hybrid.devices import failures_explained, first_line, pinned
 from ktrt.backends.hybrid.graphs import Recorder, Recording, Timeline
-from ktrt.backends.hybrid.isolated import WatchedOps
+from ktrt.backends.hybrid.isolated import IsolatedOps
 from ktrt.backends.hybrid.ops import HybridOps
 from ktrt.backends.hybrid.outcome import Outcome
 from ktrt.backends.hybrid.placed import Placed
@@ -21,7 +20,8 @@ from ktrt.backends.hybrid.plan import Network, Plan
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.isolated import Choices, Result
 from ktrt.console import notice
-from ktrt.ops import ALL_FEATURES, FINAL_NORM, Span
+from ktrt.kv_cache.kinds import block_count
+from ktrt.ops import ALL_FEATURES, FINAL_NORM, FULL, RECURRENT, CacheKind, Span
 
 _BUCKETS = (1, 2, 4, 8, 16, 32, 64)
 # A replay runs the same kernels on the same numbers, so this allows only for a library's whims.
@@ -29,57 +29,59 @@ _REPLAY_TOLERANCE = 1e-3
 
 
 class _Shape(NamedTuple):
-    """Of a decode step."""
+    """The size of a decode step."""
 
     sequences: int
-    rows: int  # Of each: its token, and any drafts.
+    rows: int  # Each has its token, and any drafts.
 
 
 class HybridRunner:
     """A step ends by waiting for its logits, so the next may write to the pinned buffers."""
 
-    page_tokens = PAGE_TOKENS
-
     def __init__(
         self, cpu: Device, pack: Pack, model: Network, plan: Plan, kernels: Kernels
     ) -> None:
         self.device, self.plan, self.sample = cpu, plan, cpu.machine.sample
-        self.batch_tokens, self.vocab_size = plan.wishes.batch_tokens, model.vocab_size
-        self.pages, self.slots = plan.pages, plan.slots
-        self._model, self._devices = model, [share.device for share in plan.shares]
-        self._reach = min(plan.pages, pages_for(plan.wishes.context))
+        self.capacity, self.vocab_size = plan.capacity, model.vocab_size
+        blocks = [sublayer.block for layer in model.layers for sublayer in layer.sublayers]
+        self.kinds = list(dict.fromkeys(state.kind for block in blocks for state in block.states))
+        self._paged = [kind for kind in dict.fromkeys([FULL, *self.kinds]) if kind != RECURRENT]
+        spare = {kind: [block_count(kind, self.capacity)] for kind in self._paged}
+        self._padding = Span(0, 1, 1, spare, self.capacity.slots)
+        self._model, self._devices = model, [part.device for part in plan.parts]
+        self._reach = min(self.capacity.pages, pages_for(plan.options.context))
         self._recordings: dict[_Shape, Recording[Outcome]] = {}  # Ascending.
         self._streaming_proven = False
         self._latest: Outcome | None = None
         self._spans: Sequence[Span] = ()
-        capacity = max(self.batch_tokens, PAGE_TOKENS)  # The probe fits too.
+        capacity = max(self.capacity.batch_tokens, PAGE_TOKENS)  # The probe fits too.
         self._placed = Placed(cpu, pack, model, plan, kernels, capacity)
-        self._table = pinned(BatchTable.most(capacity, self.slots, self._reach), torch.int64)
+        size = BatchTable.most(capacity, self.capacity.slots, self._reach, len(self._paged))
+        self._table = pinned(size, torch.int64)
         self._tables = {d: torch.empty_like(self._table, device=d) for d in self._devices}
         self._rows = pinned(capacity * model.hidden_size, torch.float32).view(capacity, -1)
         self._inputs = torch.empty_like(self._rows, device=self._devices[0])
-        self._total = pinned(1, torch.float32)
-        whole = (state for share in plan.shares for state in share.states if not is_paged(state))
-        self._slot_states = [self._placed.holdings.states[state.name] for state in whole]
-        self.recurrent = bool(self._slot_states)
+        self._sums = pinned(2 * capacity, torch.float32).view(2, -1)
 
     def enter_thread(self) -> None:
         self.device.pin_calling_thread()
 
     def run(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
-        """Logits [outputs, vocabulary]."""
+        """Gives logits [outputs, vocabulary]."""
         self._latest, self._spans = None, spans  # The last logits may be large.
         outputs = sum(span.outputs for span in spans)
         shape = self._recorded_shape(spans)
         with torch.accelerator.device_index(self._devices[0].index):
             if shape:
-                padding = [Span(0, 1, 1, [self.pages], self.slots)] * (shape.sequences - len(spans))
-                self._send_tokens(tokens, [*spans, *padding], self._reach)
+                padding = [self._padding] * (shape.sequences - len(spans))
+                self._send(self._placed.host.begin(tokens, spans), [*spans, *padding], self._reach)
                 outcome = self._recordings[shape].replay()
             else:
                 outcome = self._step(self._send_tokens(tokens, spans), Timeline())
             self._latest = outcome
-            self._total.copy_(outcome.total[None], non_blocking=True)
+            for row, sums in zip(self._sums, outcome.last_sums, strict=True):
+                # Waiting for the logits covers only the work of their own device.
+                row[: len(sums)].copy_(sums, non_blocking=sums.device == outcome.logits.device)
             return outcome.logits[: max(1, outputs)].cpu().numpy()[:outputs]
 
     def features(self) -> np.ndarray:
@@ -94,18 +96,28 @@ class HybridRunner:
 
     def faults(self) -> dict[int, str]:
         assert self._latest
-        return {} if np.isfinite(self._total.numpy()[0]) else self._latest.faults(self._spans)
+        rows = zip(self._sums.numpy(), self._latest.last_sums, strict=True)
+        sound = all(np.isfinite(row[: len(sums)]).all() for row, sums in rows)
+        return {} if sound else self._latest.faults(self._spans)
 
-    def copy_slot(self, source: int, target: int) -> None:
-        for states in self._slot_states:
-            states[target].copy_(states[source])
+    def copy_block(self, kind: CacheKind, source: int, target: int) -> None:
+        for to, of in zip(self._views(kind, target), self._views(kind, source), strict=True):
+            to.copy_(of)
+
+    def export_block(self, kind: CacheKind, block: int) -> Iterator[bytes]:
+        return (view.cpu().numpy().tobytes() for view in self._views(kind, block))
+
+    def import_block(self, kind: CacheKind, block: int, parts: Iterator[bytes]) -> None:
+        for view in self._views(kind, block):
+            view.copy_(torch.frombuffer(bytearray(next(parts)), dtype=torch.uint8))
 
     def capture(self) -> None:
         """Records decode for each batch size, and for a lone sequence with each length of draft,
         while the caches are free to be written."""
-        most = min(self.slots, self.batch_tokens, self.pages, self.plan.wishes.most_running)
+        pages, slots, batch_tokens, _ = self.capacity
+        most = min(slots, batch_tokens, pages, self.plan.options.max_running)
         shapes = {_Shape(min(size, most), 1) for size in _BUCKETS}
-        longest = min(self._placed.decode_rows, self.slots, self.batch_tokens, PAGE_TOKENS // 2)
+        longest = min(self._placed.decode_rows, slots, batch_tokens, PAGE_TOKENS // 2)
         shapes |= {_Shape(1, rows) for rows in range(2, longest + 1)}
         try:
             with torch.accelerator.device_index(self._devices[0].index):
@@ -132,24 +144,33 @@ class HybridRunner:
 
         The first block that has experts on the host is run with them streamed, if steps may be.
         """
-        embedded = self._placed.host.begin(tokens)
-        span = Span(0, len(tokens), len(tokens), [0])
+        spans, proving = [Span(0, len(tokens), len(tokens), [0])], not self._streaming_proven
         with torch.accelerator.device_index(self._devices[0].index):
-            batches = self._send(embedded if hidden is None else hidden, [span])
-            x, proving = self._inputs[: len(tokens)], not self._streaming_proven
+            batches, x = self._send_tokens(tokens, spans), self._inputs[: len(tokens)]
+            if hidden is not None:
+                x = torch.from_numpy(hidden.copy()).to(x.device)
             streams = proving and bool(self._placed.streamers) and forced.experts is not None
-            ops = WatchedOps(self._placed, batches, x, Timeline(), 0 if streams else len(tokens))
+            ops = IsolatedOps(self._placed, batches, x, Timeline(), 0 if streams else len(tokens))
             self._streaming_proven |= streams
             ops.force(forced)
-            return ops.result(block(ops, x))
+            result = ops.result(block(ops, x))
+        for device in self._devices:  # One that had no work may still be reading the table.
+            torch.accelerator.synchronize(device)
+        return result
 
     def take_profile(self, keep_timing: bool) -> dict[str, float]:
-        """Seconds in each stage on the CPU since the last call."""
+        """Gives the seconds in each stage on the CPU since the last call."""
         return self._placed.host.take_profile(keep_timing)
+
+    def _views(self, kind: CacheKind, block: int) -> list[torch.Tensor]:
+        views = [blocks[block] for blocks in self._placed.tensors.blocks.get(kind, ())]
+        for program in self._placed.host.programs.values():
+            views += map(torch.from_numpy, program.ops.caches.views(kind, block))
+        return views
 
     def _recorded_shape(self, spans: Sequence[Span]) -> _Shape | None:
         rows = spans[0].length
-        drafts = rows - 1 if self.recurrent else 0
+        drafts = rows - 1 if RECURRENT in self.kinds else 0
         if any((s.length, s.outputs, len(s.draft_slots)) != (rows, rows, drafts) for s in spans):
             return None
         fitting = (s for s in self._recordings if s.rows == rows and s.sequences >= len(spans))
@@ -163,7 +184,7 @@ class HybridRunner:
     def _send(
         self, hidden: np.ndarray, spans: Sequence[Span], reach: int = 0
     ) -> dict[torch.device, Batch]:
-        table, count = BatchTable(spans, reach), sum(span.length for span in spans)
+        table, count = BatchTable(spans, reach, self._paged), sum(span.length for span in spans)
         table.write(self._table.numpy())
         rows = self._rows.numpy()
         rows[: len(hidden)], rows[len(hidden) : count] = hidden, 0
@@ -175,14 +196,14 @@ class HybridRunner:
     def _step(self, batches: dict[torch.device, Batch], timeline: Timeline) -> Outcome:
         torch.accelerator.set_device_index(self._devices[0])
         embedded = self._inputs[: sum(batches[self._devices[0]].lengths)]
-        threshold = self.plan.wishes.threshold
+        threshold = self.plan.options.threshold
         return Outcome(self._model, HybridOps(self._placed, batches, embedded, timeline, threshold))
 
     def _checked_recording(self, recorder: Recorder, shape: _Shape) -> Recording[Outcome]:
-        """Two steps, so that whatever a graph took for a constant has changed."""
+        """It checks two steps, so that whatever a graph took for a constant has changed."""
         size, rows = shape
         tokens = np.random.default_rng(size).integers(self.vocab_size, size=(2, size * rows))
-        slots = range(1, rows if self.recurrent else 0)
+        slots = range(1, rows if RECURRENT in self.kinds else 0)
 
         def send(step: int) -> dict[torch.device, Batch]:
             spans = [Span(step * rows, rows, rows, [each], each, slots) for each in range(size)]

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ktformats.reader import Pack
+from ktrt.backends.native.caches import pages_for
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.recorder import NativeOps, Rows, pages_for
-from ktrt.ops import SCORED_POSITIONS, Router, Routing, RowState, Span
+from ktrt.backends.native.recorder import NativeOps, Rows
+from ktrt.ops import SCORED_POSITIONS, Forward, Residual, Router, Routing, RowState, Span
 
 
 @dataclass(frozen=True)
 class Choices:
-    """Those that a small error can flip. None where a part makes no such choice."""
+    """The choices that a small error can flip. Each is None where a part makes no such choice."""
 
     experts: np.ndarray | None = None  # [tokens, top_k]
     tokens: np.ndarray | None = None  # [tokens, positions]: those that each attends to.
@@ -27,9 +29,10 @@ class Result:
     choices: Choices
 
 
-class _WatchedOps(NativeOps):
+class IsolatedOps(NativeOps):
     forced = Choices()
     routing: Routing[Rows] | None = None
+    selection: Rows | None = None  # The forced one, or else the latest.
 
     def route(self, x: Rows, router: Router) -> Routing[Rows]:
         self.routing = super().route(x, router)
@@ -39,18 +42,20 @@ class _WatchedOps(NativeOps):
         forced = self.forced.experts
         return super().choose(scores, router) if forced is None else self.given(forced)
 
-    def select_tokens(self, q: Rows, k: Rows, shares: Rows, keys: RowState, top_k: int) -> None:
-        self.index_scores = self.given(np.zeros((1, SCORED_POSITIONS)))
-        forced = self.selected
-        super().select_tokens(q, k, shares, keys, top_k)
-        self.selected = forced or self.selected
+    def select_tokens(
+        self, q: Rows, k: Rows, head_weights: Rows, keys: RowState, top_k: int
+    ) -> Rows:
+        self.index_scores = self.blank(SCORED_POSITIONS)
+        own = super().select_tokens(q, k, head_weights, keys, top_k)
+        self.selection = self.selection or own
+        return self.selection
 
 
 def run_isolated(
     device: Device,
     pack: Pack,
     sequences: Sequence[Sequence[int]],
-    part: Callable[[NativeOps], Rows],
+    part: Callable[[IsolatedOps], Rows],
     forced: Choices | None = None,
     coordinates: np.ndarray | None = None,
 ) -> Result:
@@ -62,20 +67,25 @@ def run_isolated(
         spans.append(Span(0, len(sequence), len(sequence), list(own), slot, (), coordinates))
         pages = own.stop
     tokens = [token for sequence in sequences for token in sequence]
-    ops = _WatchedOps(device, pack, len(tokens), pages, slots=len(sequences))
+    ops = IsolatedOps(device, pack, len(tokens), pages, slots=len(sequences))
     ops.forced = forced or Choices()
-    ops.selected = None if ops.forced.tokens is None else ops.given(ops.forced.tokens)
+    ops.selection = None if ops.forced.tokens is None else ops.given(ops.forced.tokens)
     output = part(ops)
     ops.run(tokens, spans)
     scores, experts, selected = None, None, None
     if ops.routing:
         scores, experts = ops.routing.scores.array(), ops.routing.chosen.array().astype(np.int32)
-    if ops.selected:
-        selected = ops.selected.array()[:, : max(map(len, sequences))].astype(np.int32)
+    if ops.selection:
+        selected = ops.selection.array()[:, : max(map(len, sequences))].astype(np.int32)
     index_scores = ops.index_scores.array() if ops.index_scores else None
     return Result(output.array(), scores, index_scores, Choices(experts, selected))
 
 
 def on(block: Callable[[NativeOps, Rows], Rows], hidden: np.ndarray) -> Callable[[NativeOps], Rows]:
-    """The part that applies a block to given rows."""
+    """Makes the part that applies a block to given rows."""
     return lambda ops: block(ops, ops.given(hidden))
+
+
+def on_hidden(forward: Forward[Any]) -> Callable[[Any, Any], Any]:
+    """Makes a block of a layer or sublayer, which gets any forced selection as an earlier one."""
+    return lambda ops, hidden: forward(ops, Residual(hidden, ops.selection)).hidden

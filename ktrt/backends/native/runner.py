@@ -1,20 +1,20 @@
 """Runs batches through a model that was recorded once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ktformats.reader import Pack
 from ktrt import _native
 from ktrt.backends.faults import faults_by_span
+from ktrt.backends.native.caches import PAGE_TOKENS
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.recorder import PAGE_TOKENS, NativeOps, Rows
-from ktrt.ops import ALL_FEATURES, FINAL_NORM, Span, Watch
+from ktrt.backends.native.recorder import NativeOps, Rows
+from ktrt.kv_cache.group import Capacity
+from ktrt.ops import ALL_FEATURES, FINAL_NORM, CacheKind, Span, Watch
 
 
 class NativeRunner:
-    page_tokens = PAGE_TOKENS
-
     def __init__(
         self,
         device: Device,
@@ -26,8 +26,7 @@ class NativeRunner:
         slots: int = 1,
     ) -> None:
         self.device = device
-        self.batch_tokens = batch_tokens
-        self.pages, self.slots = pages, slots
+        self.capacity = Capacity(pages, slots, batch_tokens, PAGE_TOKENS)
         self.sample = device.machine.sample
         self._ops = NativeOps(device, pack, batch_tokens, pages, kv_dtype, slots)
         self._places: list[str] = []
@@ -36,14 +35,14 @@ class NativeRunner:
         self._faults = [_native.Tensor(batch_tokens, 1, only) for only in (False, True)]
         self._fault_rows = [tensor.array()[:, 0] for tensor in self._faults]
         self._logits = forward(self._ops, self._watch).array()
-        self.recurrent = bool(self._ops.slot_states)
+        self.kinds = list(self._ops.caches.made)
         self.vocab_size = self._logits.shape[1]
 
     def enter_thread(self) -> None:
         self.device.pin_calling_thread()
 
     def run(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
-        """Logits [outputs, vocabulary], valid until the next run."""
+        """Gives logits [outputs, vocabulary], valid until the next run."""
         self._spans = spans
         self._counts = len(tokens), sum(span.outputs for span in spans)
         for rows, count in zip(self._fault_rows, self._counts, strict=True):
@@ -63,12 +62,20 @@ class NativeRunner:
             return {}
         return faults_by_span(self._spans, tokens, outputs, self._places)
 
-    def copy_slot(self, source: int, target: int) -> None:
-        for states in self._ops.slot_states:
-            states.copy(source, target)
+    def copy_block(self, kind: CacheKind, source: int, target: int) -> None:
+        views = self._ops.caches.views
+        for to, of in zip(views(kind, target), views(kind, source), strict=True):
+            to[:] = of
+
+    def export_block(self, kind: CacheKind, block: int) -> Iterator[bytes]:
+        return (view.tobytes() for view in self._ops.caches.views(kind, block))
+
+    def import_block(self, kind: CacheKind, block: int, parts: Iterator[bytes]) -> None:
+        for view in self._ops.caches.views(kind, block):
+            view.data[:] = next(parts)
 
     def take_profile(self, keep_timing: bool) -> dict[str, float]:
-        """Seconds in each stage since the last call."""
+        """Gives the seconds in each stage since the last call."""
         return self._ops.program.take_profile(keep_timing)
 
     def _watch(self, place: str, rows: Rows) -> None:

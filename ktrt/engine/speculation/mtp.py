@@ -77,7 +77,9 @@ class MtpDrafter:
         """`work` has positions, tokens and features. Only those with a count get a guess."""
         spans = []
         for sequence, start, tokens, rows in work:
-            span = Span(start, len(tokens), int(sequence in counts), sequence.numbers, fed=rows)
+            span = Span(
+                start, len(tokens), int(sequence in counts), sequence.blocks, previous_hidden=rows
+            )
             spans.append(sequence.images.completed(span, ahead=1) if sequence.images else span)
         logits = self._runner.run([max(t, -1) for _, _, tokens, _ in work for t in tokens], spans)
         wanting = [sequence for sequence, *_ in work if sequence in counts]

@@ -4,7 +4,7 @@ from ktrt.models.blocks.attention import Attention
 from ktrt.models.blocks.deltanet import DeltaNet
 from ktrt.models.blocks.experts import Mlp, Moe, sigmoid_router, softmax_router
 from ktrt.models.blocks.latent import Indexer, LatentAttention
-from ktrt.models.blocks.parts import Block, Mixer, Norm
+from ktrt.models.blocks.parts import Block, Norm
 
 __all__ = [
     "Attention",
@@ -12,7 +12,6 @@ __all__ = [
     "DeltaNet",
     "Indexer",
     "LatentAttention",
-    "Mixer",
     "Mlp",
     "Moe",
     "Norm",

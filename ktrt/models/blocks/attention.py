@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from ktrt.models.blocks.parts import Mixer, Norm
+from ktrt.models.blocks.parts import Block, Norm
 from ktrt.models.config import Config
 from ktrt.models.names import Names, chain, each_head, interleaved, run_of
 from ktrt.models.rope import read_rope
 from ktrt.ops import KvState, Ops, Pick, Rope, Stored, Value, Weight
 
 
-class Attention(Mixer):
+class Attention(Block):
     """`norm` is of queries and keys, over each head or over all. If `gated`, each head's rows of
     the query matrix are followed by those of a sigmoid gate on its output. `interleaves` and
     `gguf_interleaves` say which formats keep each RoPE pair side by side."""
@@ -26,7 +26,7 @@ class Attention(Mixer):
         biased: str = "qkvo",
         interleaves: bool = False,
         gguf_interleaves: bool = False,
-        sectioned: bool = False,
+        mrope: bool = False,
     ) -> None:
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
@@ -36,7 +36,7 @@ class Attention(Mixer):
         biased = biased if config.flag("attention_bias", False) else ""
         heights = {"q": (1 + gated) * heads * dim, "k": kv_heads * dim, "v": kv_heads * dim}
 
-        def inward(name: str, of: str, suffix: str, pick: Pick | None) -> Weight:
+        def in_proj(name: str, of: str, suffix: str, pick: Pick | None) -> Weight:
             row = (hidden,) if suffix == "weight" else ()
             whole, start = (heights[of], *row), sum(list(heights.values())[: "qkv".index(of)])
             in_safetensors, in_gguf = (
@@ -59,8 +59,8 @@ class Attention(Mixer):
         if gated:
             parts[0] = "q", "q", each_head(heads, 0, dim)
             parts.append(("gate", "q", each_head(heads, dim, dim)))
-        self.inward = [inward(name, of, "weight", pick) for name, of, pick in parts]
-        self.biases = [inward(name, of, "bias", pick) for name, of, pick in parts if of in biased]
+        self.in_proj = [in_proj(name, of, "weight", pick) for name, of, pick in parts]
+        self.biases = [in_proj(name, of, "bias", pick) for name, of, pick in parts if of in biased]
         shape = (hidden, heads * dim)
         self.output = names.weight(
             "o", shape, "dense", "o_proj.weight", gguf=["attn_output.weight"]
@@ -73,15 +73,15 @@ class Attention(Mixer):
             for n, count in (("q", heads), ("k", kv_heads))
             if (length := {"head": dim, "all": count * dim, None: 0}[norm])
         ]
-        self.weights = [*self.inward, self.output, *self.biases, *self.output_biases]
+        self.weights = [*self.in_proj, self.output, *self.biases, *self.output_biases]
         self.weights += [weight for each in self.norms for weight in each.weights]
         self.cache = KvState(names.pack + "kv", kv_heads, dim)
         self.states = [self.cache]
-        self.rope = read_rope(config, dim, sectioned)
+        self.rope = read_rope(config, dim, mrope)
         self.scale = scale or dim**-0.5
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        projected = ops.linear(x, *self.inward)
+        projected = ops.linear(x, *self.in_proj)
         q, k, v, *gates = map(ops.add_bias, projected, self.biases) if self.biases else projected
         if self.norms:
             q, k = self.norms[0](ops, q), self.norms[1](ops, k)

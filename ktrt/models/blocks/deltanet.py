@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ktrt.models.blocks.parts import Mixer
+from ktrt.models.blocks.parts import Block
 from ktrt.models.config import Config
 from ktrt.models.names import Names, each_head
 from ktrt.ops import ConvolutionState, DeltaState, Ops, Pick, Stored, Value, Weight
 
 
-class DeltaNet(Mixer):
+class DeltaNet(Block):
     """Our value heads are grouped by their key head. If `gguf_tiles`, a GGUF has instead the first
     of every group, then the second of every group, and so on."""
 
@@ -19,7 +19,7 @@ class DeltaNet(Mixer):
             config.size(f"linear_{key}", limit=1024)
             for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
         )
-        taps = config.size("linear_conv_kernel_dim", limit=64, least=2)
+        kernel_size = config.size("linear_conv_kernel_dim", limit=64, least=2)
         if heads % key_heads:
             raise config.error("linear_num_key_heads must divide linear_num_value_heads")
         group, keys, values = heads // key_heads, key_heads * key_dim, heads * value_dim
@@ -52,29 +52,33 @@ class DeltaNet(Mixer):
             )
 
         gate_rows = each_head(key_heads, 2 * key_dim + group * value_dim, group * value_dim)
-        self.inward = [
+        self.in_proj = [
             projection("qkv", channels, "attn_qkv", values_grouped, "qkvz", mixed_rows),
             projection("z", values, "attn_gate", grouped, "qkvz", gate_rows),
             projection("a", heads, "ssm_alpha", grouped, "ba", each_head(key_heads, group, group)),
             projection("b", heads, "ssm_beta", grouped, "ba", each_head(key_heads, 0, group)),
         ]
-        self.taps = names.weight(
+        self.conv_weight = names.weight(
             "taps",
-            (taps * channels,),
+            (kernel_size * channels,),
             "vector",
-            Stored("conv1d.weight", (channels, 1, taps), lambda each: each.T),
+            Stored("conv1d.weight", (channels, 1, kernel_size), lambda each: each.T),
             gguf=[
-                Stored("ssm_conv1d.weight", (channels, taps), lambda each: values_grouped(each).T)
+                Stored(
+                    "ssm_conv1d.weight",
+                    (channels, kernel_size),
+                    lambda each: values_grouped(each).T,
+                )
             ],
         )
-        self.rates = names.weight(
+        self.negative_a = names.weight(
             "decay_rates",
             (heads,),
             "vector",
             Stored("A_log", adjust=lambda logs: -np.exp(logs)),
             gguf=[Stored("ssm_a", rows=grouped)],
         )
-        self.bias = names.weight(
+        self.dt_bias = names.weight(
             "decay_bias", (heads,), "vector", "dt_bias", gguf=[Stored("ssm_dt.bias", rows=grouped)]
         )
         self.gain = names.weight(
@@ -85,14 +89,25 @@ class DeltaNet(Mixer):
             "o", (hidden, values), "dense", "out_proj.weight", gguf=[in_gguf]
         )
         self.eps = config.number("rms_norm_eps", 1e-6)
-        self.weights = [*self.inward, self.taps, self.rates, self.bias, self.gain, self.output]
-        self.recent = ConvolutionState(names.pack + "recent", channels, taps)
-        self.memory = DeltaState(names.pack + "memory", key_heads, heads, key_dim, value_dim)
-        self.states = [self.recent, self.memory]
+        self.weights = [
+            *self.in_proj,
+            self.conv_weight,
+            self.negative_a,
+            self.dt_bias,
+            self.gain,
+            self.output,
+        ]
+        self.conv_state = ConvolutionState(names.pack + "recent", channels, kernel_size)
+        self.recurrent_state = DeltaState(
+            names.pack + "memory", key_heads, heads, key_dim, value_dim
+        )
+        self.states = [self.conv_state, self.recurrent_state]
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        mixed, gate, decays, strengths = ops.linear(x, *self.inward)
-        mixed = ops.convolve(mixed, self.taps, self.recent)  # [tokens, queries + keys + values]
-        read = ops.delta_rule(mixed, decays, strengths, self.rates, self.bias, self.memory)
+        mixed, gate, dt, beta = ops.linear(x, *self.in_proj)
+        mixed = ops.conv_silu(
+            mixed, self.conv_weight, self.conv_state
+        )  # [tokens, queries + keys + values]
+        read = ops.delta_rule(mixed, dt, beta, self.negative_a, self.dt_bias, self.recurrent_state)
         silu = ops.times(gate, ops.sigmoid(gate))
         return ops.linear(ops.times(ops.rms_norm(read, self.gain, self.eps), silu), self.output)[0]

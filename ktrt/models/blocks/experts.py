@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from ktrt.models.blocks.parts import Block
 from ktrt.models.config import Config
 from ktrt.models.names import Names, fused
-from ktrt.ops import Gated, Ops, Role, Router, Stored, Value, Weight
+from ktrt.ops import Activation, Gated, Ops, Role, Router, Stored, Value, Weight
 
 _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
-def _shapes(config: Config, width: int) -> dict[str, tuple[int, int]]:
-    config.aside().choice("hidden_act", "silu", "swish")  # Two names for one function.
-    config.used["hidden_act"] = "silu"
+def _shapes(config: Config, width: int, activation: Activation) -> dict[str, tuple[int, int]]:
+    config.aside().choice("hidden_act", activation, *["swish"] * (activation == "silu"))
+    config.used["hidden_act"] = activation
     hidden = config.size("hidden_size")
     return {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
 
@@ -29,6 +29,7 @@ class Mlp(Block):
         gguf_suffix: str = "",
         gate_in_up: bool = False,
         gguf_prefix: str = "ffn_",
+        activation: Activation = "silu",
     ) -> None:
         config.require("mlp_bias", False)
 
@@ -40,8 +41,9 @@ class Mlp(Block):
                 gguf = [fused("ffn_up.weight", shape, int(name == "up"), 2)]
             return names.weight(name, shape, role, *stored, gguf=gguf)
 
-        self.weights = [matrix(*each) for each in _shapes(config, width).items()]
-        self.gated = Gated(*self.weights)
+        gate, up, down = (matrix(*each) for each in _shapes(config, width, activation).items())
+        self.gated = Gated(gate, up, down, activation)
+        self.weights = self.gated.matrices
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
         return ops.experts(x, self.gated, None)
@@ -52,7 +54,7 @@ def softmax_router(config: Config, names: Names, normalize: bool = True, *stored
     shape = (count, config.size("hidden_size"))
     ways = (*stored, "gate.weight")
     matrix = names.weight("router", shape, "float", *ways, gguf=["ffn_gate_inp.weight"])
-    return Router(matrix, config.size("num_experts_per_tok", limit=count), normalize)
+    return Router(matrix, config.size("num_experts_per_tok", limit=count), "softmax", normalize)
 
 
 def sigmoid_router(config: Config, names: Names) -> Router:
@@ -75,7 +77,7 @@ def sigmoid_router(config: Config, names: Names) -> Router:
     bias = names.weight("router_bias", (count,), "vector", *stored, gguf=["exp_probs_b.bias"])
     normalize = config.flag("norm_topk_prob", True)
     scale = config.number("routed_scaling_factor", 1.0)
-    return Router(plain.weight, plain.top_k, normalize, scale, bias, groups, kept)
+    return Router(plain.weight, plain.top_k, "sigmoid", normalize, scale, bias, groups, kept)
 
 
 class Moe(Block):
@@ -83,6 +85,8 @@ class Moe(Block):
 
     `gate_up` and `down` are a family's own names for fused experts.
     """
+
+    router: Router
 
     def __init__(
         self,
@@ -94,6 +98,7 @@ class Moe(Block):
         shared_gate: Weight | None = None,
         gate_up: tuple[str, ...] = (),
         down: tuple[str, ...] = (),
+        activation: Activation = "silu",
     ) -> None:
         count = router.weight.shape[0]
 
@@ -120,15 +125,16 @@ class Moe(Block):
             )
 
         self.router, self.shared, self.shared_gate = router, shared, shared_gate
-        self.gated = Gated(*(stack(*each) for each in _shapes(config, width).items()))
+        stacks = [stack(*each) for each in _shapes(config, width, activation).items()]
+        self.gated = self.routed = Gated(stacks[0], stacks[1], stacks[2], activation)
         optional = [router.bias, shared_gate, *(shared.weights if shared else [])]
-        self.weights = [router.weight, *self.gated, *filter(None, optional)]
+        self.weights = [router.weight, *stacks, *filter(None, optional)]
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        routed = ops.experts(x, self.gated, ops.route(x, self.router))
+        join = ops.start_experts(x, self.gated, ops.route(x, self.router))
         if not self.shared:
-            return routed
+            return join()
         shared = self.shared(ops, x)
         if self.shared_gate:
             shared = ops.times(shared, ops.sigmoid(ops.linear(x, self.shared_gate)[0]))
-        return ops.add(routed, shared, 1.0)
+        return ops.add(join(), shared, 1.0)

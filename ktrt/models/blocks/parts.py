@@ -5,26 +5,30 @@ from collections.abc import Sequence
 
 from ktrt.models.config import Config
 from ktrt.models.names import Names
-from ktrt.ops import Ops, Rope, State, Stored, Value, Weight
+from ktrt.ops import Gated, Ops, Rope, Router, State, Stored, Value, Weight
 
 
 class Block(ABC):
     weights: list[Weight]
+    states: Sequence[State] = ()  # What it keeps of earlier tokens.
+    rope: Rope | None = None
+    router: Router | None = None
+    routed: Gated | None = None  # Its routed experts, of which a layer has one set at most.
+    selects = 0  # How many tokens its indexer selects for each, if it has one.
+    reuses_selection = False  # Whether it attends to the tokens that an earlier layer selected.
 
     @abstractmethod
     def __call__(self, ops: Ops[Value], x: Value) -> Value: ...
 
-
-class Mixer(Block):
-    """A block that looks at earlier tokens."""
-
-    states: list[State]
-    rope: Rope | None = None
-    borrows = False  # Whether it attends to the tokens that an earlier layer selected.
+    def forward(
+        self, ops: Ops[Value], x: Value, selection: Value | None
+    ) -> tuple[Value, Value | None]:
+        """Gives the output, and the selection for later blocks."""
+        return self(ops, x), selection
 
 
 class Norm(Block):
-    """RMS norm of each run of `length`, by default the model's width."""
+    """The RMS norm of each run of `length`, by default the model's width."""
 
     def __init__(
         self,

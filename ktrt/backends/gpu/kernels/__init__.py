@@ -3,6 +3,6 @@
 from ktrt.backends.gpu.kernels.attention import attend, index_scores
 from ktrt.backends.gpu.kernels.inputs import round_inputs
 from ktrt.backends.gpu.kernels.marlin import multiply
-from ktrt.backends.gpu.kernels.recurrent import convolve, delta_rule
+from ktrt.backends.gpu.kernels.recurrent import conv_silu, delta_rule
 
-__all__ = ["attend", "convolve", "delta_rule", "index_scores", "multiply", "round_inputs"]
+__all__ = ["attend", "conv_silu", "delta_rule", "index_scores", "multiply", "round_inputs"]

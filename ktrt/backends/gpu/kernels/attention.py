@@ -1,8 +1,8 @@
 """Attention over a paged float16 cache, and the indexer's scores.
 
-A program takes some tokens of one sequence by some query heads of one cached head, and a share of
+A program takes some tokens of one sequence by some query heads of one cached head, and a split of
 the context. It keeps a running maximum m and sum l of exp(score − m), and gives its mean value and
-m + log l, by which the shares are weighed. Queries are scaled to at most 1 before they are rounded.
+m + log l, by which the splits are weighed. Queries are scaled to at most 1 before they are rounded.
 """
 
 import triton
@@ -72,13 +72,13 @@ def _attend_kernel(
     count = (position + length).to(tl.int32)
     if selected is not None:
         count = tl.minimum(count, most_selected)
-    share = tl.cdiv(count, BLOCK_KEYS * tl.num_programs(2)) * BLOCK_KEYS
+    split_size = tl.cdiv(count, BLOCK_KEYS * tl.num_programs(2)) * BLOCK_KEYS
     pages += tl.load(sequences + first) * reach
 
     top = tl.full([BLOCK_TOKENS * BLOCK_HEADS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_TOKENS * BLOCK_HEADS], tl.float32)
     mixed = tl.zeros([BLOCK_TOKENS * BLOCK_HEADS, BLOCK_DIM], tl.float32)
-    for start in range(split * share, tl.minimum(count, (split + 1) * share), BLOCK_KEYS):
+    for start in range(split * split_size, tl.minimum(count, (split + 1) * split_size), BLOCK_KEYS):
         at = start + tl.arange(0, BLOCK_KEYS)
         held = at < count
         if selected is not None:
@@ -103,7 +103,7 @@ def _attend_kernel(
         mixed = tl.dot(weights.to(tl.float16), values, mixed * kept[:, None])
         top, total = new_top, total * kept + tl.sum(weights, 1)
 
-    total = tl.maximum(total, 1e-30)  # A share may be empty.
+    total = tl.maximum(total, 1e-30)  # A split may be empty.
     place += split.to(tl.int64) * rows * HEADS
     tl.store(out + place[:, None] * DIM + d, mixed / total[:, None], live[:, None] & (d < DIM))
     tl.store(logs + place, top + tl.log(total), live)
@@ -159,7 +159,7 @@ def attend(
 @triton.jit(do_not_specialize=["first_row", "reach"])
 def _index_kernel(
     q,
-    shares,
+    head_weights,
     cache,
     positions,
     sequences,
@@ -174,7 +174,7 @@ def _index_kernel(
     BLOCK_DIM: tl.constexpr,
     BLOCK_PAGES: tl.constexpr,
 ):
-    """score = sum over heads of share × relu(query · key)."""
+    """score = sum over heads of weight × relu(query · key)."""
     row, first_page = first_row + tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_PAGES
     position = tl.load(positions + row).to(tl.int32)
     if first_page * PAGE > position:
@@ -185,7 +185,7 @@ def _index_kernel(
     )
     peak = tl.maximum(tl.max(tl.abs(wide), 1), 1e-30)
     query = (wide / peak[:, None]).to(tl.float16)
-    share = tl.load(shares + row * HEADS + head, head < HEADS, 0.0) * peak
+    weight = tl.load(head_weights + row * HEADS + head, head < HEADS, 0.0) * peak
     pages += tl.load(sequences + row) * reach
     out += (row - first_row) * reach * PAGE
     within = tl.arange(0, PAGE)
@@ -193,16 +193,18 @@ def _index_kernel(
         at = index * PAGE + within
         source = cache + (tl.load(pages + index) * PAGE + within[:, None]) * DIM + d
         keys = tl.load(source, (at <= position)[:, None] & (d < DIM), 0.0)
-        scores = tl.sum(tl.maximum(tl.dot(query, tl.trans(keys)), 0.0) * share[:, None], 0)
+        scores = tl.sum(tl.maximum(tl.dot(query, tl.trans(keys)), 0.0) * weight[:, None], 0)
         tl.store(out + at, scores, at <= position)
 
 
-def index_scores(q: Tensor, shares: Tensor, cache: Tensor, batch: Batch, rows: slice) -> Tensor:
-    count, heads, dim = rows.stop - rows.start, shares.shape[1], cache.shape[1]
+def index_scores(
+    q: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, rows: slice
+) -> Tensor:
+    count, heads, dim = rows.stop - rows.start, head_weights.shape[1], cache.shape[1]
     out = q.new_full((count, batch.reach * PAGE_TOKENS), float("-inf"))
     _index_kernel[count, blocks_of(batch.reach, _SCORED_PAGES)](
         q.contiguous(),
-        shares.contiguous(),
+        head_weights.contiguous(),
         cache,
         batch.positions,
         batch.sequences,

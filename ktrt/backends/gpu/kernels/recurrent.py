@@ -1,7 +1,7 @@
 """Gated DeltaNet, in float32. A span that starts at position 0 ignores what its slot held.
 
-The convolution is y[t] = silu(sum over i of taps[i] × x[t − (TAPS − 1) + i]). In the rule, with
-decay a, strength b, and q and k of unit length, each token takes a head's state S through
+The convolution is y[t] = silu(sum over i of weight[i] × x[t − (KERNEL_SIZE − 1) + i]). With
+decay a, beta b, and q and k of unit length, each token takes a head's state S through
 d = b (v − a Sᵀk) and S = a S + k dᵀ, and reads Sᵀq / √key_dim. Columns of S are independent, so a
 program keeps a few in registers for the whole span.
 """
@@ -25,65 +25,69 @@ def _load_span(spans):
 
 
 @triton.jit
-def _load_inputs(x, recent, t, live, continued, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+def _load_inputs(x, recent, t, live, continued, CHANNELS: tl.constexpr, KERNEL_SIZE: tl.constexpr):
     """Those before the span come from its slot."""
-    before = tl.load(recent + (t + TAPS - 1) * CHANNELS, live & (t < 0), 0.0)
+    before = tl.load(recent + (t + KERNEL_SIZE - 1) * CHANNELS, live & (t < 0), 0.0)
     return tl.where(continued, before, 0.0) + tl.load(x + t * CHANNELS, live & (t >= 0), 0.0)
 
 
 @triton.jit
-def _convolve_kernel(
+def _conv_kernel(
     x,
-    taps,
+    weight,
     states,
     spans,
     slots,
     out,
     CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
+    BLOCK_KERNEL: tl.constexpr,
 ):
     first, length, continued, slot = _load_span(spans)
     channel = tl.program_id(1) * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
     inside = channel < CHANNELS
     x += first * CHANNELS + channel
-    recent = states + slot * ((TAPS - 1) * CHANNELS) + channel
+    recent = states + slot * ((KERNEL_SIZE - 1) * CHANNELS) + channel
     for start in range(0, length, BLOCK_TOKENS):
         t = start + tl.arange(0, BLOCK_TOKENS)[:, None]
         live = inside & (t < length)
         sums = tl.zeros([BLOCK_TOKENS, BLOCK_CHANNELS], tl.float32)
-        for i in tl.static_range(TAPS):
-            inputs = _load_inputs(x, recent, t + (i + 1 - TAPS), live, continued, CHANNELS, TAPS)
-            sums += inputs * tl.load(taps + i * CHANNELS + channel, inside, 0.0)
+        for i in tl.static_range(KERNEL_SIZE):
+            inputs = _load_inputs(
+                x, recent, t + (i + 1 - KERNEL_SIZE), live, continued, CHANNELS, KERNEL_SIZE
+            )
+            sums += inputs * tl.load(weight + i * CHANNELS + channel, inside, 0.0)
         tl.store(out + (first + t) * CHANNELS + channel, sums * tl.sigmoid(sums), live)
 
-    age = tl.arange(0, BLOCK_TAPS)[:, None]
-    kept = inside & (age < TAPS - 1)
+    age = tl.arange(0, BLOCK_KERNEL)[:, None]
+    kept = inside & (age < KERNEL_SIZE - 1)
     # After each draft, and last of all in the span's own slot, which the others read.
     for back in range(tl.load(spans + 5 * tl.program_id(0) + 4) + 1):
         end = length - back
-        latest = _load_inputs(x, recent, end + (1 - TAPS) + age, kept, continued, CHANNELS, TAPS)
+        latest = _load_inputs(
+            x, recent, end + (1 - KERNEL_SIZE) + age, kept, continued, CHANNELS, KERNEL_SIZE
+        )
         tl.debug_barrier()  # Other threads may still be reading the slot.
         target = tl.load(slots + first + end - 1)
-        tl.store(states + (target * (TAPS - 1) + age) * CHANNELS + channel, latest, kept)
+        tl.store(states + (target * (KERNEL_SIZE - 1) + age) * CHANNELS + channel, latest, kept)
 
 
-def convolve(x: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
+def conv_silu(x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
     out = x.new_empty(x.shape)
-    _convolve_kernel[len(batch.lengths), blocks_of(x.shape[1], _BLOCK_CHANNELS)](
+    _conv_kernel[len(batch.lengths), blocks_of(x.shape[1], _BLOCK_CHANNELS)](
         x.contiguous(),
-        taps,
+        weight,
         states,
         batch.spans,
         batch.slots,
         out,
         CHANNELS=x.shape[1],
-        TAPS=len(taps),
+        KERNEL_SIZE=len(weight),
         BLOCK_CHANNELS=_BLOCK_CHANNELS,
         BLOCK_TOKENS=16 if len(x) > len(batch.lengths) else 1,
-        BLOCK_TAPS=power_of_two(len(taps) - 1),
+        BLOCK_KERNEL=power_of_two(len(weight) - 1),
         num_stages=1,
     )
     return out
@@ -93,7 +97,7 @@ def convolve(x: Tensor, taps: Tensor, states: Tensor, batch: Batch) -> Tensor:
 def _delta_kernel(
     mixed,
     decays,
-    strengths,
+    beta,
     states,
     spans,
     slots,
@@ -126,7 +130,7 @@ def _delta_kernel(
         q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
         k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
         memory *= tl.load(decays + row * HEADS + head)
-        change = (v - tl.sum(memory * k[:, None], 0)) * tl.load(strengths + row * HEADS + head)
+        change = (v - tl.sum(memory * k[:, None], 0)) * tl.load(beta + row * HEADS + head)
         memory += k[:, None] * change[None, :]
         read = tl.sum(memory * q[:, None], 0)
         tl.store(out + row * (HEADS * VALUE_DIM) + own_value, read, has_value)
@@ -138,7 +142,7 @@ def _delta_kernel(
 def delta_rule(
     mixed: Tensor,
     decays: Tensor,
-    strengths: Tensor,
+    beta: Tensor,
     states: Tensor,
     shape: DeltaState,
     batch: Batch,
@@ -147,7 +151,7 @@ def delta_rule(
     _delta_kernel[len(batch.lengths), shape.heads, blocks_of(shape.value_dim, _BLOCK_VALUES)](
         mixed.contiguous(),
         decays.contiguous(),
-        strengths.contiguous(),
+        beta.contiguous(),
         states,
         batch.spans,
         batch.slots,

@@ -10,34 +10,31 @@ from torch import Tensor
 from ktformats.reader import Pack
 from ktrt.backends.gpu.batch import PAGE_TOKENS
 from ktrt.backends.gpu.matrix import Matrix, upload
-from ktrt.ops import ConvolutionState, KvState, RowState, State, Weight
-
-
-def is_paged(state: State) -> bool:
-    return isinstance(state, KvState | RowState)
+from ktrt.ops import CacheKind, ConvolutionState, KvState, RowState, State, Weight
 
 
 def _unit(state: State) -> tuple[tuple[int, ...], torch.dtype]:
-    """The shape and type of one page, or of one slot."""
+    """Gives the shape and type of one page, or of one slot."""
     if isinstance(state, KvState):
         return (PAGE_TOKENS, 2 * state.heads * state.head_dim), torch.float16
     if isinstance(state, RowState):
         return (PAGE_TOKENS, state.width), torch.float16
     if isinstance(state, ConvolutionState):
-        return (1, state.taps - 1, state.channels), torch.float32
+        return (1, state.kernel_size - 1, state.channels), torch.float32
     return (1, state.heads, state.key_dim, state.value_dim), torch.float32
 
 
-def unit_bytes(state: State) -> int:
+def state_bytes(state: State) -> int:
     shape, dtype = _unit(state)
     return math.prod(shape) * dtype.itemsize
 
 
-class Holdings:
+class DeviceTensors:
     def __init__(self) -> None:
         self.vectors: dict[str, Tensor] = {}
         self.matrices: dict[str, Matrix] = {}
         self.states: dict[str, Tensor] = {}
+        self.blocks: dict[CacheKind, list[Tensor]] = {}  # The same states, as [blocks, bytes].
         self._constants: dict[Hashable, Tensor] = {}
 
     def add_weight(
@@ -49,14 +46,16 @@ class Holdings:
         else:
             self.matrices[weight.name] = upload(storage, parts, experts, device)
 
-    def add_state(self, state: State, units: int, device: torch.device) -> None:
+    def add_state(self, state: State, count: int, device: torch.device) -> None:
         (rows, *rest), dtype = _unit(state)
-        self.states[state.name] = torch.empty(units * rows, *rest, dtype=dtype, device=device)
+        self.states[state.name] = torch.empty(count * rows, *rest, dtype=dtype, device=device)
+        blocks = self.states[state.name].view(count, -1).view(torch.uint8)
+        self.blocks.setdefault(state.kind, []).append(blocks)
 
     def constant(
         self, key: Hashable, device: torch.device, make: Callable[[], np.ndarray]
     ) -> Tensor:
-        """Sent once, by the first step that needs it."""
+        """It is sent once, by the first step that needs it."""
         if (key, device) not in self._constants:
             self._constants[key, device] = torch.from_numpy(make()).to(device)
         return self._constants[key, device]

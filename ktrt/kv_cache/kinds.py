@@ -1,0 +1,45 @@
+"""The group for each kind of cache, and the memory that they take together."""
+
+import bisect
+from collections.abc import Callable, Iterable, Mapping
+
+from ktrt.kv_cache.group import CacheGroup, Capacity, FullGroup
+from ktrt.kv_cache.recurrent import RecurrentGroup
+from ktrt.ops import FULL, RECURRENT, CacheKind, State
+
+GROUPS: dict[str, type[CacheGroup]] = {"full": FullGroup, "recurrent": RecurrentGroup}
+
+
+def block_count(kind: CacheKind, capacity: Capacity) -> int:
+    return GROUPS[kind.name].size(kind, capacity)
+
+
+def block_bytes(states: Iterable[State], size: Callable[[State], int]) -> dict[CacheKind, int]:
+    """Gives those of one block of each group, from a backend's `size` for one state."""
+    sizes: dict[CacheKind, int] = {}
+    for state in states:
+        sizes[state.kind] = sizes.get(state.kind, 0) + size(state)
+    return sizes
+
+
+def total_bytes(sizes: Mapping[CacheKind, int], capacity: Capacity) -> int:
+    return sum(size * block_count(kind, capacity) for kind, size in sizes.items())
+
+
+def fitted(sizes: Mapping[CacheKind, int], most: Capacity, budget: int) -> Capacity:
+    """Lowers the slots until they take half of the budget, and then the pages until all fits."""
+    slots = max(1, min(most.slots, budget // 2 // sizes.get(RECURRENT, 1)))
+    capacity = most._replace(slots=slots)
+    pages = bisect.bisect(
+        range(1, most.pages + 1),
+        budget,
+        key=lambda n: total_bytes(sizes, capacity._replace(pages=n)),
+    )
+    return capacity._replace(pages=max(1, pages))
+
+
+def prefix_cache_blocks(sizes: Mapping[CacheKind, int], budget: int) -> dict[CacheKind, int]:
+    """The groups share the budget equally, and full attention gets what the others cannot use."""
+    blocks = {k: budget // len(sizes) // size for k, size in sizes.items() if k != FULL}
+    left = budget - sum(count * sizes[kind] for kind, count in blocks.items())
+    return blocks | {FULL: left // sizes[FULL] if FULL in sizes else budget}

@@ -1,0 +1,132 @@
+"""The scheduler and the cache groups, over blocks that hold the tokens whose state they would."""
+
+import pickle
+import random
+from collections import defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ktrt.engine.scheduler import Scheduler, Sequence
+from ktrt.kv_cache.group import Capacity
+from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks
+from ktrt.kv_cache.manager import CacheManager
+from ktrt.ops import FULL, RECURRENT
+
+PAGE = 4
+KINDS = [FULL, RECURRENT]
+
+
+class Histories:
+    """Each row of a page, and each slot, has all the tokens up to its own."""
+
+    def __init__(self, cache):
+        self.blocks = defaultdict(dict)
+        self.cache = cache([self])
+
+    def copy_block(self, kind, source, target):
+        self.blocks[kind, target] = dict(self.blocks[kind, source])
+
+    def export_block(self, kind, block):
+        yield pickle.dumps(self.blocks[kind, block])
+
+    def import_block(self, kind, block, parts):
+        self.blocks[kind, block] = pickle.loads(next(parts))
+
+    def write(self, tokens, span):
+        for group in self.cache.groups:
+            kind, end = group.kind, span.start + span.length
+            if kind == RECURRENT:
+                assert not span.start or self.blocks[kind, span.slot][0] == tokens[: span.start]
+                for back, slot in enumerate(reversed([span.slot, *span.draft_slots])):
+                    assert slot < group.pool.size
+                    self.blocks[kind, slot][0] = tokens[: end - back]
+                continue
+            assert max(span.table(kind)) < group.pool.size
+            for at in range(span.start, end):
+                self.blocks[kind, span.table(kind)[at // PAGE]][at % PAGE] = tokens[: at + 1]
+
+    def read(self, tokens, span):
+        for kind, table in span.pages.items():
+            for at in range(span.start + span.length):
+                assert self.blocks[kind, table[at // PAGE]][at % PAGE] == tokens[: at + 1]
+
+
+@settings(max_examples=400)
+@given(
+    work=st.lists(
+        st.tuples(
+            st.lists(st.sampled_from([(0,) * 4, (1,) * 4, (0, 1)]), min_size=1, max_size=7),
+            st.integers(1, 12),
+            st.integers(0, 30),
+        ),
+        min_size=1,
+        max_size=10,
+    ),
+    capacity=st.builds(
+        Capacity, st.integers(10, 40), st.integers(1, 5), st.integers(1, 14), st.just(PAGE)
+    ),
+    keep=st.fixed_dictionaries(dict.fromkeys(KINDS, st.integers(0, 20))),
+    kinds=st.lists(st.sampled_from(KINDS), unique=True),
+    tier=st.none() | st.builds(dict),
+    noise=st.integers(0, 99).map(random.Random),
+)
+def test_every_sequence_finishes_and_always_finds_its_own_history(
+    work, capacity, keep, kinds, tier, noise
+):
+    store = Histories(lambda stores: CacheManager(kinds, capacity, keep, stores, tier))
+    scheduler = Scheduler(store.cache)
+    for step in range(5000):
+        while work and work[0][2] <= step / 3:
+            runs, new, _ = work.pop(0)
+            tokens = [token for run in runs for token in run]
+            scheduler.waiting.append(Sequence(tokens, boundaries=[4, 9], end=len(tokens) + new))
+        if not (work or scheduler.sequences()):
+            break
+        batch = scheduler.next_batch()
+        assert sum(span.length for _, span in batch) <= capacity.batch_tokens
+        assert {s for s in scheduler.running if s.remaining == 1} <= {s for s, _ in batch}
+        # A prompt's span is left out while it waits for an image.
+        batch = [(s, span) for s, span in batch if s.remaining == 1 or noise.random() < 0.8]
+        for visit in store.write, store.read:
+            for sequence, span in batch:
+                visit(sequence.tokens + sequence.draft, span)
+        for sequence, span in batch:
+            accepted = noise.randint(0, len(sequence.draft))
+            sequence.computed += span.length - len(sequence.draft) + accepted
+            if span.outputs:
+                sequence.tokens += [*sequence.draft[:accepted], len(sequence.tokens) % 2]
+            scheduler.accept(sequence, accepted)
+            if len(sequence.tokens) < sequence.end and sequence.remaining == 1:
+                sequence.draft = [1] * scheduler.draft_room(sequence, noise.randint(0, 6))
+            store.cache.publish(sequence, span.start)
+            if len(sequence.tokens) == sequence.end:
+                scheduler.remove(sequence)
+        if tier and noise.random() < 0.1:
+            del tier[noise.choice(list(tier))]
+    assert not scheduler.sequences()
+    assert all(group.pool.spare == group.pool.size for group in store.cache.groups)
+
+
+def test_equal_pages_after_different_prefixes_are_not_shared():
+    cache = CacheManager([], Capacity(20, 1, 64, PAGE), {FULL: 20})
+
+    def cached(*tokens):
+        cache.admit(sequence := Sequence([*tokens, 0]))
+        found, sequence.computed = sequence.computed, len(tokens)
+        cache.publish(sequence, found)
+        cache.free(sequence)
+        return found
+
+    assert [cached(1, 11, 1, 1, 5, 5, 5, 5), cached(2, 2, 2, 2, 6, 6, 6, 6)] == [0, 0]
+    assert cached(2, 2, 2, 2, 5, 5, 5, 5) == 4
+    assert cached(11, 1, 1, 1, 5, 5, 5, 5) == cached(5, 5, 5, 5) == 0
+    assert cached(1, 11, 1, 1, 5, 5, 5, 5) == 8
+
+
+def test_a_budget_goes_to_slots_up_to_a_half_and_then_to_pages():
+    sizes, most = {FULL: 10, RECURRENT: 300}, Capacity(1000, 8, 64, PAGE)
+    assert fitted(sizes, most, 2000)[:2] == ((2000 - 3 * 300) // 10, 3)
+    assert fitted(sizes, most, 10**6) == most
+    assert fitted(sizes, most, 0)[:2] == (1, 1)
+    assert prefix_cache_blocks(sizes, 2000) == {RECURRENT: 3, FULL: 110}
