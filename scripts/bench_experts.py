@@ -11,10 +11,11 @@ from statistics import median
 
 import click
 import numpy as np
+from harness import Benchmark, table, threads_option
 
 from ktformats.manifest import Description
 from ktformats.reader import Pack
-from ktformats.storage import Grouping, Storage
+from ktformats.storage import Storage
 from ktformats.writer import PackWriter
 from ktrt.backends.native import residency
 from ktrt.backends.native.device import Device
@@ -30,17 +31,11 @@ SHAPES = {  # hidden, expert width, experts
 }
 TOKENS = (1, 2, 8, 32, 128, 512, 2048)
 SECONDS_EACH = 0.5
-Q4_K = Grouping(256, "f16", "two-level")
 rng = np.random.default_rng(0)
 
 
 def write_layer(folder: Path, gated: Gated, encoding: str) -> Pack:
-    tensors = {
-        weight.name: Storage(weight.shape, encoding, "none", "tile", Q4_K)
-        if encoding == "int4-exact"
-        else Storage.usual(weight.shape, encoding)
-        for weight in gated
-    }
+    tensors = {weight.name: Storage.usual(weight.shape, encoding) for weight in gated}
     writer = PackWriter(folder, {"layer.safetensors": tensors})
     writer.allocate()
     for name, storage in tensors.items():
@@ -49,7 +44,6 @@ def write_layer(folder: Path, gated: Gated, encoding: str) -> Pack:
             "codes": rng.integers(1, 256, shapes["codes"], np.uint8),
             "scales": np.full(shapes.get("scales", 0), 2e-4, np.float32),
             "subscales": rng.integers(-15, 17, shapes.get("subscales", 0), np.int8),
-            "groups": np.full(shapes.get("groups", 0), 8, np.uint8),
         }
         for expert in range(storage.experts):
             writer.write(name, parts, expert)
@@ -61,15 +55,14 @@ def measure(device: Device, pack: Pack, gated: Gated, tokens: int) -> tuple[floa
     """Seconds for a step, and the bytes of weights that it reads in a second."""
     experts, _, hidden = gated.gate.shape
     ops = NativeOps(device, pack, tokens, 1)
-    chosen, shares = (ops.given(np.full((tokens, TOP_K), 1 / TOP_K)) for _ in range(2))
-    ops.experts(
-        ops.given(rng.standard_normal((tokens, hidden))), gated, Routing(shares, chosen, shares)
-    )
+    chosen, weights = (ops.given(np.full((tokens, TOP_K), 1 / TOP_K)) for _ in range(2))
+    inputs = ops.given(rng.standard_normal((tokens, hidden)))
+    ops.experts(inputs, gated, Routing(weights, chosen, weights))
     batch = [0] * tokens, [Span(0, tokens, 0, [0] * pages_for(tokens))]
     order, seconds, rates = rng.permutation(experts), list[float](), []
     while len(seconds) < 4 or sum(seconds) < SECONDS_EACH:
         routes = np.argsort(rng.random((tokens, experts)))[:, :TOP_K]
-        if tokens * TOP_K * 4 <= experts:  # In turn, so that none is still in the cache.
+        if tokens * TOP_K * 4 <= experts:  # Round-robin leaves no expert in the cache.
             order = np.roll(order, -tokens * TOP_K)
             routes = order[: tokens * TOP_K].reshape(tokens, TOP_K)
         chosen.array()[:] = routes
@@ -80,17 +73,20 @@ def measure(device: Device, pack: Pack, gated: Gated, tokens: int) -> tuple[floa
     return median(seconds[1:]), median(rates[1:])
 
 
-@click.command(help=__doc__)
+@click.command(cls=Benchmark, help=__doc__)
 @click.option("--model", "models", type=click.Choice(list(SHAPES)), multiple=True)
 @click.option("--encoding", "encodings", type=click.Choice(["int8", "int4"]), multiple=True)
 @click.option("--tokens", "counts", type=int, multiple=True)
 @click.option("--gigabytes", default=2.9, help="The most that a layer may take in int8.")
-@click.option("--threads", default=2)
+@threads_option
 def main(
     models: list[str], encodings: list[str], counts: list[int], gigabytes: float, threads: int
 ) -> None:
     device = Device(threads)
     device.pin_calling_thread()
+    row = table(
+        f"Layer, {device.kernels} kernels", "Tokens", "ms", "Of the read rate", "Of the int8 peak"
+    )
     for model in models or SHAPES:
         hidden, width, experts = SHAPES[model]
         experts = min(experts, int(gigabytes * 1e9) // (3 * hidden * width))
@@ -102,18 +98,15 @@ def main(
             with tempfile.TemporaryDirectory() as folder:
                 pack = write_layer(Path(folder) / "pack", gated, encoding)
                 residency.read_ahead(pack, threads, False, lambda _: None)
-                print(f"\n{model}, {encoding}, {experts} experts, {device.kernels} kernels")
+                name = f"{model}, {encoding}, {experts} experts"
                 for tokens in counts or TOKENS:
                     seconds, rate = measure(device, pack, gated, tokens)
                     # On a shared machine the limits drift, so they are measured each time.
                     reads, peak = read_rate(device, pack), device.machine.int8_peak()
                     operations = 6 * hidden * width * TOP_K * tokens / seconds
-                    print(
-                        f"  {tokens:5} tokens {seconds * 1e3:9.2f} ms",
-                        f"{rate / reads:5.0%} of {reads / 1e9:.0f} GB/s",
-                        f"{operations / peak:5.0%} of {peak / 1e9:,.0f} Gop/s",
-                        flush=True,
-                    )
+                    of_reads = f"{rate / reads:.0%} of {reads / 1e9:.0f} GB/s"
+                    of_peak = f"{operations / peak:.0%} of {peak / 1e9:,.0f} Gop/s"
+                    row(name, tokens, f"{seconds * 1e3:.2f}", of_reads, of_peak)
 
 
 if __name__ == "__main__":

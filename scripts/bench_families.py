@@ -1,21 +1,17 @@
 """Decode and prefill of synthetic slices with each large model's real widths and vocabulary.
 
-    python scripts/bench_families.py --out FOLDER [--model NAME]
+    python scripts/bench_families.py --out FOLDER [--model NAME]    # the packs stay in FOLDER
 
 A slice has few layers, so its head is a far larger part of a token's bytes than the real model's
 is, and a head reads at the full rate. So the layers' own share of the read rate is given too.
 """
 
-import shutil
-import sys
+from functools import partial
 from pathlib import Path
 
 import click
 import synthetic
-from serving import run_json
-
-import ktconvert
-from ktformats.reader import Pack
+from harness import Benchmark, find_or_convert, ktrt_bench, out_option, table, threads_option
 
 SLICES = {  # Layers of each kind, and enough experts to overflow any cache.
     "DeepSeek-V3.2": ([3, 4], 16),
@@ -32,31 +28,25 @@ SLICES = {  # Layers of each kind, and enough experts to overflow any cache.
 }
 
 
-@click.command(help=__doc__)
-@click.option("--out", type=click.Path(path_type=Path), required=True, help="Packs stay here.")
+@click.command(cls=Benchmark, help=__doc__)
+@out_option
 @click.option("--model", "models", type=click.Choice(list(SLICES)), multiple=True)
 @click.option("--depth", default=0)
-@click.option("--threads", default=2)
+@threads_option
 def main(out: Path, models: list[str], depth: int, threads: int) -> None:
+    row = table("Widths of", "Read GB/s", "Decode, of that", "Layers alone", "Prefill, of the peak")
     for model in models or SLICES:
         layers, experts = SLICES[model]
-        if not (pack := out / model).exists():
-            source = synthetic.write(model, out / "source", list(layers), experts)
-            ktconvert.convert(source, "amxint4", pack, calibration="none", parity=False)
-            shutil.rmtree(source)
+        write_source = partial(synthetic.write, model, layers=list(layers), experts=experts)
+        pack = find_or_convert(out / model, "amxint4", write_source)
         sizes = ["--prompt-tokens", 256, "--new-tokens", 16, "--repeats", 3, "--depth", depth]
-        flags = ["--json", "--profile", "--threads", threads, *sizes]
-        found = run_json(sys.executable, "-m", "ktrt", "bench", pack, *flags)
+        found = ktrt_bench(out / model, threads, "--profile", *sizes)
         stages, rate = found["seconds_per_token"]["decode"], found["read_bytes_per_second"]
         in_layers = sum(stages.values()) - stages["linear head"] - stages["outside the kernels"]
-        layer_bytes = found["decode_bytes_per_token"] - Pack(pack).storage("head").nbytes
-        print(
-            f"{model:20} decode {found['decode_share_of_read_rate']:4.0%}",
-            f"of {rate / 1e9:.0f} GB/s,",
-            f"layers alone {layer_bytes / in_layers / rate:4.0%};",
-            f"prefill {found['prefill_share_of_int8_peak']:4.0%} of the int8 peak",
-            flush=True,
-        )
+        layer_bytes = found["decode_bytes_per_token"] - pack.storage("head").nbytes
+        decode, prefill = found["decode_share_of_read_rate"], found["prefill_share_of_int8_peak"]
+        alone = layer_bytes / in_layers / rate
+        row(model, f"{rate / 1e9:.0f}", f"{decode:.0%}", f"{alone:.0%}", f"{prefill:.0%}")
 
 
 if __name__ == "__main__":

@@ -2,17 +2,15 @@
 
     python scripts/bench_gpu.py kernels|hybrid
 
-All weights are synthetic. With no GPU it rehearses at a tiny size on the tests' pretend one, and
-the times mean nothing.
+All weights are synthetic. With no GPU it runs at a tiny size on the tests' mock device, and the
+times mean nothing.
 """
 
 import contextlib
 import dataclasses
 import functools
 import gc
-import importlib
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -23,8 +21,8 @@ import click
 import numpy as np
 import synthetic
 import torch
+from harness import Benchmark, find_or_convert, from_tests, table
 
-import ktconvert
 from ktformats.reader import Pack
 from ktformats.storage import Grouping, Storage
 from ktrt.backends.gpu import kernels
@@ -55,22 +53,21 @@ REAL = Sizes((7168, 16384), (32, 2048, 7168), 1 << 30, 32768, 4096, 64, 5)  # De
 TINY = Sizes((64, 128), (8, 64, 128), 1, 64, 6, 1, 1)
 
 
-def from_tests(module: str) -> Any:
-    if (folder := str(Path(__file__).resolve().parent.parent / "tests")) not in sys.path:
-        sys.path.append(folder)
-    return importlib.import_module(module)
-
-
 @contextlib.contextmanager
-def pretend_machine() -> Iterator[str]:
-    """Yields the device's name."""
+def gpu_or_mock() -> Iterator[str]:
+    """Yields the device's name: `cuda` if there is a GPU, or else that of the tests' mock."""
+    if torch.cuda.is_available():
+        print(torch.cuda.get_device_name(0))
+        yield "cuda"
+        return
+    print("There is no GPU: this runs on a mock device, whose times mean nothing.")
     pretend = from_tests("pretend_device")
     with pretend.PretendMachine().installed():
         yield pretend.KIND
 
 
 def seconds_each(calls: list[Callable[[], Any]], device: torch.device, repeats: int) -> float:
-    """In a graph, as decode runs them."""
+    """Times the calls inside a graph, as decode runs them."""
 
     def all_calls(_: object = None) -> Any:
         return [call() for call in calls][-1]
@@ -99,16 +96,19 @@ def random_matrix(storage: Storage, device: torch.device) -> Matrix:
     return repack(storage, parts)
 
 
-def bench_kernels(device: torch.device, sizes: Sizes) -> Iterator[str]:
+def bench_kernels(device: torch.device, sizes: Sizes) -> None:
     timed = functools.partial(seconds_each, device=device, repeats=sizes.repeats)
     source = torch.randn(max(1, sizes.beyond_cache // 4)).to(device)
     card = 2 * source.nbytes / timed([functools.partial(torch.empty_like(source).copy_, source)])
-    yield f"A copy on the card reads and writes {card / 1e9:,.0f} GB/s."
-    yield f"{'At batch 1':28} {'µs':>8} {'GB/s':>8}  of the card  µs with its input  prefill"
+    print(f"A copy on the card reads and writes {card / 1e9:,.0f} GB/s.")
+    row = table("At batch 1", "µs", "GB/s", "Of the card", "µs with its input", "Prefill TFLOP/s")
 
-    def row(name: str, size: int, seconds: float) -> str:
-        rate = size / seconds
-        return f"{name:28} {seconds * 1e6:8.1f} {rate / 1e9:8,.0f} {rate / card:12.0%}"
+    def cells(size: int, seconds: float) -> tuple[str, ...]:
+        return (
+            f"{seconds * 1e6:.1f}",
+            f"{size / seconds / 1e9:,.0f}",
+            f"{size / seconds / card:.0%}",
+        )
 
     for kind, shape in (("dense", sizes.dense), ("experts", sizes.experts)):
         for name, storage in {
@@ -118,12 +118,11 @@ def bench_kernels(device: torch.device, sizes: Sizes) -> Iterator[str]:
             "rotated int8": Storage.usual(shape, "int8"),
         }.items():
             size, alone, whole, prefill = time_products(storage, device, sizes)
-            more = f"{whole * 1e6:18.1f} {prefill / 1e12:8.0f} TFLOP/s"
-            yield f"{row(f'{kind}, {name}', size, alone)} {more}"
+            row(f"{kind}, {name}", *cells(size, alone), f"{whole * 1e6:.1f}", round(prefill / 1e12))
 
-    table = BatchTable([Span(sizes.context - 1, 1, 1, range(sizes.context // PAGE_TOKENS))])
-    table.write(integers := np.zeros(table.size, np.int64))
-    batch = table.view(torch.from_numpy(integers).to(device))
+    spans = BatchTable([Span(sizes.context - 1, 1, 1, range(sizes.context // PAGE_TOKENS))])
+    spans.write(integers := np.zeros(spans.size, np.int64))
+    batch = spans.view(torch.from_numpy(integers).to(device))
     for name, count, heads in (
         ("grouped", 64, Heads(8, 128, values_at=1024)),
         ("latent", 128, Heads(1, 512, extra=64)),
@@ -135,13 +134,13 @@ def bench_kernels(device: torch.device, sizes: Sizes) -> Iterator[str]:
             functools.partial(kernels.attend, q, cache.clone(), heads, 0.05, batch, None)
             for _ in range(-(-sizes.beyond_cache // cache.nbytes))
         ]
-        yield row(f"{name} attention, {sizes.context:,}", cache.nbytes, timed(calls))
+        row(f"{name} attention, {sizes.context:,}", *cells(cache.nbytes, timed(calls)), "", "")
 
 
 def time_products(
     storage: Storage, device: torch.device, sizes: Sizes
 ) -> tuple[int, float, float, float]:
-    """A token's bytes, its seconds without and with rounding the input, and prefill's rate."""
+    """A token's bytes, its seconds without and with quantizing the input, and prefill's rate."""
     matrix, used = random_matrix(storage, device), min(TOP_K, storage.experts)
     size = used * device_bytes(storage)
     copies = [
@@ -168,10 +167,7 @@ def time_products(
     return size, seconds(1, copies, False), seconds(1, copies, True), prefill
 
 
-def bench_hybrid(device: str, source: Path, sizes: Sizes, experts: int) -> Iterator[str]:
-    pack = ktconvert.convert(
-        source, "amxint4+marlin", source.with_name("pack"), calibration="none", parity=False
-    )
+def bench_hybrid(device: str, model: str, pack: Pack, sizes: Sizes, experts: int) -> None:
     work = Workload(sizes.prompt, sizes.new_tokens, 0, 1, min(3, sizes.repeats))
     context = 2 * sizes.prompt
     usual = Settings(
@@ -179,7 +175,7 @@ def bench_hybrid(device: str, source: Path, sizes: Sizes, experts: int) -> Itera
     )
     on_cpu = functools.partial(dataclasses.replace, usual, gpu_prefill_threshold=sizes.prompt)
     streamed = functools.partial(on_cpu, gpu_prefill_threshold=sizes.prompt // 2)
-    yield f"{f'{source.name}, tokens a second':44} {'prefill':>9} {'decode':>9}"
+    row = table(f"{model}, tokens a second", "Prefill", "Decode")
     for name, settings in {
         "CPU alone": dataclasses.replace(usual, device="cpu"),
         "no experts on the GPU": on_cpu(gpu_experts=0),
@@ -187,36 +183,30 @@ def bench_hybrid(device: str, source: Path, sizes: Sizes, experts: int) -> Itera
         "half of the experts": on_cpu(gpu_experts=experts // 2),
         "all of the experts": on_cpu(gpu_experts=experts),
     }.items():
-        result = run_bench(Pack(pack), settings, work, False)
+        result = run_bench(pack, settings, work, False)
         prefill, decode = (result[f"{phase}_tokens_per_second"] for phase in ("prefill", "decode"))
-        yield f"{name:44} {prefill:9,.0f} {decode:9,.1f}"
+        row(name, f"{prefill:,.0f}", f"{decode:,.1f}")
         gc.collect()
         torch.accelerator.empty_cache()
 
 
-@click.command(help=__doc__)
+@click.command(cls=Benchmark, help=__doc__)
 @click.argument("part", type=click.Choice(["kernels", "hybrid"]))
 def main(part: str) -> None:
     torch.manual_seed(0)
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        if real := torch.cuda.is_available():
-            kind, sizes = "cuda", REAL
-            print(torch.cuda.get_device_name(0))
-        else:
-            kind, sizes = stack.enter_context(pretend_machine()), TINY
-            print("There is no GPU: this is a rehearsal, and its times mean nothing.")
+    with gpu_or_mock() as device, tempfile.TemporaryDirectory() as folder:
+        convert = functools.partial(find_or_convert, Path(folder, "pack"), "amxint4+marlin")
         if part == "kernels":
-            lines = bench_kernels(torch.device(kind, 0), sizes)
-        elif real:
-            source = synthetic.write("Qwen3-30B-A3B", folder / "Qwen3-30B-A3B, 4 layers", range(4))
-            lines = bench_hybrid(kind, source, sizes, 128)
+            bench_kernels(torch.device(device, 0), REAL if device == "cuda" else TINY)
+        elif device == "cuda":
+            pack = convert(lambda source: synthetic.write("Qwen3-30B-A3B", source, range(4)))
+            bench_hybrid(device, "Qwen3-30B-A3B, 4 layers", pack, REAL, 128)
         else:
             tiny = from_tests("tiny_models")
-            source = tiny.save(tiny.build("qwen3_moe", num_hidden_layers=1), folder / "tiny")
-            lines = bench_hybrid(kind, source, sizes, 6)
-        for line in lines:
-            print(line, flush=True)
+            pack = convert(
+                functools.partial(tiny.save, tiny.build("qwen3_moe", num_hidden_layers=1))
+            )
+            bench_hybrid(device, "A tiny model", pack, TINY, 6)
 
 
 if __name__ == "__main__":

@@ -2,49 +2,35 @@
 
     python scripts/bench_gpu_kl.py MODEL PACK
 
-With no GPU it uses the tests' pretend one, and there the kernels' fallbacks, which round inputs,
+With no GPU it uses the tests' mock device and the kernels' PyTorch fallbacks, which round inputs,
 weights and caches as the kernels do. Scoring and references are those of bench_kl.py.
 """
 
 import contextlib
-import functools
-import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import bench_kl as kl
 import click
-import numpy as np
-import torch
-import xxhash
-from bench_gpu import pretend_machine
-from bench_kl import CHUNK, EXISTING, ROOT, SCORED, row_type, score_pack, write_reference
+from bench_gpu import gpu_or_mock
+from harness import Benchmark, pack_argument, table, threads_option
 
-import ktrt
 from ktformats.reader import Pack
 from ktrt.backends.gpu import fallbacks
 from ktrt.models import model_of
 
-REFERENCE_CHUNKS = 33
 ALLOWED = 1.1
 
 
-def first_chunks(reference: Path, count: int, path: Path) -> Path:
-    _, vocab_size, chunks = np.fromfile(reference, "<i4", 3, offset=8).tolist()
-    tokens = np.fromfile(reference, "<i4", chunks * CHUNK, offset=20)
-    rows = np.fromfile(reference, row_type(vocab_size), count * SCORED, offset=20 + tokens.nbytes)
-    header = b"_logits_" + np.array([CHUNK, vocab_size, count], "<i4").tobytes()
-    path.write_bytes(header + tokens[: count * CHUNK].tobytes() + rows.tobytes())
-    return path
-
-
-@click.command(help=__doc__)
+@click.command(cls=Benchmark, help=__doc__)
 @click.argument("source")
-@click.argument("pack", type=EXISTING)
-@click.option("--prose", type=EXISTING, default=ROOT.parent / "shared/data/wikitext2-test.txt")
-@click.option("--chunks", type=click.IntRange(1, REFERENCE_CHUNKS), default=4)
+@pack_argument
+@kl.prose_option
+@click.option("--chunks", type=click.IntRange(1, kl.REFERENCE_CHUNKS), default=4)
 @click.option("--share", "shares", type=float, multiple=True, default=(0, 0.5, 1))
-@click.option("--threads", default=2)
-@click.option("--cache", type=click.Path(path_type=Path), default=ROOT / "build/kl")
+@threads_option
+@kl.cache_option
 def main(
     source: str,
     pack: Path,
@@ -55,32 +41,22 @@ def main(
     cache: Path,
 ) -> None:
     text = prose.read_text()
-    key = xxhash.xxh3_64_hexdigest(f"{source} {REFERENCE_CHUNKS} {text}".encode())
-    if not (whole := cache / f"prose-{key}.logits").exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        write_reference(source, text, REFERENCE_CHUNKS, whole)
+    reference = kl.find_or_write_reference(source, "prose", text, kl.REFERENCE_CHUNKS, cache)
+    score = partial(kl.score_pack, pack, reference, chunks, threads=threads, max_model_len=kl.CHUNK)
     experts = max(weight.experts for weight in model_of(Pack(pack)).weights)
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        reference, device = first_chunks(whole, chunks, folder / "first.logits"), "cuda"
-        if not torch.cuda.is_available():
-            device = stack.enter_context(pretend_machine())
-            chooser = "ktrt.backends.hybrid.devices.choose_kernels"
-            stack.enter_context(mock.patch(chooser, return_value=fallbacks))
-
-        def score(**options: object) -> tuple[float, float]:
-            load = functools.partial(ktrt.load, max_model_len=CHUNK, **options)  # type: ignore[arg-type]
-            with mock.patch("ktrt.load", load):
-                return score_pack(pack, reference, threads, "f16")
-
+    use_fallbacks = mock.patch(
+        "ktrt.backends.hybrid.devices.choose_kernels", return_value=fallbacks
+    )
+    with gpu_or_mock() as device, contextlib.nullcontext() if device == "cuda" else use_fallbacks:
+        row = table(f"{chunks * kl.SCORED:,} scored tokens", "KL ± standard error", "× the CPU's")
         base, error = score(device="cpu")
-        print(f"{chunks * SCORED:,} scored tokens\n  CPU alone  KL {base:.5f} ± {error:.5f}")
+        row("CPU alone", f"{base:.5f} ± {error:.5f}", "")
         worst = 0.0
         for count in (round(share * experts) for share in shares):
             mean, error = score(device=device, gpu_experts=count)
             worst = max(worst, mean / base)
-            row = f"  {count} of {experts} experts on {device}  KL {mean:.5f} ± {error:.5f}"
-            print(f"{row}  {mean / base:.2f} × the CPU's", flush=True)
+            name = f"{count} of {experts} experts on {device}"
+            row(name, f"{mean:.5f} ± {error:.5f}", f"{mean / base:.2f}")
     if worst > ALLOWED:
         raise click.ClickException(f"The KL is over {ALLOWED} × the CPU's.")
 

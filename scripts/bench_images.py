@@ -10,6 +10,7 @@ import numpy as np
 import synthetic
 import torch
 import transformers
+from harness import Benchmark, table, threads_option
 
 import ktconvert
 from ktformats.reader import Pack
@@ -34,9 +35,9 @@ def time_theirs(tower: Any, patches: np.ndarray, side: int) -> float:
     return time.perf_counter() - start
 
 
-@click.command(help=__doc__)
+@click.command(cls=Benchmark, help=__doc__)
 @click.option("--side", "sides", default=[16, 36], multiple=True, help="In tokens of 28 pixels.")
-@click.option("--threads", default=2)
+@threads_option
 def main(sides: list[int], threads: int) -> None:
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as folder:
@@ -46,17 +47,15 @@ def main(sides: list[int], threads: int) -> None:
         tower = model_of(pack).tower
         assert tower
         encoder, merge = Encoder(Device(threads), pack, tower), tower.format.merge
+        row = table("Image tokens", "Seconds", "Longest stage", "transformers in bfloat16", "Ratio")
         for number, side in enumerate([2, *sides]):
             shape = (side * merge) ** 2, tower.format.patch_floats
             patches = np.random.default_rng(0).standard_normal(shape, np.float32)
             ours = time_ours(encoder, patches, side)
             peer = time_theirs(theirs.visual, patches, side * merge)
-            if number:  # The first warms both.
-                print(
-                    f"{side**2:5} tokens: {ours.sum():.1f} s, the longest stage {ours.max():.2f};",
-                    f"transformers in bfloat16 {peer:.1f} s, {peer / ours.sum():.2f} ×",
-                    flush=True,
-                )
+            if number:  # The first image only warms both up.
+                seconds = (f"{each:.2f}" for each in (ours.sum(), ours.max(), peer))
+                row(side**2, *seconds, f"{peer / ours.sum():.2f}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ same rule: the second half of each 512-token chunk, leaving out probabilities be
 """
 
 import re
-import subprocess
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import click
 import numpy as np
 import xxhash
+from harness import EXISTING, ROOT, Benchmark, run, table, threads_option
 
 import ktrt
 
@@ -23,12 +23,16 @@ CHUNK = 512
 FIRST_SCORED = CHUNK // 2
 SCORED = CHUNK - 1 - FIRST_SCORED
 FLOOR = 16.0
-ROOT = Path(__file__).resolve().parent.parent
+REFERENCE_CHUNKS = 33
 LIBRARY_MODULES = (
     "argparse ast calendar configparser csv difflib fractions ftplib gzip heapq inspect "
     "ipaddress pathlib pickle queue random shutil smtplib statistics tarfile threading zipfile"
 )
-EXISTING = click.Path(exists=True, path_type=Path)
+WIKITEXT = ROOT.parent / "shared/data/wikitext2-test.txt"
+prose_option = click.option(
+    "--prose", type=EXISTING, default=WIKITEXT, help="WikiText-2's test set."
+)
+cache_option = click.option("--cache", type=click.Path(path_type=Path), default=ROOT / "build/kl")
 
 
 def corpus(name: str, prose: Path) -> str:
@@ -38,7 +42,7 @@ def corpus(name: str, prose: Path) -> str:
         return (ROOT / "scripts/data/languages.txt").read_text()
     library = Path(sysconfig.get_path("stdlib"))
     files = [library / f"{module}.py" for module in LIBRARY_MODULES.split()]
-    # From past the licence and imports, which are much alike in every module.
+    # This skips the licence and imports, which are much alike in every module.
     return "".join(file.read_text()[4000:8500] for file in files if file.exists())
 
 
@@ -52,7 +56,10 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-def write_reference(source: str, text: str, chunks: int, path: Path) -> None:
+def find_or_write_reference(source: str, name: str, text: str, chunks: int, cache: Path) -> Path:
+    key = xxhash.xxh3_64_hexdigest(f"{source} {chunks} {text}".encode())
+    if (path := cache / f"{name}-{key}.logits").exists():
+        return path
     import torch
     import transformers
 
@@ -65,6 +72,7 @@ def write_reference(source: str, text: str, chunks: int, path: Path) -> None:
         tokens[:, 0] = start[0]
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     vocab_size = model.config.vocab_size
+    cache.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file, torch.inference_mode():
         file.write(b"_logits_" + np.array([CHUNK, vocab_size, chunks], "<i4").tobytes())
@@ -78,16 +86,17 @@ def write_reference(source: str, text: str, chunks: int, path: Path) -> None:
             steps = (logs - rows["lowest"][:, None]) / rows["step"][:, None]
             rows["steps"][:, :vocab_size] = np.rint(steps.clip(0, 65535))
             file.write(rows.tobytes())
-    partial.rename(path)
+    return partial.rename(path)
 
 
-def score_pack(pack: Path, reference: Path, threads: int, kv_dtype: str) -> tuple[float, float]:
+def score_pack(pack: Path, reference: Path, count: int, **options: Any) -> tuple[float, float]:
+    """The mean KL over the first `count` chunks, and its standard error."""
     _, vocab_size, chunks = np.fromfile(reference, "<i4", 3, offset=8).tolist()
     tokens = np.fromfile(reference, "<i4", chunks * CHUNK, offset=20).reshape(chunks, CHUNK)
     stored = np.memmap(reference, row_type(vocab_size), "r", 20 + tokens.nbytes, (chunks, SCORED))
     divergences = []
-    with ktrt.load(pack, threads=threads, kv_cache_dtype=kv_dtype) as model:
-        for chunk, rows in zip(tokens, stored, strict=True):
+    with ktrt.load(pack, **options) as model:
+        for chunk, rows in zip(tokens[:count], stored[:count], strict=True):
             ours = log_softmax(model.logits(chunk.tolist())[FIRST_SCORED:-1])
             base = rows["steps"][:, :vocab_size] * rows["step"][:, None] + rows["lowest"][:, None]
             terms = np.where(base > -FLOOR, np.exp(base) * (base - ours), 0)
@@ -102,26 +111,25 @@ def score_gguf(binary: Path, gguf: Path, reference: Path, threads: int) -> tuple
     log = reference.with_suffix(f".{xxhash.xxh3_64_hexdigest(repr(stamps).encode())}.log")
     if not log.exists():
         command = [binary, "-m", gguf, "-c", CHUNK, "-t", threads, "--kl-divergence"]
-        command += ["--kl-divergence-base", reference]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-        if done.returncode or "KLD:" not in done.stdout + done.stderr:
+        done = run(*command, "--kl-divergence-base", reference)
+        if "KLD:" not in done.stdout + done.stderr:
             raise click.ClickException(f"{binary} failed:\n{done.stderr[-2000:]}")
         log.write_text(done.stdout + done.stderr)
     mean, error = re.findall(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", log.read_text())[0]
     return float(mean), float(error)
 
 
-@click.command(help=__doc__)
+@click.command(cls=Benchmark, help=__doc__)
 @click.argument("source")
 @click.option("--pack", "packs", type=EXISTING, multiple=True)
 @click.option("--gguf", "ggufs", type=EXISTING, multiple=True)
 @click.option("--llama-perplexity", "binary", type=EXISTING)
 @click.option("--text", "texts", type=click.Choice(["prose", "code", "languages"]), multiple=True)
-@click.option("--prose", type=EXISTING, default=ROOT.parent / "shared/data/wikitext2-test.txt")
-@click.option("--chunks", default=33, help=f"{SCORED} tokens of each are scored.")
+@prose_option
+@click.option("--chunks", default=REFERENCE_CHUNKS, help=f"{SCORED} tokens of each are scored.")
 @click.option("--kv-cache-dtype", default="f16")
-@click.option("--threads", default=2)
-@click.option("--cache", type=click.Path(path_type=Path), default=ROOT / "build/kl")
+@threads_option
+@cache_option
 def main(
     source: str,
     packs: tuple[Path, ...],
@@ -136,21 +144,17 @@ def main(
 ) -> None:
     if ggufs and not binary:
         raise click.UsageError("--gguf needs --llama-perplexity.")
-    cache.mkdir(parents=True, exist_ok=True)
+    options = {"threads": threads, "kv_cache_dtype": kv_cache_dtype}
     for name in texts or ("prose", "code", "languages"):
-        text = corpus(name, prose)
-        key = xxhash.xxh3_64_hexdigest(f"{source} {chunks} {text}".encode())
-        reference = cache / f"{name}-{key}.logits"
-        if not reference.exists():
-            write_reference(source, text, chunks, reference)
+        reference = find_or_write_reference(source, name, corpus(name, prose), chunks, cache)
         peers = {g: score_gguf(binary, g, reference, threads) for g in ggufs} if binary else {}
-        ours = {pack: score_pack(pack, reference, threads, kv_cache_dtype) for pack in packs}
-        print(f"\n{name}, {chunks * SCORED:,} scored tokens")
+        ours = {pack: score_pack(pack, reference, chunks, **options) for pack in packs}
+        title = f"{name}, {chunks * SCORED:,} scored tokens"
+        row = table(title, "MB", "KL ± standard error", *(f"× {gguf.stem}" for gguf in peers))
         for path, (mean, error) in (peers | ours).items():
             size = sum(file.stat().st_size for file in (path.iterdir() if path in ours else [path]))
-            ratios = [f"{mean / peers[g][0]:.2f} × {g.stem}" for g in peers if path in ours]
-            row = f"  {path.name:32} {size / 1e6:6.0f} MB  KL {mean:.5f} ± {error:.5f}"
-            print(row, *ratios, sep="   ", flush=True)
+            ratios = (f"{mean / theirs:.2f}" for theirs, _ in peers.values())
+            row(path.name, f"{size / 1e6:.0f}", f"{mean:.5f} ± {error:.5f}", *ratios)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 import click
-from serving import anonymous_bytes, complete, serve
+from harness import Benchmark, anonymous_bytes, pack_argument, table, threads_option
+from serving import complete, serve
 
 PROMPT_TOKENS = (512, 2048, 8192, 16384)
 
@@ -16,28 +17,26 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-@click.command(help=__doc__)
-@click.argument("pack", type=click.Path(exists=True, path_type=Path))
-@click.option("--threads", default=2)
+@click.command(cls=Benchmark, help=__doc__)
+@pack_argument
+@threads_option
 def main(pack: Path, threads: int) -> None:
-    for _ in range(4):  # The first warms the page cache.
+    row = table("To the first token", "Seconds", "Anonymous MB")
+    for _ in range(4):  # The first start warms the page cache.
         start = time.perf_counter()
         with serve(pack, "--threads", threads) as (pid, address):
             complete(address, list(range(100, 132)), 1)
             seconds, memory = time.perf_counter() - start, anonymous_bytes(pid)
-        print(f"From start to the first token {seconds:.2f} s, with {memory / 1e6:.0f} MB")
+        row("From the start of the process", f"{seconds:.2f}", f"{memory / 1e6:.0f}")
 
     with serve(pack, "--threads", threads, "--prefix-cache-size", 0) as (pid, address):
         for tokens in PROMPT_TOKENS:
             seconds, _ = complete(address, random.Random(0).choices(range(100, 20000), k=tokens), 1)
-            print(
-                f"{tokens:6} tokens: {seconds:6.2f} s, {anonymous_bytes(pid) / 1e6:.0f} MB",
-                flush=True,
-            )
+            row(f"A prompt of {tokens:,}", f"{seconds:.2f}", f"{anonymous_bytes(pid) / 1e6:.0f}")
         time.sleep(1)
         before = cpu_seconds(pid)
         time.sleep(5)
-        print(f"Idle: {(cpu_seconds(pid) - before) / 5:.1%} of a CPU")
+        print(f"\nIdle: {(cpu_seconds(pid) - before) / 5:.1%} of a CPU")
 
 
 if __name__ == "__main__":

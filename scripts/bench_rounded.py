@@ -1,4 +1,4 @@
-"""Rounds granite to block FP8 and to int4 in groups of 32, and converts each copy.
+"""Quantizes granite to block FP8 and to int4 in groups of 32, and converts each copy.
 
     python scripts/bench_rounded.py --out FOLDER
 
@@ -14,19 +14,19 @@ import click
 import numpy as np
 import torch
 import transformers
-from bench_gpu import from_tests
-from bench_kl import CHUNK, EXISTING, ROOT, log_softmax
+from bench_kl import CHUNK, log_softmax, prose_option
+from harness import Benchmark, from_tests, out_option, table
 
 import ktconvert
 import ktrt
 from ktconvert.sources import open_source
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE = from_tests("real_models").GRANITE
 
 
-@click.command(help=__doc__)
-@click.option("--out", type=click.Path(path_type=Path), required=True)
-@click.option("--prose", type=EXISTING, default=ROOT.parent / "shared/data/wikitext2-test.txt")
+@click.command(cls=Benchmark, help=__doc__)
+@out_option
+@prose_option
 def main(out: Path, prose: Path) -> None:
     writer = from_tests("quantized_models")
     original = open_source(GRANITE)
@@ -34,6 +34,7 @@ def main(out: Path, prose: Path) -> None:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     model.requires_grad_(False)
 
+    row = table("Conversion", "Weights read differently", "KL")
     for form, target in (("fp8-block", "amxint8"), ("int4", "amxint4")):
         decoded = writer.rewrite(original.location.path, out / form, writer.FORMATS[form])
         source, differing = open_source(str(out / form)), 0
@@ -53,7 +54,7 @@ def main(out: Path, prose: Path) -> None:
         with ktrt.load(pack) as loaded:
             found = log_softmax(loaded.logits(tokens))
         divergence = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
-        print(f"{form} to {target}: {differing} weights read differently, KL {divergence:.4f}")
+        row(f"{form} to {target}", differing, f"{divergence:.4f}")
         shutil.rmtree(out / form)
 
 

@@ -3,20 +3,20 @@
 Both servers stay up and answer each request in turn, so that the machine's drift cancels.
 """
 
-import argparse
 import ast
 import inspect
-import json
 import math
 import re
 import statistics
 import textwrap
 import time
-import urllib.request
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from serving import post, serve
+import click
+from harness import Benchmark, alternate, pack_argument, ratios, table
+from serving import chat, get, serve
 
 _FORMS = ("Write a short story about", "Write an essay on", "Explain to a child")
 _TOPICS = (
@@ -33,7 +33,7 @@ _PROSE_TOKENS = 200
 
 
 def edits() -> Iterator[tuple[str, int, float]]:
-    """Prompts, with their most tokens and temperature. The files are of Python's own library."""
+    """Prompts with their max_tokens and temperature. The code is from Python's own library."""
     for function, old, new in (
         (textwrap.indent, "prefix", "margin"),
         (ast.copy_location, "old_node", "original"),
@@ -50,70 +50,52 @@ def prose(temperature: float) -> Iterator[tuple[str, int, float]]:
             yield f"{form} {topic}.", _PROSE_TOKENS, temperature
 
 
-def decode(address: str, prompt: str, most: int, temperature: float) -> tuple[str, int, float]:
+def decode(address: str, prompt: str, limit: int, temperature: float) -> tuple[str, int, float]:
     """The reply, and the tokens and seconds after its first piece of text."""
-    body = {
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": most,
-        "temperature": temperature,
-        "seed": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    options = {"max_tokens": limit, "temperature": temperature, "seed": 0}
     text, first, tokens = "", 0.0, 0
-    with post(f"{address}/chat/completions", body) as reply:
-        for line in reply:
-            if line.startswith(b"data: {"):
-                chunk = json.loads(line.removeprefix(b"data: "))
-                text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-                first = first or (time.perf_counter() if text else 0)
-                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+    for piece, usage in chat(address, prompt, stream_options={"include_usage": True}, **options):
+        text += piece
+        first = first or (time.perf_counter() if text else 0)
+        tokens = usage["completion_tokens"] if usage else tokens
     return text, tokens - 1, time.perf_counter() - first
 
 
 def draft_counts(address: str) -> list[float]:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    metrics = opener.open(f"{address.removesuffix('/v1')}/metrics").read().decode()
+    metrics = get(f"{address}/metrics")
     patterns = (rf"^\S*{name}_tokens_total (\S+)" for name in ("accepted", "drafted"))
     return [float(re.findall(pattern, metrics, re.MULTILINE)[0]) for pattern in patterns]
 
 
-def compare(name: str, requests: list[tuple[str, int, float]], plain: str, drafting: str) -> None:
-    seconds: dict[str, list[float]] = {plain: [], drafting: []}
-    before, tokens = draft_counts(drafting), 0
-    for number, request in enumerate(requests):
-        texts = set()
-        for address in (plain, drafting)[:: -1 if number % 2 else 1]:
-            text, count, spent = decode(address, *request)
-            seconds[address].append(spent)
-            texts.add(text)
-        if len(texts) > 1:
-            raise SystemExit(f"The replies to {request[0]!r} differ.")
-        tokens += count
-    logs = [math.log(a / b) for a, b in zip(*seconds.values(), strict=True)]
+def compare(requests: list[tuple[str, int, float]], plain: str, drafting: str) -> list[str]:
+    before = draft_counts(drafting)
+    runs = alternate({server: partial(decode, server) for server in (plain, drafting)}, requests)
+    for request, without, drafts in zip(requests, *runs.values(), strict=True):
+        if without[0] != drafts[0]:
+            raise click.ClickException(f"The replies to {request[0]!r} differ.")
+    tokens = sum(count for _, count, _ in runs[plain])
+    seconds = [[spent for *_, spent in each] for each in runs.values()]
+    logs = list(map(math.log, ratios(*seconds)))
     ratio, error = math.exp(statistics.mean(logs)), statistics.stdev(logs) / len(logs) ** 0.5
     accepted, drafted = (b - a for a, b in zip(before, draft_counts(drafting), strict=True))
-    print(
-        f"{name}: {tokens:,} tokens; {tokens / sum(seconds[plain]):.1f} a second without, "
-        f"{tokens / sum(seconds[drafting]):.1f} with; ratio {ratio:.3f} ± {ratio * error:.3f}; "
-        f"{accepted:,.0f} of {drafted:,.0f} drafts accepted",
-        flush=True,
-    )
+    return [
+        f"{tokens:,}",
+        ", ".join(f"{tokens / sum(each):.1f}" for each in seconds),
+        f"{ratio:.3f} ± {ratio * error:.3f}",
+        f"{accepted:,.0f} of {drafted:,.0f}",
+    ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pack", type=Path)
-    parser.add_argument("--speculative", choices=["ngram", "mtp"], default="ngram")
-    parser.add_argument("--rounds", type=int, default=2, help="of the prose")
-    given = parser.parse_args()
-    with (
-        serve(given.pack) as (_, plain),
-        serve(given.pack, "--speculative", given.speculative) as (_, drafting),
-    ):
-        compare("Prose, sampled", given.rounds * list(prose(0.7)), plain, drafting)
-        compare("Prose, greedy", given.rounds * list(prose(0)), plain, drafting)
-        compare("A file with a small edit", 2 * list(edits()), plain, drafting)
+@click.command(cls=Benchmark, help=__doc__)
+@pack_argument
+@click.option("--speculative", type=click.Choice(["ngram", "mtp"]), default="ngram")
+@click.option("--rounds", default=2, help="How often the prose requests are sent.")
+def main(pack: Path, speculative: str, rounds: int) -> None:
+    with serve(pack) as (_, plain), serve(pack, "--speculative", speculative) as (_, drafting):
+        row = table("Request", "Tokens", "Tokens/s: without, with", "Ratio", "Drafts accepted")
+        row("Prose, sampled", *compare(rounds * list(prose(0.7)), plain, drafting))
+        row("Prose, greedy", *compare(rounds * list(prose(0)), plain, drafting))
+        row("A file with a small edit", *compare(2 * list(edits()), plain, drafting))
 
 
 if __name__ == "__main__":

@@ -6,19 +6,19 @@ Each round runs every contestant once, so that a noisy minute falls on all of th
 are printed. A peer runs with each of several sets of flags, and its best counts for each figure.
 """
 
+import json
 import random
 import subprocess
-import sys
-from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import click
-from serving import complete, run_json, serve
+from harness import EXISTING, Benchmark, alternate, ktrt_bench, medians, run, table, threads_option
+from serving import complete, serve
 
 PROMPT_TOKENS = 512
 NEW_TOKENS = 128
-EXISTING = click.Path(exists=True, path_type=Path)
 Rates = dict[str, float]
 
 
@@ -35,21 +35,19 @@ def peer_flags(binary: Path) -> list[str]:
 
 
 def peer_rates(binary: Path, gguf: Path, flags: str, threads: int, depth: int) -> Rates:
-    common = [binary, "-m", gguf, "-t", threads, "-o", "json", *flags.split()]
+    common = [binary, "-m", gguf, "-t", threads, "-o", "json", *flags.split(), "-r", 1]
     if not depth:
-        prefill, decode = run_json(*common, "-r", 1, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS)
+        prefill, decode = json.loads(run(*common, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS).stdout)
         return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
     test = ["-n", NEW_TOKENS, "-d", depth]
     if "--n-depth" not in peer_help(binary):
         test = ["-n", 0, "-gp", f"{depth},{NEW_TOKENS}"]
-    return {"decode": run_json(*common, "-r", 1, "-p", 0, *test)[0]["avg_ts"]}
+    return {"decode": json.loads(run(*common, "-p", 0, *test).stdout)[0]["avg_ts"]}
 
 
 def bench_rates(pack: Path, threads: int, depth: int) -> Rates:
     sizes = ["--prompt-tokens", PROMPT_TOKENS, "--new-tokens", NEW_TOKENS, "--depth", depth]
-    found = run_json(
-        sys.executable, "-m", "ktrt", "bench", pack, "--json", "--threads", threads, *sizes
-    )
+    found = ktrt_bench(pack, threads, *sizes)
     return {
         "prefill": found["prefill_tokens_per_second"],
         "decode": found["decode_tokens_per_second"],
@@ -59,17 +57,13 @@ def bench_rates(pack: Path, threads: int, depth: int) -> Rates:
 
 
 def served_rates(pack: Path, threads: int, depth: int) -> Rates:
-    """As a client sees them: with sampling, detokenizing and HTTP."""
-    draw = random.Random(0)
+    """The rates that a client sees, with sampling, detokenizing and HTTP."""
+    prompt = partial(random.Random(0).choices, range(100, 20000))
     prefill, decode = [], []
     with serve(pack, "--threads", threads) as (_, address):
         for _ in range(4):
-            prefill.append(
-                complete(address, draw.choices(range(100, 20000), k=PROMPT_TOKENS), 1)[1]
-            )
-            first, end = complete(
-                address, draw.choices(range(100, 20000), k=depth or 1), NEW_TOKENS + 1
-            )
+            prefill.append(complete(address, prompt(k=PROMPT_TOKENS), 1)[1])
+            first, end = complete(address, prompt(k=depth or 1), NEW_TOKENS + 1)
             decode.append(end - first)
     return {
         "prefill": PROMPT_TOKENS / median(prefill[1:]),
@@ -77,13 +71,13 @@ def served_rates(pack: Path, threads: int, depth: int) -> Rates:
     }
 
 
-@click.command(help=__doc__)
+@click.command(cls=Benchmark, help=__doc__)
 @click.option(
     "--pair", "pairs", type=(EXISTING, EXISTING), multiple=True, required=True, metavar="PACK GGUF"
 )
 @click.option("--peer", "peers", type=(str, EXISTING), multiple=True, metavar="NAME LLAMA_BENCH")
 @click.option("--depth", default=0, help="Measure decode alone, after this many tokens.")
-@click.option("--threads", default=2)
+@threads_option
 @click.option("--rounds", default=5)
 def main(
     pairs: list[tuple[Path, Path]],
@@ -93,36 +87,29 @@ def main(
     rounds: int,
 ) -> None:
     for pack, gguf in pairs:
-        runs: dict[tuple[str, str], list[Rates]] = defaultdict(list)
-        for _ in range(rounds):
-            runs["ktrt bench", ""].append(bench_rates(pack, threads, depth))
-            runs["ktrt serve", ""].append(served_rates(pack, threads, depth))
-            for name, binary in peers:
-                for flags in peer_flags(binary):
-                    runs[name, flags].append(peer_rates(binary, gguf, flags, threads, depth))
-        rates = {
-            who: {k: median(r[k] for r in each) for k in each[0]} for who, each in runs.items()
+        contestants = {
+            ("ktrt bench", ""): partial(bench_rates, pack),
+            ("ktrt serve", ""): partial(served_rates, pack),
         }
+        for name, binary in peers:
+            for flags in peer_flags(binary):
+                contestants[name, flags] = partial(peer_rates, binary, gguf, flags)
+        runs = alternate(contestants, [(threads, depth)] * rounds)
+        rates = {contestant: medians(each) for contestant, each in runs.items()}
         limit = rates["ktrt bench", ""]
         print(f"\n{pack.name} against {gguf.name}, {threads} threads, depth {depth}")
         print(f"The machine reads {limit['read rate'] / 1e9:.1f} GB/s.")
         for figure in ("decode",) if depth else ("prefill", "decode"):
             best = {
-                name: max(
-                    (found[figure], flags) for (who, flags), found in rates.items() if who == name
-                )
-                for name, _ in peers
+                name: max((rates[who, flags][figure], flags) for who, flags in rates if who == name)
+                for name, _ in rates
             }
+            row = table(figure, "Tokens/s", *(f"× {name}" for name, _ in peers), "Of the read rate")
             for name, (rate, flags) in best.items():
-                print(f"  {figure:8} {name:14} {rate:8.1f} tokens/s   {flags}")
-            for way in ("ktrt bench", "ktrt serve"):
-                rate = rates[way, ""][figure]
-                notes = [f"{rate / theirs:.2f} × {name}" for name, (theirs, _) in best.items()]
-                if figure == "decode":
-                    notes.append(
-                        f"{rate * limit['bytes'] / limit['read rate']:.0%} of the read rate"
-                    )
-                print(f"  {figure:8} {way:14} {rate:8.1f} tokens/s", *notes, sep="   ", flush=True)
+                ratios = (f"{rate / best[peer][0]:.2f}" for peer, _ in peers)
+                share = f"{rate * limit['bytes'] / limit['read rate']:.0%}"
+                applies = figure == "decode" and name not in dict(peers)
+                row(f"{name} {flags}", f"{rate:.1f}", *ratios, share if applies else "")
 
 
 if __name__ == "__main__":

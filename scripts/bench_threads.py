@@ -1,17 +1,18 @@
 """Decode under load and under limits, each as a ratio to the plain case in the same round."""
 
-import sys
 import time
-from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import click
-from serving import complete, run_json, serve
+import harness
+from serving import complete, serve
 
 NEW_TOKENS = 128
-EXISTING = click.Path(exists=True, path_type=Path)
+ROUNDS = 3
 
 
 def served_rate(address: str, clients: int) -> float:
@@ -23,32 +24,29 @@ def served_rate(address: str, clients: int) -> float:
 
 
 def bench_rate(pack: Path, threads: int, cgroup: Path | None = None) -> float:
-    command = [sys.executable, "-m", "ktrt", "bench", pack, "--json", "--threads", threads]
-    join = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', cgroup / "cgroup.procs"] if cgroup else []
-    return run_json(*join, *command, "--prompt-tokens", 1, "--repeats", 3)[
-        "decode_tokens_per_second"
-    ]
+    found = harness.ktrt_bench(pack, threads, "--prompt-tokens", 1, "--repeats", 3, cgroup=cgroup)
+    return found["decode_tokens_per_second"]
 
 
-@click.command(help=__doc__)
-@click.argument("pack", type=EXISTING)
-@click.option("--threads", default=2)
-@click.option("--cgroup", type=EXISTING, help="A group that you may join, with a quota of one CPU.")
+def ratio(changed: Callable[[], float], plain: Callable[[], float]) -> str:
+    rates = harness.alternate({"changed": changed, "plain": plain}, [()] * ROUNDS)
+    return f"{median(harness.ratios(*rates.values())):.2f}"
+
+
+@click.command(cls=harness.Benchmark, help=__doc__)
+@harness.pack_argument
+@harness.threads_option
+@click.option("--cgroup", type=harness.EXISTING, help="A group to join, with a quota of one CPU.")
 def main(pack: Path, threads: int, cgroup: Path | None) -> None:
-    ratios = defaultdict(list)
-    for _ in range(3):
-        with serve(pack, "--threads", threads) as (_, address):
-            served_rate(address, 1)
-            ratios["8 requests, against 1"].append(
-                served_rate(address, 8) / served_rate(address, 1)
-            )
-        plain = bench_rate(pack, threads)
-        ratios["4 times the threads"].append(bench_rate(pack, 4 * threads) / plain)
-        if cgroup:
-            limited = bench_rate(pack, threads, cgroup)
-            ratios["A quota of one CPU, against one thread"].append(limited / bench_rate(pack, 1))
-    for name, each in ratios.items():
-        print(f"{name:40} {median(each):.2f}")
+    row, rate = harness.table("Decode", "Ratio"), partial(bench_rate, pack)
+    with serve(pack, "--threads", threads) as (_, address):
+        served = partial(served_rate, address)
+        served(1)  # This warms the server up.
+        row("8 requests, against 1", ratio(lambda: served(8), lambda: served(1)))
+    row("4 times the threads", ratio(lambda: rate(4 * threads), lambda: rate(threads)))
+    if cgroup:
+        limited = ratio(lambda: rate(threads, cgroup), lambda: rate(1))
+        row("A quota of one CPU, against one thread", limited)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,8 @@
 import argparse
 import contextlib
 import json
-import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import isolation
 from agent_cases import QUESTIONS, Case, cases, replies, write_project
 from agent_verdict import faults, summary
 from recipes import read_recipe, server_flags
+from serving import serve
 
 _PORT = 30000  # The default, which is free in a new namespace.
 _TURN_SECONDS = 3600
@@ -21,29 +20,17 @@ _SHOWN_CHARACTERS = 1500
 
 
 @contextlib.contextmanager
-def scripted_server(folder: Path, script: dict[str, object], flags: list[str]) -> Iterator[None]:
+def scripted_server(folder: Path, script: object, pack: str, *flags: str) -> Iterator[None]:
     (folder / "script.json").write_text(json.dumps(script))
     (folder / "record.jsonl").touch()
     program = Path(__file__).with_name("scripted_serve.py")
-    command = [sys.executable, program, folder / "script.json", folder / "record.jsonl", *flags]
-    log = folder / "server.log"
-    with log.open("w") as file, subprocess.Popen(list(map(str, command)), stderr=file) as server:
-        try:
-            while not _is_listening():
-                if server.poll() is not None:
-                    raise SystemExit(log.read_text())
-                time.sleep(0.2)
-            yield
-        finally:
-            server.terminate()
-
-
-def _is_listening() -> bool:
-    # The server opens the port for a moment before it loads, so a connection alone says little.
-    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", _PORT)) as link:
-        link.sendall(b"GET /health HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
-        return bool(link.recv(1))
-    return False
+    ktrt = sys.executable, program, folder / "script.json", folder / "record.jsonl"
+    with (
+        (folder / "server.log").open("w") as log,
+        contextlib.redirect_stderr(log),
+        serve(Path(pack), f"--port={_PORT}", *server_flags(), *flags, ktrt=ktrt),
+    ):
+        yield
 
 
 def follow_recipe(case: Case, home: Path, project: Path) -> list[str]:
@@ -71,7 +58,7 @@ def drive(name: str, folder: Path, prefill_seconds: float, flags: list[str]) -> 
     command = follow_recipe(case, home, project)
     script = {"sign": case.sign, "replies": replies(case), "prefill_seconds": prefill_seconds}
     found, outputs, said = [], [], ""
-    with scripted_server(folder, script, [*server_flags(), *flags]):
+    with scripted_server(folder, script, *flags):
         for words, question in zip((case.first, case.second), QUESTIONS, strict=True):
             limit = prefill_seconds + _TURN_SECONDS
             try:
@@ -104,6 +91,8 @@ if __name__ == "__main__":
     parser.add_argument("case")
     parser.add_argument("folder", type=Path, help="has the agent in bin/, and takes the logs")
     parser.add_argument("prefill_seconds", type=float)
-    parser.add_argument("flags", nargs=argparse.REMAINDER, help="for ktrt serve, with the pack")
+    parser.add_argument(
+        "flags", nargs=argparse.REMAINDER, help="the pack, then flags of ktrt serve"
+    )
     given = parser.parse_args()
     drive(given.case, given.folder, given.prefill_seconds, given.flags)

@@ -1,6 +1,6 @@
 """`ktrt serve`, with the model held to scripted replies, and a record of what it was asked.
 
-python scripts/scripted_serve.py SCRIPT.json RECORD.jsonl PACK [FLAGS]
+python scripts/scripted_serve.py SCRIPT.json RECORD.jsonl serve PACK [FLAGS]
 
 Only the choice of each token is forced, so prompts, the prefix cache and parsing are the real ones.
 """
@@ -117,7 +117,7 @@ class Script:
 def main() -> None:
     script = Script(Path(sys.argv[2]), **json.loads(Path(sys.argv[1]).read_text()))
     load, create = loading.load_model, listener.create_app
-    sys.argv[1:3] = ["serve"]
+    del sys.argv[1:3]
     with (
         patch.object(loading, "load_model", lambda *a, **k: script.attach(load(*a, **k))),
         patch.object(listener, "create_app", lambda *a, **k: script.watch(create(*a, **k))),

@@ -1,4 +1,4 @@
-"""What the scripts share: a `ktrt serve` on a loopback port, and a process's memory."""
+"""A `ktrt serve` on a loopback port, and the requests that the scripts send it."""
 
 import contextlib
 import json
@@ -8,18 +8,20 @@ import sys
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
 
 _DRAIN_SECONDS = 30
+_KTRT = sys.executable, "-m", "ktrt"
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def serve(pack: Path, *flags: object) -> Iterator[tuple[int, str]]:
+def serve(pack: Path, *flags: object, ktrt: Sequence[object] = _KTRT) -> Iterator[tuple[int, str]]:
     """Yields the server's process id and address."""
-    command = [sys.executable, "-m", "ktrt", "serve", str(pack), "--port=0", *map(str, flags)]
+    command = list(map(str, [*ktrt, "serve", pack, "--port=0", *flags]))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         # A full pipe would stop the server at its next line.
         relay = threading.Thread(target=sys.stderr.writelines, args=[process.stderr])
@@ -42,17 +44,27 @@ def serve(pack: Path, *flags: object) -> Iterator[tuple[int, str]]:
                 relay.join()
 
 
-def run_json(*command: object) -> Any:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout)
+def get(url: str) -> str:
+    with _OPENER.open(url) as reply:
+        return reply.read().decode()
 
 
 def post(url: str, body: object) -> HTTPResponse:
     headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+    return _OPENER.open(urllib.request.Request(url, json.dumps(body).encode(), headers))
+
+
+def chat(address: str, prompt: str, **options: object) -> Iterator[tuple[str, Any]]:
+    """Streams a reply. Yields each chunk's text, and its usage if it has one."""
+    body = {"messages": [{"role": "user", "content": prompt}], "stream": True, **options}
+    with post(f"{address}/chat/completions", body) as reply:
+        for line in reply:
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line.removeprefix(b"data: "))
+                if "error" in chunk:
+                    raise SystemExit(chunk["error"]["message"])
+                texts = (choice["delta"].get("content") or "" for choice in chunk["choices"])
+                yield "".join(texts), chunk.get("usage")
 
 
 def complete(address: str, prompt: list[int], new_tokens: int) -> tuple[float, float]:
@@ -73,9 +85,3 @@ def complete(address: str, prompt: list[int], new_tokens: int) -> tuple[float, f
         if not reply.read().rstrip().endswith(b"[DONE]"):
             raise SystemExit("The server did not finish a reply.")
     return first, time.perf_counter() - start
-
-
-def anonymous_bytes(pid: int) -> int:
-    """Resident memory that no file backs."""
-    found = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) * 1024 if found else 0

@@ -1,7 +1,7 @@
 """Soaks `ktrt serve` with mixed requests, and times a long conversation's second turn.
 
-Each request holds a code of its own for the model to repeat. A reply is crossed if it holds
-another's code, or if it lacks its own and has it when asked again alone.
+Each request holds a code of its own for the model to repeat. A reply is mixed up with another
+if it holds that one's code, or if it lacks its own and has it when asked again alone.
 """
 
 import argparse
@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from serving import anonymous_bytes, serve
+from harness import anonymous_bytes
+from serving import serve
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -122,12 +123,12 @@ def user(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
 
 
-def filler(dice: random.Random, words: int) -> str:
-    return " ".join(dice.choices(_WORDS, k=words))
+def filler(rng: random.Random, words: int) -> str:
+    return " ".join(rng.choices(_WORDS, k=words))
 
 
 class Soak:
-    """Each kind of visit is a method, which takes its own code and dice."""
+    """Each kind of visit is a method, which takes its own code and random generator."""
 
     def __init__(self, server: Server, pid: int, requests: int, seed: int) -> None:
         self._server, self._pid, self._total = server, pid, requests
@@ -142,7 +143,7 @@ class Soak:
         self.memory: list[int] = []
         self.visits = self._plan(random.Random(seed))
 
-    def _plan(self, dice: random.Random) -> list[tuple[Callable[..., None], int, str]]:
+    def _plan(self, rng: random.Random) -> list[tuple[Callable[..., None], int, str]]:
         mix = {  # Its weight, and its count of requests.
             self.short: (36, 1),
             self.long: (2, 1),
@@ -155,11 +156,11 @@ class Soak:
             self.disconnect: (10, 1),
         }
         visits, left = [], self._total
-        for code in map(str, dice.sample(range(10**7, 10**8), self._total)):
+        for code in map(str, rng.sample(range(10**7, 10**8), self._total)):
             fitting = [kind for kind, (_, count) in mix.items() if count <= left]
             if not fitting:
                 break
-            [kind] = dice.choices(fitting, [mix[kind][0] for kind in fitting])
+            [kind] = rng.choices(fitting, [mix[kind][0] for kind in fitting])
             visits.append((kind, mix[kind][1], code))
             self._codes.add(code)
             left -= mix[kind][1]
@@ -182,38 +183,38 @@ class Soak:
                     f"{self._finished:6} requests {seconds:5.0f} s {megabytes:7.0f} MB", flush=True
                 )
 
-    def short(self, code: str, dice: random.Random) -> None:
-        asking = dice.choice(["Repeat this number: {}", "请重复这个数字：{}"])
-        self._chat(dice.choice(CHAT_ROUTES), [user(asking.format(code))], code, dice)
+    def short(self, code: str, rng: random.Random) -> None:
+        asking = rng.choice(["Repeat this number: {}", "请重复这个数字：{}"])
+        self._chat(rng.choice(CHAT_ROUTES), [user(asking.format(code))], code, rng)
 
-    def long(self, code: str, dice: random.Random) -> None:
-        text = f"{filler(dice, dice.randrange(400, 2000))}\n\nRepeat this number: {code}"
-        self._chat(dice.choice(CHAT_ROUTES), [user(text)], code, dice)
+    def long(self, code: str, rng: random.Random) -> None:
+        text = f"{filler(rng, rng.randrange(400, 2000))}\n\nRepeat this number: {code}"
+        self._chat(rng.choice(CHAT_ROUTES), [user(text)], code, rng)
 
-    def multi_turn(self, code: str, dice: random.Random) -> None:
-        route, turns = dice.choice(CHAT_ROUTES), [user(f"Repeat this number: {code}")]
+    def multi_turn(self, code: str, rng: random.Random) -> None:
+        route, turns = rng.choice(CHAT_ROUTES), [user(f"Repeat this number: {code}")]
         for _ in range(3):
-            said = self._chat(route, turns, code, dice)
+            said = self._chat(route, turns, code, rng)
             turns = [*turns, {"role": "assistant", "content": said}, user("Repeat the number.")]
 
-    def completion(self, code: str, dice: random.Random) -> None:
+    def completion(self, code: str, rng: random.Random) -> None:
         body = {"prompt": f"id={code}\n" * 2 + "id=", "max_tokens": 9, "temperature": 0}
-        body |= dice.choice([{}, {"stream": True}, {"n": 2}, {"logprobs": 2}])
+        body |= rng.choice([{}, {"stream": True}, {"n": 2}, {"logprobs": 2}])
         self._ask(COMPLETIONS, body, code)
 
-    def schema(self, code: str, dice: random.Random) -> None:
-        body = chat_body(CHAT, [user("Answer in JSON.")], 80, dice.random() < 0.5)
+    def schema(self, code: str, rng: random.Random) -> None:
+        body = chat_body(CHAT, [user("Answer in JSON.")], 80, rng.random() < 0.5)
         wanted = {"type": "json_schema", "json_schema": {"name": "id", "schema": _holding(code)}}
         self._ask_for_json(body | {"response_format": wanted}, code)
 
-    def tool_call(self, code: str, dice: random.Random) -> None:
-        body = chat_body(CHAT, [user("Open it.")], 80, dice.random() < 0.5)
+    def tool_call(self, code: str, rng: random.Random) -> None:
+        body = chat_body(CHAT, [user("Open it.")], 80, rng.random() < 0.5)
         tool = {"type": "function", "function": {"name": "open", "parameters": _holding(code)}}
         self._ask_for_json(body | {"tools": [tool], "tool_choice": tool}, code)
 
-    def embedding(self, code: str, dice: random.Random) -> None:
+    def embedding(self, code: str, rng: random.Random) -> None:
         body = {"input": [code, "anchor", code]}
-        if dice.random() < 0.5:
+        if rng.random() < 0.5:
             vectors = self._server.json("/api/embed", body)["embeddings"]
         else:
             vectors = [
@@ -221,18 +222,18 @@ class Soak:
             ]
         own, anchor, again = vectors
         if own == anchor or sum(a * b for a, b in zip(own, again, strict=True)) < 0.9999:
-            raise Fault("crossed embeddings")
+            raise Fault("embeddings mixed up between inputs")
 
-    def malformed(self, code: str, dice: random.Random) -> None:
-        if "error" not in json.loads(self._server.read(*dice.choice(_MALFORMED))):
+    def malformed(self, code: str, rng: random.Random) -> None:
+        if "error" not in json.loads(self._server.read(*rng.choice(_MALFORMED))):
             raise Fault("a refusal with no error")
 
-    def disconnect(self, code: str, dice: random.Random) -> None:
+    def disconnect(self, code: str, rng: random.Random) -> None:
         """Left running, these would fill the server for minutes."""
-        route = dice.choice(CHAT_ROUTES)
-        body = chat_body(route, [user(f"Repeat this number: {code}")], 3000, dice.random() < 0.7)
+        route = rng.choice(CHAT_ROUTES)
+        body = chat_body(route, [user(f"Repeat this number: {code}")], 3000, rng.random() < 0.7)
         with self._server.send(route, body | {"ignore_eos": True}):
-            time.sleep(dice.choice([0, 0.05, 0.5, 1.5]))
+            time.sleep(rng.choice([0, 0.05, 0.5, 1.5]))
 
     def ask_again_alone(self) -> tuple[int, int]:
         """Returns how many replies lacked their code, and how many of those were asked again."""
@@ -242,8 +243,8 @@ class Soak:
                 self.faults.append(f"{route} {code}: the reply has its code only when alone")
         return len(self._unproven), len(again)
 
-    def _chat(self, route: str, turns: list[dict[str, str]], code: str, dice: random.Random) -> str:
-        return self._ask(route, chat_body(route, turns, 20, dice.random() < 0.5), code)
+    def _chat(self, route: str, turns: list[dict[str, str]], code: str, rng: random.Random) -> str:
+        return self._ask(route, chat_body(route, turns, 20, rng.random() < 0.5), code)
 
     def _ask_for_json(self, body: dict[str, Any], code: str) -> None:
         if json.loads(said := self._ask(CHAT, body, code)) != {"id": code}:
@@ -252,7 +253,7 @@ class Soak:
     def _ask(self, route: str, body: dict[str, Any], code: str) -> str:
         said = self._server.text(route, body)
         if self._codes.intersection(re.findall(r"\d{8}", said)) - {code}:
-            raise Fault(f"a crossed reply: {said!r}")
+            raise Fault(f"a reply with another request's code: {said!r}")
         with self._lock:
             if code in said:
                 self.proven += 1

@@ -91,7 +91,7 @@ def _expanded(pattern: str) -> Iterator[str]:
 def _slice(
     config: dict[str, Any], arrays: dict[str, Array], layers: Sequence[int], experts: int | None
 ) -> dict[str, Array]:
-    """Changes the config to match."""
+    """Returns the arrays that the slice keeps, and changes the config to match."""
     if "full_attention_interval" in config:
         every, kinds = config["full_attention_interval"], ("full_attention", "linear_attention")
         config["layer_types"] = [kinds[bool((i + 1) % every)] for i in range(max(layers) + 1)]
@@ -129,7 +129,7 @@ def _write_header(file: BinaryIO, arrays: dict[str, Array]) -> None:
 def _values(
     name: str, array: Array, arrays: dict[str, Array], noise: np.random.Generator
 ) -> Iterator[bytes]:
-    """Such that each matrix keeps the size of its input."""
+    """Random values, scaled so that each matrix keeps the magnitude of its input."""
     stem, _, kind = name.rpartition(".")
     count, size, constant = math.prod(array.shape), array.shape[-1] ** -0.5, None
     if kind == "weight_shape":
@@ -169,7 +169,7 @@ def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
 
 @functools.cache
 def _tokenizer() -> str:
-    """Trained a little, so that a text has about as many tokens as it really would."""
+    """A small BPE tokenizer, trained so that a text has about as many tokens as it really would."""
     level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = level(add_prefix_space=False)
