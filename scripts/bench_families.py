@@ -34,7 +34,7 @@ SLICES = {  # Layers of each kind, and enough experts to overflow any cache.
 @click.option("--depth", default=0)
 @threads_option
 def main(out: Path, models: list[str], depth: int, threads: int) -> None:
-    row = table("Widths of", "Read GB/s", "Decode, of that", "Layers alone", "Prefill, of the peak")
+    row = table("Model", "Read GB/s", "Decode, of that", "Layers alone", "Prefill, of the peak")
     for model in models or SLICES:
         layers, experts = SLICES[model]
         write_source = partial(synthetic.write, model, layers=list(layers), experts=experts)
