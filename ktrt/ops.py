@@ -92,6 +92,7 @@ class CacheKind(NamedTuple):
     """States of one kind form a cache group, and share its numbers for pages or slots."""
 
     name: str
+    window: int = 0  # If not 0, a token sees only so many of the latest, itself among them.
 
 
 FULL, RECURRENT = CacheKind("full"), CacheKind("recurrent")

@@ -117,6 +117,16 @@ KINDS = {
     ),
     "glm_ocr": ("glm_ocr", {"head_dim": 16, "rope_parameters": MROPE}),
 }
+# No page or segment divides a window.
+SLIDING = {"use_sliding_window": True}
+WINDOW_KINDS = {
+    f"{kind}-window": (kind, KINDS[kind][1] | settings)
+    for kind, settings in {
+        "mixtral": {"sliding_window": 37},
+        "qwen3": SLIDING | {"sliding_window": 70, "max_window_layers": 1},
+        "qwen3_moe": SLIDING | {"sliding_window": 5},
+    }.items()
+}
 MTP_KINDS = [
     f"{kind}+mtp" for kind in ("deepseek_v3", "deepseek_v32", "glm4_moe", "qwen3_next", "glm_ocr")
 ]
@@ -142,7 +152,7 @@ def build(kind, **changes):
 
     A kind that ends in +mtp has an `mtp_layers.Mtp` as its `mtp`, and is otherwise the same.
     """
-    family, settings = KINDS[kind.removesuffix("+mtp")]
+    family, settings = (KINDS | WINDOW_KINDS)[kind.removesuffix("+mtp")]
     settings = json.loads(json.dumps(COMMON | settings | changes))
     if kind.endswith("+mtp") and not family.startswith("qwen"):  # Qwen's configs do not declare it.
         settings["num_nextn_predict_layers"] = 1

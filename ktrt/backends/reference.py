@@ -109,8 +109,11 @@ class ReferenceOps(TorchOps):
             queries, keys, values = (
                 x.unflatten(1, (-1, state.head_dim)).transpose(0, 1)[None] for x in qkv
             )
+            window = state.kind.window
+            mask = _causal(len(qkv[0])).triu_(1 - window) if window else None
+            causal = state.causal and not window
             mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, is_causal=state.causal, scale=scale, enable_gqa=True
+                queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True
             )
             return mixed[0].transpose(0, 1).flatten(1)
 

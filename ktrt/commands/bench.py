@@ -86,7 +86,9 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
     token_bytes = _bytes_per_token(pack, model)
     cached = work.depth + work.new_tokens / 2
     for kind, size in group_bytes(model.states, settings.kv_cache_dtype).items():
-        token_bytes += 0 if kind == RECURRENT else cached * size / PAGE_TOKENS
+        token_bytes += (
+            0 if kind == RECURRENT else min(cached, kind.window or cached) * size / PAGE_TOKENS
+        )
     result = {
         **vars(work),
         "target": pack.description.target,

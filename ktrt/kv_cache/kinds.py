@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ktrt.kv_cache.group import CacheGroup, Capacity, FullGroup
 from ktrt.kv_cache.recurrent import RecurrentGroup
+from ktrt.kv_cache.window import WindowGroup
 from ktrt.ops import FULL, RECURRENT, CacheKind, State
 
-GROUPS: dict[str, type[CacheGroup]] = {"full": FullGroup, "recurrent": RecurrentGroup}
+GROUPS: dict[str, type[CacheGroup]] = {
+    "full": FullGroup,
+    "window": WindowGroup,
+    "recurrent": RecurrentGroup,
+}
 
 
 def block_count(kind: CacheKind, capacity: Capacity) -> int:

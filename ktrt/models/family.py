@@ -9,14 +9,6 @@ from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.gguf_keys import GgufKeys
 
-SLIDING = "sliding_attention"
-
-
-def _slides_unless_off(config: Config) -> bool:
-    if config.has("layer_types"):
-        return SLIDING in config.given["layer_types"]
-    return config.flag("use_sliding_window", True)
-
 
 @dataclass(frozen=True)
 class Family:
@@ -31,6 +23,6 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # Of its class in transformers.
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Any other value is refused.
     respell: Callable[[Config], dict[str, Any]] = lambda config: {}  # From its own keys to ours.
-    slides: Callable[[Config], bool] = _slides_unless_off  # Whether a `sliding_window` applies.
+    has_window: bool = False  # Whether it honours a `sliding_window`.
     partial_rope: bool = False  # Whether RoPE may rotate only a part of a head.
     has_tower: bool = False  # Whether it builds one from `vision_config`.

@@ -9,11 +9,19 @@ from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
+from ktrt.models.window import layer_windows
 
 
 def build(config: Config) -> Decoder:
+    windows = layer_windows(config)
+
     def layer(names: Names, index: int) -> Layer:
-        attention = Attention(config, names.within("attention", "self_attn"), gguf_interleaves=True)
+        attention = Attention(
+            config,
+            names.within("attention", "self_attn"),
+            gguf_interleaves=True,
+            window=windows[index],
+        )
         own = names.within("experts", "block_sparse_moe", "mlp")
         experts = Moe(config, own, config.size("intermediate_size"), softmax_router(config, own))
         return transformer_layer(config, names, attention, experts)
@@ -38,4 +46,4 @@ _DEFAULTS = {
     "rope_theta": 1e6,
     "rms_norm_eps": 1e-5,
 }
-FAMILY = Family(build, "llama", from_gguf, defaults=_DEFAULTS, slides=lambda config: True)
+FAMILY = Family(build, "llama", from_gguf, defaults=_DEFAULTS, has_window=True)

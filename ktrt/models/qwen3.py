@@ -3,25 +3,26 @@
 from ktrt.models.blocks import Attention, Mlp
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
-from ktrt.models.family import SLIDING, Family
+from ktrt.models.family import Family
 from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
+from ktrt.models.window import layer_windows
 
 
 def build(config: Config) -> Decoder:
+    def slides(index: int) -> bool:
+        return index >= config.aside().size("max_window_layers", least=0)
+
+    windows = layer_windows(config, "use_sliding_window", slides)
+
     def layer(names: Names, index: int) -> Layer:
-        attention = Attention(config, names.within("attention", "self_attn"), norm="head")
+        attention = Attention(
+            config, names.within("attention", "self_attn"), norm="head", window=windows[index]
+        )
         mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"), "expert")
         return transformer_layer(config, names, attention, mlp)
 
     return Decoder(config, layer)
-
-
-def slides(config: Config) -> bool:
-    if config.has("layer_types"):
-        return SLIDING in config.given["layer_types"]
-    some = config.size("max_window_layers", least=0) < config.layer_count()
-    return some and config.flag("use_sliding_window", False)
 
 
 _DEFAULTS = {
@@ -36,4 +37,4 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-FAMILY = Family(build, "qwen3", defaults=_DEFAULTS, fixed={"qk_norm": True}, slides=slides)
+FAMILY = Family(build, "qwen3", defaults=_DEFAULTS, fixed={"qk_norm": True}, has_window=True)

@@ -9,6 +9,7 @@ from ktrt.models.family import Family
 from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
+from ktrt.models.window import layer_windows
 
 
 def routed_layers(config: Config) -> list[bool]:
@@ -18,10 +19,13 @@ def routed_layers(config: Config) -> list[bool]:
 
 
 def build(config: Config) -> Decoder:
+    windows = layer_windows(config, "use_sliding_window")
     routed = routed_layers(config)
 
     def layer(names: Names, index: int) -> Layer:
-        attention = Attention(config, names.within("attention", "self_attn"), norm="head")
+        attention = Attention(
+            config, names.within("attention", "self_attn"), norm="head", window=windows[index]
+        )
         if not routed[index]:
             mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"))
             return transformer_layer(config, names, attention, mlp)
@@ -55,10 +59,4 @@ DEFAULTS = {
     "moe_intermediate_size": 768,
     "sliding_window": 4096,
 }
-FAMILY = Family(
-    build,
-    "qwen3moe",
-    from_gguf,
-    defaults=DEFAULTS,
-    slides=lambda config: config.flag("use_sliding_window", False),
-)
+FAMILY = Family(build, "qwen3moe", from_gguf, defaults=DEFAULTS, has_window=True)

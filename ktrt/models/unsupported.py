@@ -1,8 +1,9 @@
 """Refuses the settings that transformers or vLLM would act on, and that no block implements."""
 
 from ktrt.models.config import MAX_CONTEXT, Config
-from ktrt.models.family import SLIDING, Family
+from ktrt.models.family import Family
 from ktrt.models.spellings import CONTEXT
+from ktrt.models.window import SLIDING, short_window
 
 _FIXED = {
     "attention_chunk_size": None,
@@ -27,14 +28,16 @@ def refuse_unsupported(config: Config, family: Family) -> None:
 
 
 def _refuse_window(config: Config, family: Family) -> None:
-    """One that is off, or that holds the whole context, changes nothing."""
-    window = config.size("sliding_window", 0, MAX_CONTEXT, least=0)
-    kinds = [*_LAYER_TYPES, *[SLIDING] * bool(window)]
-    config.per_layer("layer_types", kinds, lambda _: kinds[0])
-    context = config.size(CONTEXT, limit=MAX_CONTEXT)
-    if 0 < window < context and family.slides(config):
+    """In a family that has none in transformers, vLLM would still apply it."""
+    kinds = [*_LAYER_TYPES, *[SLIDING] * bool(config.size("sliding_window", 0, MAX_CONTEXT, 0))]
+    types = config.per_layer("layer_types", kinds, lambda _: kinds[0])
+    if family.has_window or not (window := short_window(config)):
+        return
+    if SLIDING in types if config.has("layer_types") else config.flag("use_sliding_window", True):
+        context = config.size(CONTEXT, limit=MAX_CONTEXT)
         switch = ", with use_sliding_window," * (config.given.get("use_sliding_window") is True)
         raise config.error(
             f"sliding_window = {window}{switch} is shorter than the context of {context}, and is "
-            f"not implemented. To serve only that many tokens, set {CONTEXT} to {window}"
+            f"not implemented for this family. To serve only that many tokens, "
+            f"set {CONTEXT} to {window}"
         )

@@ -27,7 +27,7 @@ struct Tile {
 class Attention {
  public:
   Attention(Machine& machine, TensorPtr q, TensorPtr k, TensorPtr v, std::shared_ptr<KvCache> cache,
-            float scale, bool causal, TensorPtr out)
+            float scale, bool causal, int window, TensorPtr out)
       : machine_(machine),
         kernels_(machine.kernels),
         q_(q),
@@ -37,6 +37,7 @@ class Attention {
         cache_(cache),
         scale_(scale),
         causal_(causal),
+        window_(window),
         dim_(cache->padded_dim),
         group_(q->width / cache->head_dim / cache->heads),
         tile_tokens_(std::max(1, kTileRows / group_)),
@@ -74,6 +75,9 @@ class Attention {
   int visible(const Tile& tile, int row) const {
     return causal_ ? tile.position + row / group_ + 1 : tile.span->start + tile.span->count;
   }
+  int oldest(const Tile& tile, int row) const {
+    return window_ ? std::max(0, visible(tile, row) - window_) : 0;
+  }
   size_t column(const Tile& tile, int row) const {
     return size_t(tile.head * group_ + row % group_) * cache_->head_dim;
   }
@@ -95,7 +99,9 @@ class Attention {
           const int tokens = std::min(tile_tokens_, span.count - at);
           const int segments =
               divide_up(span.start + (causal_ ? at + tokens : span.count), kSegmentTokens);
-          tiles_.push_back({&span, head, row + at, span.start + at, tokens, 0, segments, -1});
+          Tile tile = {&span, head, row + at, span.start + at, tokens, 0, segments, -1};
+          tile.first_segment = oldest(tile, 0) / kSegmentTokens;
+          tiles_.push_back(tile);
         }
         row += span.count;
       }
@@ -107,12 +113,13 @@ class Attention {
     split_.swap(tiles_);
     int parked = 0;
     for (Tile& tile : split_) {
-      if (tile.end_segment == 1) {
+      if (tile.end_segment == tile.first_segment + 1) {
         tiles_.push_back(tile);
         continue;
       }
       tile.parked = parked;
-      for (int segment = 0; segment < tile.end_segment; ++segment, parked += rows(tile)) {
+      for (int segment = tile.first_segment; segment < tile.end_segment;
+           ++segment, parked += rows(tile)) {
         Tile& part = tiles_.emplace_back(tile);
         part.first_segment = segment, part.end_segment = segment + 1, part.parked = parked;
       }
@@ -133,8 +140,8 @@ class Attention {
     if (tile.parked >= 0) {
       return segment(tile, tile.first_segment, queries, scores, parked_at(tile.parked));
     }
-    segment(tile, 0, queries, scores, totals);
-    for (int index = 1; index < tile.end_segment; ++index) {
+    segment(tile, tile.first_segment, queries, scores, totals);
+    for (int index = tile.first_segment + 1; index < tile.end_segment; ++index) {
       segment(tile, index, queries, scores, partials);
       merge(tile, index, partials, totals);
     }
@@ -146,6 +153,7 @@ class Attention {
     const int first = index * kSegmentTokens, context = visible(tile, rows(tile) - 1);
     const int length = std::min(kSegmentTokens, context - first);
     const int pages = divide_up(length, kPageTokens);
+    const int first_page = std::max(0, oldest(tile, 0) - first) / kPageTokens;
     const int32_t* page = &tile.span->tables[cache_->table][index * kSegmentPages];
     const auto matmul = kernels_.matmul[cache_->encoding];
     const auto tokens = [&](int p) { return std::min(kPageTokens, length - p * kPageTokens); };
@@ -154,8 +162,8 @@ class Attention {
       return cache_->values(page[p], tile.head, tokens(p), panel);
     };
 
-    for (int p = 0; p < pages; ++p) {
-      const Panels upcoming = p + 1 < pages ? keys(p + 1) : values(0, 0);
+    for (int p = first_page; p < pages; ++p) {
+      const Panels upcoming = p + 1 < pages ? keys(p + 1) : values(first_page, 0);
       matmul({keys(p),
               float_rows(queries, dim_, rows(tile)),
               {scores + p * kPageTokens, kScoreStride, nullptr},
@@ -165,22 +173,26 @@ class Attention {
     for (int row = 0; row < rows(tile); ++row) {
       float* score = scores + row * kScoreStride;
       const int seen = std::clamp(visible(tile, row) - first, 0, length);
-      partial(partials, row).weigh(kernels_, score, seen);
-      for (int p = 0; cache_->encoding == kByte && p * kPageTokens < seen; ++p) {
+      const int begin = std::clamp(oldest(tile, row) - first, 0, seen);
+      partial(partials, row).weigh(kernels_, score + begin, seen - begin);
+      for (int p = first_page; cache_->encoding == kByte && p * kPageTokens < seen; ++p) {
         float* part = score + p * kPageTokens;
         kernels_.multiply(part, cache_->value_scales(page[p], tile.head), tokens(p), part);
       }
+      std::fill(score, score + begin, 0.0f);
       std::fill(score + seen, score + length, 0.0f);
     }
     const int panels = dim_ / kPanelOutputs;
-    for (int p = 0; p < pages; ++p) {
+    for (int p = first_page; p < pages; ++p) {
       const Panels upcoming =
-          p + 1 < pages ? values(p + 1, 0)
-                        : cache_->keys(page[first + length < context ? pages : 0], tile.head, 1);
+          p + 1 < pages
+              ? values(p + 1, 0)
+              : cache_->keys(page[first + length < context ? pages : first_page], tile.head, 1);
       for (int panel = 0; panel < panels; panel += kMaxPanels) {
         matmul({values(p, panel),
                 float_rows(scores + p * kPageTokens, kScoreStride, rows(tile)),
-                {partials + panel * kPanelOutputs, partial_stride_, p ? same_row_.data() : nullptr},
+                {partials + panel * kPanelOutputs, partial_stride_,
+                 p > first_page ? same_row_.data() : nullptr},
                 {upcoming.data + panel * kPageTokens * upcoming.stride, nullptr},
                 nullptr});
       }
@@ -189,8 +201,11 @@ class Attention {
 
   void merge(const Tile& tile, int index, float* partials, float* totals) const {
     for (int row = 0; row < rows(tile); ++row) {
-      if (visible(tile, row) > index * kSegmentTokens)
+      if (oldest(tile, row) >= index * kSegmentTokens) {  // Its window starts here or later.
+        std::copy_n(partial(partials, row).values, partial_stride_, partial(totals, row).values);
+      } else if (visible(tile, row) > index * kSegmentTokens) {
         partial(totals, row).absorb(kernels_, partial(partials, row));
+      }
     }
   }
 
@@ -206,8 +221,9 @@ class Attention {
 
   void merge_parked(const Tile& tile) const {
     float* totals = parked_at(tile.parked);
-    for (int index = 1; index < tile.end_segment; ++index) {
-      merge(tile, index, parked_at(tile.parked + index * rows(tile)), totals);
+    for (int index = tile.first_segment + 1; index < tile.end_segment; ++index) {
+      merge(tile, index, parked_at(tile.parked + (index - tile.first_segment) * rows(tile)),
+            totals);
     }
     write(tile, totals);
   }
@@ -218,7 +234,7 @@ class Attention {
   const std::shared_ptr<KvCache> cache_;
   const float scale_;
   const bool causal_;
-  const int dim_, group_, tile_tokens_;
+  const int window_, dim_, group_, tile_tokens_;
   const size_t partial_stride_;
   Memory& partials_;
   std::vector<int32_t> same_row_;
@@ -228,13 +244,15 @@ class Attention {
 }  // namespace
 
 void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
-               std::shared_ptr<KvCache> cache, float scale, bool causal, TensorPtr out) {
+               std::shared_ptr<KvCache> cache, float scale, bool causal, int window,
+               TensorPtr out) {
   const int kv_width = cache->heads * cache->head_dim;
   require(q->width % kv_width == 0, "query heads are not a multiple of KV heads");
+  require(window >= 0 && (causal || !window), "not a possible window");
   for (const auto& tensor : {q, out}) program.expect(tensor, q->width, Extent::kTokens);
   for (const auto& tensor : {k, v}) program.expect(tensor, kv_width, Extent::kTokens);
   Machine& machine = program.machine();
-  const auto op = std::make_shared<Attention>(machine, q, k, v, cache, scale, causal, out);
+  const auto op = std::make_shared<Attention>(machine, q, k, v, cache, scale, causal, window, out);
 
   program.expect_pages(cache->pages, cache->table);
   program.add("attention", [op](const Batch& batch) { op->run(batch); });

@@ -50,9 +50,10 @@ void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights,
              const Matrix& up, const Matrix& down, Activation activation, TensorPtr out);
 
 // attention.cpp: stores k and v, and attends within each span's sequence: up to the token if
-// `causal`, and otherwise to the end of the span.
+// `causal`, and otherwise to the end of the span. With a `window`, a token sees only so many, and
+// no earlier page is read.
 void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
-               std::shared_ptr<KvCache> cache, float scale, bool causal, TensorPtr out);
+               std::shared_ptr<KvCache> cache, float scale, bool causal, int window, TensorPtr out);
 
 // latent_attention.cpp: stores latent and k_rope, and gives each head's mean of the latents.
 struct LatentInputs {

@@ -21,6 +21,7 @@ struct Layer {
   TestWeights router{kF32, 1, kWidth}, down{kInt4, kExperts * 5, 128};
   TestWeights gate{kInt8, kExperts * 7, 128}, up{kExact, kExperts * 7, 128};
   std::vector<float> gain = random_floats(kWidth);
+  int window = 0;
 
   Layer() {
     for (int i = 0; i < kExperts * kWidth; ++i) up.order.push_back((5 * i + i / kWidth) % kWidth);
@@ -46,7 +47,7 @@ struct Layer {
     rope_angles(program, std::vector<float>(kHeadDim / 2, 0.1f), 1, {}, nullptr, angles);
     for (const auto& rotated : {queries, keys}) rope(program, rotated, angles, kHeadDim, rotated);
     attention(program, queries, keys, values,
-              std::make_shared<KvCache>(5, 0, 1, kHeadDim, kv_encoding), 1, true, mixed);
+              std::make_shared<KvCache>(5, 0, 1, kHeadDim, kv_encoding), 1, true, window, mixed);
     add_bias(program, mixed, gain, mixed);
     linear(program, "router", mixed, {router.matrix(1, kExperts, kWidth)}, {scores});
     top_k(program, scores, 1, 1, chosen);
@@ -146,8 +147,9 @@ void test_mixers(const Kernels& kernels, bool all_topologies) {
 
 void test_ops(const Kernels& kernels, bool all_topologies) {
   test_mixers(kernels, all_topologies);
-  const Layer layer;
-  for (Encoding kv : {kF16, kByte}) {
+  Layer layer;
+  for (auto [kv, window] : {std::pair{kF16, 0}, {kByte, 0}, {kByte, 37}}) {
+    layer.window = window;
     const auto expected = layer.run(kernels, workers(1, 1), kv, {kTokens});
     for (float value : expected) CHECK(std::isfinite(value) && value != 0);
     const std::vector<int> chunks = {1, 63, 2, 189, 1, 1, 42, 1};

@@ -11,10 +11,11 @@ from ktrt.engine.scheduler import Scheduler, Sequence
 from ktrt.kv_cache.group import Capacity
 from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks
 from ktrt.kv_cache.manager import CacheManager
-from ktrt.ops import FULL, RECURRENT
+from ktrt.ops import FULL, RECURRENT, CacheKind
 
 PAGE = 4
-KINDS = [FULL, RECURRENT]
+WINDOW = CacheKind("window", 6)
+KINDS = [FULL, RECURRENT, WINDOW, CacheKind("window", 1), CacheKind("window", 9)]
 
 
 class Histories:
@@ -48,7 +49,8 @@ class Histories:
 
     def read(self, tokens, span):
         for kind, table in span.pages.items():
-            for at in range(span.start + span.length):
+            oldest = max(0, span.start + 1 - kind.window) if kind.window else 0
+            for at in range(oldest, span.start + span.length):
                 assert self.blocks[kind, table[at // PAGE]][at % PAGE] == tokens[: at + 1]
 
 
@@ -130,3 +132,29 @@ def test_a_budget_goes_to_slots_up_to_a_half_and_then_to_pages():
     assert fitted(sizes, most, 10**6) == most
     assert fitted(sizes, most, 0)[:2] == (1, 1)
     assert prefix_cache_blocks(sizes, 2000) == {RECURRENT: 3, FULL: 110}
+
+
+def test_a_window_frees_old_pages_and_keeps_those_of_a_system_prompt():
+    keep = {FULL: 999, WINDOW: 8}
+    store = Histories(
+        lambda stores: CacheManager([WINDOW], Capacity(999, 4, 8, PAGE), keep, stores)
+    )
+    scheduler, pool = Scheduler(store.cache), store.cache.groups[1].pool
+
+    def cached(tokens):
+        scheduler.waiting.append(sequence := Sequence(tokens, boundaries=[40]))
+        while sequence.remaining:
+            [(_, span)] = scheduler.next_batch()
+            assert pool.size - pool.spare <= 4  # Two for the window, and two for the step.
+            store.write(tokens, span)
+            store.read(tokens, span)
+            sequence.computed += span.length
+            store.cache.publish(sequence, span.start)
+        scheduler.remove(sequence)
+        return sequence.cached
+
+    first = list(range(402))
+    assert cached(first) == 0
+    assert cached(first + first) == 400
+    assert cached(first[:40] + first) == 40
+    assert len({block for kind, block in store.blocks if kind == WINDOW}) == 8

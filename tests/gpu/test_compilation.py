@@ -81,6 +81,7 @@ CASES = {
     "bf16 blocks": (product, Storage.usual(EXPERTS, "bf16"), DECODE),
     "attention decode": (attention, DECODE, 64, Heads(4, 128, 512)),
     "attention prefill": (attention, PREFILL, 16, Heads(2, 256, 512)),
+    "window": (attention, PREFILL, 64, Heads(8, 64, 512, window=128)),
     "latent prefill": (attention, PREFILL, 128, Heads(1, 512, extra=64)),
     "selected": (attention, DECODE, 128, Heads(1, 512, extra=64), 2048),
     "indexer": (indexer, DECODE),

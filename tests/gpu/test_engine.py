@@ -1,4 +1,4 @@
-"""Drafts and images through the hybrid path."""
+"""Drafts, images and windows through the hybrid path."""
 
 import numpy as np
 import pytest
@@ -7,13 +7,13 @@ import mtp_layers
 import tiny_models
 from engines import FreeDrafts, picture, submit, with_images
 from ktformats.reader import Pack
-from ktrt.backends.gpu import fallbacks
+from ktrt.backends.gpu import fallbacks, kernels
 from ktrt.backends.hybrid import devices
 from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.loading import start_engine
 from ktrt.models.decoder import Decoder
 from ktrt.settings import Settings
-from tiny_models import random_tokens
+from tiny_models import random_tokens, row_errors
 
 LOGPROB_ERROR = 0.02  # Logits are of size 1, and about 25 products each round to float16.
 
@@ -57,3 +57,22 @@ def test_mtp_drafts_are_verified_by_graphs(gpu, tiny, tiny_pack, monkeypatch, ca
     assert 4 <= engine.status().accepted_tokens < engine.status().drafted_tokens
     assert same == [True] * engine.status().draft_steps
     assert len(eager) == 1
+
+
+@pytest.mark.parametrize("using", [kernels, fallbacks], ids=["triton", "fallback"])
+def test_a_window_in_fewer_pages_than_the_prompt(gpu, tiny, tiny_pack, monkeypatch, using):
+    monkeypatch.setattr(devices, "choose_kernels", lambda: using)
+    model, prompt = tiny("qwen3-window")[0], random_tokens(400)
+    sizes = {"max_model_len": 512, "max_running_requests": 1, "chunked_prefill_size": 60}
+    settings = Settings(str(gpu), 1, skip_checks=True, **sizes)
+    engine = start_engine(Pack(tiny_pack("qwen3-window", "bf16")), settings)
+    assert engine._scheduler.cache.groups[1].pool.size == 5
+    found = engine.logits(prompt)
+    request, wait = submit(engine, prompt, 3, logprobs=0)
+    events = wait()
+    engine.close()
+    logits = tiny_models.logits(model, prompt + [event.id for event in events])
+    assert row_errors(found, logits[:400]).max() < 2 * 2**-11 * np.sqrt(25)
+    expected = logits[399:-1].max(1) - np.log(np.exp(logits[399:-1]).sum(1))
+    assert [event.logprob.value for event in events] == pytest.approx(expected, abs=LOGPROB_ERROR)
+    assert request.cached_tokens == 384

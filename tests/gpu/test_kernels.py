@@ -225,8 +225,10 @@ def random_cache(spans, width, noise):
         (10, Heads(2, 20, values_at=40), 0),
         (18, Heads(1, 136, extra=8), 0),
         (3, Heads(1, 36, extra=8), 70),
+        (10, Heads(2, 20, values_at=40, window=9), 0),
+        (10, Heads(2, 20, values_at=40, window=67), 0),
     ],
-    ids=["grouped", "latent", "selected"],
+    ids=["grouped", "latent", "selected", "short window", "long window"],
 )
 def test_attention(gpu, each_kernels, spans, count, heads, top_k):
     noise, dim, key_dim = np.random.default_rng(4), heads.dim, heads.dim + heads.extra
@@ -237,11 +239,14 @@ def test_attention(gpu, each_kernels, spans, count, heads, top_k):
         if top_k:
             picks = noise.permutation(len(context))[:top_k]
             selected[row, : len(picks)], context = picks, context[picks]
+        context = context[-heads.window :]
         for head in range(count):
             first = head // (count // heads.count) * dim
             weights = np.exp(context[:, first : first + key_dim] @ q[row, head] * scale)
             values = context[:, heads.values_at + first :][:, :dim]
             expected[row, head] = weights @ values / weights.sum()
+    if heads.window:
+        cache[5 * 64 : 6 * 64] = np.nan  # The first sequence has freed this page.
     picked = sent(selected, gpu) if top_k else None
     found = each_kernels.attend(
         sent(q, gpu), sent(cache, gpu), heads, scale, batch_of(spans, gpu), picked

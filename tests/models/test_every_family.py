@@ -261,7 +261,7 @@ def test_the_text_model_inside_a_multimodal_one(tiny, tmp_path, kind, outer, inn
     [
         ("qwen3", "layer_types", ["sliding_attention", "full_attention"]),
         ("qwen3_moe", "dual_chunk_attention_config", {"chunk_size": 8}),
-        ("mixtral", "sliding_window", 64),
+        ("minimax_m2", "sliding_window", 64),
         ("deepseek_v3", "scoring_func", "softmax"),
         ("deepseek_v3", "topk_method", "greedy"),
         ("deepseek_v3", "moe_layer_freq", 2),

@@ -206,8 +206,9 @@ def test_a_window_that_hides_nothing(tiny, tmp_path, kind, changes):
 @pytest.mark.parametrize(
     ("kind", "changes", "name"),
     [
-        ("mixtral", {"sliding_window": 1023}, "sliding_window"),
-        ("mixtral", {"sliding_window": 1024, "rope_scaling": QWEN_YARN}, "sliding_window"),
+        ("mixtral", {"sliding_window": 9, "layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("qwen3", {"sliding_window": 9, "layer_types": ["sliding_attention"] * 2}, "use_sliding"),
+        ("granitemoe", {"sliding_window": 1024, "rope_scaling": QWEN_YARN}, "sliding_window"),
         ("llama", {"sliding_window": 9}, "sliding_window"),
         ("llama", {"logit_scale": 2.0}, "logit_scale"),
         ("llama", {"rope_parameters": {"full_attention": YARN}}, "full_attention"),

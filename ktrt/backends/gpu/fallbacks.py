@@ -89,19 +89,22 @@ def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
 
 
 def _contexts(
-    cache: Tensor, batch: Batch, rows: slice, heads: int
+    cache: Tensor, batch: Batch, rows: slice, heads: int, window: int = 0
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Runs of rows, each with its sequence's cache and which of that each row may see."""
     at = torch.arange(batch.reach * PAGE_TOKENS, device=cache.device)
+    window = window or len(at)
     step = max(1, _MOST_SCORES // (heads * len(at)))
     for sequence, own in _sequences(batch):
         start, stop = max(own.start, rows.start), min(own.stop, rows.stop)
         if start < stop:
             held = cache.unflatten(0, (-1, PAGE_TOKENS))[batch.pages[sequence]].flatten(0, 1)
-            held = held.float().masked_fill_(at[:, None] > batch.positions[own.stop - 1], 0)
+            oldest, latest = batch.positions[own.start] - window, batch.positions[own.stop - 1]
+            held = held.float().masked_fill_(((at <= oldest) | (at > latest))[:, None], 0)
         for first in range(start, stop, step):
             run = slice(first, min(first + step, stop))
-            yield run, held, at <= batch.positions[run, None]
+            ages = batch.positions[run, None] - at
+            yield run, held, (ages >= 0) & (ages < window)
 
 
 def _as_if_rounded(q: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ def attend(
     q: Tensor, cache: Tensor, heads: Heads, scale: float, batch: Batch, selected: Tensor | None
 ) -> Tensor:
     parts = []
-    for rows, held, seen in _contexts(cache, batch, slice(0, len(q)), q.shape[1]):
+    for rows, held, seen in _contexts(cache, batch, slice(0, len(q)), q.shape[1], heads.window):
         if selected is not None:
             picks = selected[rows]
             counted = seen[:, : picks.shape[1]]

@@ -74,6 +74,7 @@ class Heads:
     dim: int
     values_at: int = 0
     extra: int = 0
+    window: int = 0  # If not 0, a row sees only so many of the latest positions.
 
 
 class Kernels(Protocol):

@@ -68,7 +68,7 @@ class GpuOps(TorchOps):
         return torch.addcmul(heads * cos, heads.index_select(2, partners), sin).flatten(1)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
-        heads = Heads(state.heads, state.head_dim, values_at=k.shape[1])
+        heads = Heads(state.heads, state.head_dim, values_at=k.shape[1], window=state.kind.window)
         queries, (cache, batch) = q.unflatten(1, (-1, state.head_dim)), self._cached(state, k, v)
         return self._kernels.attend(queries, cache, heads, scale, batch, None).flatten(1)
 

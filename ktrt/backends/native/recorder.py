@@ -184,7 +184,8 @@ class NativeOps(Ops[Rows]):
 
     def attention(self, q: Rows, k: Rows, v: Rows, state: KvState, scale: float) -> Rows:
         out, cache = self._like(q), self.caches.kv(state)
-        self.program.attention(q.tensor, k.tensor, v.tensor, cache, scale, state.causal, out.tensor)
+        mask = state.causal, state.kind.window
+        self.program.attention(q.tensor, k.tensor, v.tensor, cache, scale, *mask, out.tensor)
         return out
 
     def latent_attention(

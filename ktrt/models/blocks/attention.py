@@ -6,7 +6,7 @@ from ktrt.models.blocks.parts import Block, Norm
 from ktrt.models.config import Config
 from ktrt.models.names import Names, chain, each_head, interleaved, run_of
 from ktrt.models.rope import read_rope
-from ktrt.ops import KvState, Ops, Pick, Rope, Stored, Value, Weight
+from ktrt.ops import FULL, CacheKind, KvState, Ops, Pick, Rope, Stored, Value, Weight
 
 
 class Attention(Block):
@@ -27,6 +27,7 @@ class Attention(Block):
         interleaves: bool = False,
         gguf_interleaves: bool = False,
         mrope: bool = False,
+        window: int = 0,
     ) -> None:
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
         kv_heads = config.size("num_key_value_heads", heads)
@@ -75,7 +76,8 @@ class Attention(Block):
         ]
         self.weights = [*self.in_proj, self.output, *self.biases, *self.output_biases]
         self.weights += [weight for each in self.norms for weight in each.weights]
-        self.cache = KvState(names.pack + "kv", kv_heads, dim)
+        kind = CacheKind("window", window) if window else FULL
+        self.cache = KvState(names.pack + "kv", kv_heads, dim, kind=kind)
         self.states = [self.cache]
         self.rope = read_rope(config, dim, mrope)
         self.scale = scale or dim**-0.5

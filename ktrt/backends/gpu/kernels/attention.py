@@ -38,6 +38,7 @@ def _attend_kernel(
     DIM: tl.constexpr,
     EXTRA: tl.constexpr,
     VALUES_AT: tl.constexpr,
+    WINDOW: tl.constexpr,
     CACHE_WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -72,13 +73,17 @@ def _attend_kernel(
     count = (position + length).to(tl.int32)
     if selected is not None:
         count = tl.minimum(count, most_selected)
-    split_size = tl.cdiv(count, BLOCK_KEYS * tl.num_programs(2)) * BLOCK_KEYS
+    oldest = 0
+    if WINDOW:  # Earlier pages may have been freed.
+        oldest = tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
+    split_size = tl.cdiv(count - oldest, BLOCK_KEYS * tl.num_programs(2)) * BLOCK_KEYS
+    begin = oldest + split * split_size
     pages += tl.load(sequences + first) * reach
 
     top = tl.full([BLOCK_TOKENS * BLOCK_HEADS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_TOKENS * BLOCK_HEADS], tl.float32)
     mixed = tl.zeros([BLOCK_TOKENS * BLOCK_HEADS, BLOCK_DIM], tl.float32)
-    for start in range(split * split_size, tl.minimum(count, (split + 1) * split_size), BLOCK_KEYS):
+    for start in range(begin, tl.minimum(count, begin + split_size), BLOCK_KEYS):
         at = start + tl.arange(0, BLOCK_KEYS)
         held = at < count
         if selected is not None:
@@ -94,6 +99,8 @@ def _attend_kernel(
             keys_extra = tl.load(source + e, held[:, None] & (e < DIM + EXTRA), 0.0)
             scores = tl.dot(query_extra, tl.trans(keys_extra), scores)
         seen = held[None, :] & (at[None, :] <= position + token[:, None])
+        if WINDOW:
+            seen &= at[None, :] > position + token[:, None] - WINDOW
         scores = tl.where(seen, scores * (peak * scale)[:, None], float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
@@ -121,7 +128,7 @@ def attend(
         tiles, block_heads = None, _DOT_SIZE
     grid = (rows if tiles is None else len(tiles), heads.count * blocks_of(group, block_heads))
     most_selected = 0 if selected is None else selected.shape[1]
-    longest = blocks_of(most_selected, PAGE_TOKENS) or batch.reach
+    longest = blocks_of(most_selected or heads.window, PAGE_TOKENS) or batch.reach
     splits = max(1, min(BUSY_PROGRAMS // (grid[0] * grid[1]), longest, _MOST_SPLITS))
     out, logs = q.new_empty(splits, rows, count, heads.dim), q.new_empty(splits, rows, count, 1)
     _attend_kernel[(*grid, splits)](
@@ -143,6 +150,7 @@ def attend(
         DIM=heads.dim,
         EXTRA=heads.extra,
         VALUES_AT=heads.values_at,
+        WINDOW=heads.window,
         CACHE_WIDTH=cache.shape[1],
         PAGE=PAGE_TOKENS,
         BLOCK_TOKENS=1 if tiles is None else TILE_TOKENS,

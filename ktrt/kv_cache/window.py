@@ -1,0 +1,47 @@
+"""Sliding-window attention, whose pages are freed as the window leaves them."""
+
+from functools import cached_property
+
+from ktrt.kv_cache.group import CachedSequence, CacheGroup, Capacity
+from ktrt.ops import CacheKind
+
+
+class WindowGroup(CacheGroup):
+    """A freed page's place in the table holds 0, and is never read."""
+
+    @staticmethod
+    def size(kind: CacheKind, capacity: Capacity) -> int:
+        """Each sequence has its window and its part of the step, which may straddle two pages."""
+        each = capacity.pages_for(kind.window - 1) + 2
+        return min(
+            capacity.pages, capacity.slots * each + capacity.pages_for(capacity.batch_tokens)
+        )
+
+    def needs(self, pages: int) -> range:
+        return range(max(0, pages - self.capacity.pages_for(self.kind.window - 1)), pages)
+
+    def trim(self, sequence: CachedSequence) -> None:
+        """It keeps the window of its last whole page, from which the next turn will resume."""
+        size, blocks = self.capacity.page_tokens, sequence.blocks[self.kind]
+        while len(blocks) > self.capacity.pages_for(sequence.computed):  # Of rejected drafts.
+            self.pool.release(blocks.pop())
+        for at in range(
+            self._first[sequence], first := self.needs(sequence.computed // size).start
+        ):
+            marked = any(at in self.needs(mark // size) for mark in sequence.marks)
+            self.pool.release(blocks[at], evict_first=not marked)
+            blocks[at] = 0
+        self._first[sequence] = first
+
+    def resume(self, sequence: CachedSequence, pages: int) -> None:
+        super().resume(sequence, pages)
+        self._first[sequence] = self.needs(pages).start
+
+    def free(self, sequence: CachedSequence) -> None:
+        del sequence.blocks[self.kind][: self._first.pop(sequence)]
+        super().free(sequence)
+
+    @cached_property
+    def _first(self) -> dict[CachedSequence, int]:
+        """Each running sequence holds its pages from this one on."""
+        return {}
