@@ -19,7 +19,7 @@ from ktformats.storage import Storage
 from ktformats.writer import PackWriter
 from ktrt.backends.native import residency
 from ktrt.backends.native.device import Device
-from ktrt.backends.native.recorder import NativeOps, pages_for
+from ktrt.backends.native.recorder import NativeOps
 from ktrt.commands.bench import read_rate
 from ktrt.ops import Gated, Routing, Span, Weight
 
@@ -35,7 +35,7 @@ rng = np.random.default_rng(0)
 
 
 def write_layer(folder: Path, gated: Gated, encoding: str) -> Pack:
-    tensors = {weight.name: Storage.usual(weight.shape, encoding) for weight in gated}
+    tensors = {weight.name: Storage.usual(weight.shape, encoding) for weight in gated.matrices}
     writer = PackWriter(folder, {"layer.safetensors": tensors})
     writer.allocate()
     for name, storage in tensors.items():
@@ -58,7 +58,7 @@ def measure(device: Device, pack: Pack, gated: Gated, tokens: int) -> tuple[floa
     chosen, weights = (ops.given(np.full((tokens, TOP_K), 1 / TOP_K)) for _ in range(2))
     inputs = ops.given(rng.standard_normal((tokens, hidden)))
     ops.experts(inputs, gated, Routing(weights, chosen, weights))
-    batch = [0] * tokens, [Span(0, tokens, 0, [0] * pages_for(tokens))]
+    batch = [0] * tokens, [Span(0, tokens, 0, ())]
     order, seconds, rates = rng.permutation(experts), list[float](), []
     while len(seconds) < 4 or sum(seconds) < SECONDS_EACH:
         routes = np.argsort(rng.random((tokens, experts)))[:, :TOP_K]
@@ -91,9 +91,8 @@ def main(
         hidden, width, experts = SHAPES[model]
         experts = min(experts, int(gigabytes * 1e9) // (3 * hidden * width))
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-        gated = Gated(
-            *(Weight(name, (experts, *shape), "expert", ()) for name, shape in shapes.items())
-        )
+        gate, up, down = (Weight(name, (experts, *each), "expert") for name, each in shapes.items())
+        gated = Gated(gate, up, down, "silu")
         for encoding in encodings or ("int8", "int4"):
             with tempfile.TemporaryDirectory() as folder:
                 pack = write_layer(Path(folder) / "pack", gated, encoding)
