@@ -5,12 +5,23 @@
 namespace kt {
 namespace {
 
+// A vector of weights comes as an array, and every other operand as it is.
+template <class T>
+using Given = std::conditional_t<std::is_same_v<T, Floats>, const py::array&, T>;
+template <class T>
+T operand(Given<T> given) {
+  if constexpr (std::is_same_v<T, Floats>)
+    return view<float>(given);
+  else
+    return given;
+}
+
 // Recording may grow the machine's working memory, so it must not overlap another program's run.
 template <class... Arguments>
 auto recording(void (*operation)(Program&, Arguments...)) {
-  return [operation](Program& program, Arguments... arguments) {
+  return [operation](Program& program, Given<Arguments>... arguments) {
     const std::lock_guard lock(program.machine().busy);
-    operation(program, arguments...);
+    operation(program, operand<Arguments>(arguments)...);
   };
 }
 
@@ -68,18 +79,8 @@ void bind_program(py::module_& module) {
           Unlocked())
       .def("take_profile", &Program::take_profile, Unlocked())
       .def("embed", recording(embed), py::keep_alive<1, 2>())
-      .def(
-          "rms_norm",
-          [](Program& program, TensorPtr x, const py::array& weight, float eps, TensorPtr out) {
-            rms_norm(program, x, view<float>(weight), eps, out);
-          },
-          py::keep_alive<1, 3>())
-      .def(
-          "add_bias",
-          [](Program& program, TensorPtr x, const py::array& bias, TensorPtr out) {
-            add_bias(program, x, view<float>(bias), out);
-          },
-          py::keep_alive<1, 3>())
+      .def("rms_norm", recording(rms_norm), py::keep_alive<1, 3>())
+      .def("add_bias", recording(add_bias), py::keep_alive<1, 3>())
       .def("combine", recording(combine))
       .def("rope_angles", recording(rope_angles))
       .def("rope", recording(rope))
@@ -93,35 +94,10 @@ void bind_program(py::module_& module) {
       .def("concat", recording(concat))
       .def("times", recording(times))
       .def("linear_by_head", recording(linear_by_head), py::keep_alive<1, 3>())
-      .def("latent_attention",
-           [](Program& program, TensorPtr query, TensorPtr q_rope, TensorPtr latent,
-              TensorPtr k_rope, TensorPtr selected, std::shared_ptr<RowCache> cache, float scale,
-              TensorPtr out) {
-             recording(latent_attention)(program, {query, q_rope, latent, k_rope, selected}, cache,
-                                         scale, out);
-           })
-      .def("select_tokens",
-           [](Program& program, TensorPtr query, TensorPtr key, TensorPtr weights,
-              std::shared_ptr<RowCache> cache, TensorPtr selected, TensorPtr first_scores) {
-             recording(select_tokens)(program, {query, key, weights}, cache, selected,
-                                      first_scores);
-           })
-      .def(
-          "conv_silu",
-          [](Program& program, TensorPtr x, const py::array& weight,
-             std::shared_ptr<SlotStates> states,
-             TensorPtr out) { recording(conv_silu)(program, x, view<float>(weight), states, out); },
-          py::keep_alive<1, 3>())
-      .def(
-          "delta_rule",
-          [](Program& program, TensorPtr mixed, TensorPtr dt, TensorPtr beta,
-             const py::array& negative_a, const py::array& bias, int key_dim,
-             std::shared_ptr<SlotStates> states, TensorPtr out) {
-            recording(delta_rule)(program,
-                                  {mixed, dt, beta, view<float>(negative_a), view<float>(bias)},
-                                  key_dim, states, out);
-          },
-          py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
+      .def("latent_attention", recording(latent_attention))
+      .def("select_tokens", recording(select_tokens))
+      .def("conv_silu", recording(conv_silu), py::keep_alive<1, 3>())
+      .def("delta_rule", recording(delta_rule), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
       .def("linear", recording(linear), py::keep_alive<1, 4>())
       .def("experts", recording(experts), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(),
            py::keep_alive<1, 7>())

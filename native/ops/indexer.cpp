@@ -13,6 +13,10 @@ constexpr int kTaskTokens = 16 * kBlockTokens;
 constexpr size_t kWaveScores = 1 << 20;  // So that memory does not grow as batch times context.
 constexpr int kMaxHeads = HeadQueries::kMaxHeads;
 
+struct IndexerInputs {
+  TensorPtr query, key, weights;
+};
+
 class Indexer {
  public:
   Indexer(Machine& machine, const IndexerInputs& in, std::shared_ptr<RowCache> cache,
@@ -117,8 +121,9 @@ class Indexer {
 
 }  // namespace
 
-void select_tokens(Program& program, const IndexerInputs& in, std::shared_ptr<RowCache> cache,
-                   TensorPtr selected, TensorPtr first_scores) {
+void select_tokens(Program& program, TensorPtr query, TensorPtr key, TensorPtr weights,
+                   std::shared_ptr<RowCache> cache, TensorPtr first_scores, TensorPtr selected) {
+  const IndexerInputs in = {query, key, weights};
   require(in.weights && selected && cache, "an operand is missing");
   program.expect(in.key, cache->width, Extent::kTokens);
   program.expect(in.query, in.weights->width * cache->width, Extent::kTokens);

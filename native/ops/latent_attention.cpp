@@ -21,6 +21,11 @@ struct Tile {
   int parked;  // Where in the partials a tile of one segment leaves its result, or -1.
 };
 
+struct LatentInputs {
+  TensorPtr query, q_rope, latent, k_rope;
+  TensorPtr selected;
+};
+
 class LatentAttention {
  public:
   LatentAttention(Machine& machine, const LatentInputs& in, std::shared_ptr<RowCache> cache,
@@ -180,8 +185,10 @@ class LatentAttention {
 
 }  // namespace
 
-void latent_attention(Program& program, const LatentInputs& in, std::shared_ptr<RowCache> cache,
+void latent_attention(Program& program, TensorPtr query, TensorPtr q_rope, TensorPtr latent,
+                      TensorPtr k_rope, TensorPtr selected, std::shared_ptr<RowCache> cache,
                       float scale, TensorPtr out) {
+  const LatentInputs in = {query, q_rope, latent, k_rope, selected};
   require(in.latent && in.k_rope && out && cache, "an operand is missing");
   const int rank = in.latent->width, heads = out->width / rank;
   for (const auto& tensor : {in.query, out}) program.expect(tensor, heads * rank, Extent::kTokens);

@@ -7,18 +7,19 @@
 
 namespace kt {
 
+using Floats = std::span<const float>;
+
 // rows.cpp
 // The row of a negative token is left as it is.
 void embed(Program& program, const Matrix& table, float scale, TensorPtr out);
 // Normalizes each run of the weight's length.
-void rms_norm(Program& program, TensorPtr x, std::span<const float> weight, float eps,
-              TensorPtr out);
+void rms_norm(Program& program, TensorPtr x, Floats weight, float eps, TensorPtr out);
 void centre(Program& program, TensorPtr x, TensorPtr out);  // Subtracts each row's mean.
 void sigmoid(Program& program, TensorPtr x, TensorPtr out);
 void gelu(Program& program, TensorPtr x, TensorPtr out);
 void concat(Program& program, TensorPtr x, TensorPtr y, TensorPtr out);
 void times(Program& program, TensorPtr x, TensorPtr y, TensorPtr out);  // y may be one column.
-void add_bias(Program& program, TensorPtr x, std::span<const float> bias, TensorPtr out);
+void add_bias(Program& program, TensorPtr x, Floats bias, TensorPtr out);
 void combine(Program& program, TensorPtr x, float a, TensorPtr y, float b, TensorPtr out);
 // Writes each row's cosines and then its sines. With `coordinates`, frequency i follows column
 // axes[i] of those, and not the position.
@@ -56,20 +57,15 @@ void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
                std::shared_ptr<KvCache> cache, float scale, bool causal, int window, TensorPtr out);
 
 // latent_attention.cpp: stores latent and k_rope, and gives each head's mean of the latents.
-struct LatentInputs {
-  TensorPtr query, q_rope, latent, k_rope;
-  TensorPtr selected;  // From select_tokens, or null for all.
-};
-void latent_attention(Program& program, const LatentInputs& in, std::shared_ptr<RowCache> cache,
+// `selected` is from select_tokens, or null for all.
+void latent_attention(Program& program, TensorPtr query, TensorPtr q_rope, TensorPtr latent,
+                      TensorPtr k_rope, TensorPtr selected, std::shared_ptr<RowCache> cache,
                       float scale, TensorPtr out);
 
 // indexer.cpp: stores the key, and writes the positions that each token attends to, as many as
 // fit. `first_scores`, if given, gets the scores of the first positions, for checking.
-struct IndexerInputs {
-  TensorPtr query, key, weights;
-};
-void select_tokens(Program& program, const IndexerInputs& in, std::shared_ptr<RowCache> cache,
-                   TensorPtr selected, TensorPtr first_scores);
+void select_tokens(Program& program, TensorPtr query, TensorPtr key, TensorPtr weights,
+                   std::shared_ptr<RowCache> cache, TensorPtr first_scores, TensorPtr selected);
 
 // recurrent.cpp
 class SlotStates : public Cache {
@@ -85,16 +81,12 @@ class SlotStates : public Cache {
   Memory memory_;
 };
 // Gives the SiLU of each channel's causal convolution with weight[kernel size][channels].
-void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
-               std::shared_ptr<SlotStates> states, TensorPtr out);
-// A decay is exp(negative_a * softplus(dt + dt_bias)), and `beta` is taken through a sigmoid.
-struct DeltaInputs {
-  TensorPtr mixed;  // Each row is queries, keys and values.
-  TensorPtr dt, beta;
-  std::span<const float> negative_a, dt_bias;
-};
+void conv_silu(Program& program, TensorPtr x, Floats weight, std::shared_ptr<SlotStates> states,
+               TensorPtr out);
 size_t delta_state_floats(int heads, int key_dim, int value_dim);
-void delta_rule(Program& program, const DeltaInputs& in, int key_dim,
-                std::shared_ptr<SlotStates> states, TensorPtr out);
+// A decay is exp(negative_a * softplus(dt + dt_bias)), and `beta` is taken through a sigmoid.
+// Each row of `qkv` has queries, keys and values.
+void delta_rule(Program& program, TensorPtr qkv, TensorPtr dt, TensorPtr beta, Floats negative_a,
+                Floats dt_bias, int key_dim, std::shared_ptr<SlotStates> states, TensorPtr out);
 
 }  // namespace kt

@@ -35,6 +35,12 @@ void for_sequences(Pool& pool, const Batch& batch, int parts, const auto& body) 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
+struct DeltaInputs {
+  TensorPtr mixed;
+  TensorPtr dt, beta;
+  Floats negative_a, dt_bias;
+};
+
 class DeltaRule {
  public:
   DeltaRule(Machine& machine, const DeltaInputs& in, int key_dim,
@@ -252,8 +258,9 @@ void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
   });
 }
 
-void delta_rule(Program& program, const DeltaInputs& in, int key_dim,
-                std::shared_ptr<SlotStates> states, TensorPtr out) {
+void delta_rule(Program& program, TensorPtr qkv, TensorPtr dt, TensorPtr beta, Floats negative_a,
+                Floats dt_bias, int key_dim, std::shared_ptr<SlotStates> states, TensorPtr out) {
+  const DeltaInputs in = {qkv, dt, beta, negative_a, dt_bias};
   require(in.mixed && in.dt && out && states && key_dim > 0, "an operand is missing");
   const int heads = in.dt->width, key_width = (in.mixed->width - out->width) / 2;
   for (const auto& tensor : {in.dt, in.beta}) program.expect(tensor, heads, Extent::kTokens);

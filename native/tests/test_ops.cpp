@@ -100,15 +100,14 @@ struct Mixers {
       const auto mixed = rows(kMixed);
       conv_silu(program, given(kMixed), conv_weight, std::make_shared<SlotStates>(2, 2 * kMixed),
                 mixed);
-      delta_rule(program, {mixed, given(8), given(8), negative_a, negative_a}, kKeyDim,
+      delta_rule(program, mixed, given(8), given(8), negative_a, negative_a, kKeyDim,
                  std::make_shared<SlotStates>(2, delta_state_floats(8, kKeyDim, kValueDim)), out);
     } else {
       const auto query = rows(kHeads * kRank), selected = rows(kSelected);
       linear_by_head(program, given(kHeads * kNope), absorb.matrix(kHeads, kRank, kNope), query);
-      select_tokens(program, {given(kHeads * 3), given(3), given(kHeads)},
-                    std::make_shared<RowCache>(4, 0, 3, encoding), selected, rows(16));
-      latent_attention(program,
-                       {query, given(kHeads * kRope), given(kRank), given(kRope), selected},
+      select_tokens(program, given(kHeads * 3), given(3), given(kHeads),
+                    std::make_shared<RowCache>(4, 0, 3, encoding), rows(16), selected);
+      latent_attention(program, query, given(kHeads * kRope), given(kRank), given(kRope), selected,
                        std::make_shared<RowCache>(4, 0, kRank + kRope, encoding), 1, out);
     }
 

@@ -1,5 +1,6 @@
 """`Ops` on the native kernels. A call computes nothing: it appends to a program in C++."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -109,7 +110,7 @@ class NativeOps(Ops[Rows]):
     def embed(self, table: Weight, scale: float) -> Rows:
         out = self.blank(table.shape[1])
         self._embedded = out, scale
-        self.program.embed(self._matrix(table), scale, out.tensor)
+        self.program.embed(self._bound(table), scale, out.tensor)
         return out
 
     def previous_hidden(self, width: int) -> Rows:
@@ -117,114 +118,70 @@ class NativeOps(Ops[Rows]):
         return self._previous_hidden
 
     def concat(self, x: Rows, y: Rows) -> Rows:
-        out = self._rows(x.width + y.width, x.outputs_only)
-        self.program.concat(x.tensor, y.tensor, out.tensor)
-        return out
+        return self._record("concat", x, y, width=x.width + y.width)
 
     def rms_norm(self, x: Rows, weight: Weight, eps: float) -> Rows:
-        out = self._like(x)
-        self.program.rms_norm(x.tensor, self._vector(weight), eps, out.tensor)
-        return out
+        return self._record("rms_norm", x, weight, eps)
 
     def linear(self, x: Rows, *weights: Weight) -> list[Rows]:
         outs = [self._rows(weight.shape[0], x.outputs_only) for weight in weights]
         label = ", ".join(weight.name.rpartition(".")[2] for weight in weights)
-        matrices = [self._matrix(weight) for weight in weights]
+        matrices = list(map(self._bound, weights))
         self.program.linear(f"linear {label}", x.tensor, matrices, [out.tensor for out in outs])
         return outs
 
     def add_bias(self, x: Rows, bias: Weight) -> Rows:
-        out = self._like(x)
-        self.program.add_bias(x.tensor, self._vector(bias), out.tensor)
-        return out
+        return self._record("add_bias", x, bias)
 
     def add(self, x: Rows, y: Rows, scale: float) -> Rows:
-        out = self._like(x)
-        self.program.combine(x.tensor, 1, y.tensor, scale, out.tensor)
-        return out
+        return self._record("combine", x, 1, y, scale)
 
     def scale(self, x: Rows, factor: float) -> Rows:
-        out = self._like(x)
-        self.program.combine(x.tensor, factor, x.tensor, 0, out.tensor)
-        return out
+        return self._record("combine", x, factor, x, 0)
 
     def centre(self, x: Rows) -> Rows:
-        out = self._like(x)
-        self.program.centre(x.tensor, out.tensor)
-        return out
+        return self._record("centre", x)
 
     def sigmoid(self, x: Rows) -> Rows:
-        out = self._like(x)
-        self.program.sigmoid(x.tensor, out.tensor)
-        return out
+        return self._record("sigmoid", x)
 
     def gelu(self, x: Rows) -> Rows:
-        out = self._like(x)
-        self.program.gelu(x.tensor, out.tensor)
-        return out
+        return self._record("gelu", x)
 
     def times(self, x: Rows, y: Rows) -> Rows:
-        out = self._like(x)
-        self.program.times(x.tensor, y.tensor, out.tensor)
-        return out
+        return self._record("times", x, y)
 
     def rope(self, x: Rows, rope: Rope, head_dim: int) -> Rows:
         if rope not in self._angles:
             angles = self._angles[rope] = self._rows(2 * len(rope.frequencies), False)
-            coordinates = None
             if rope.axes:
                 self._coordinates = self._coordinates or self.blank(AXES)
-                coordinates = self._coordinates.tensor
+            coordinates = self._bound(self._coordinates) if rope.axes else None
             self.program.rope_angles(
                 rope.frequencies, rope.scale, rope.axes, coordinates, angles.tensor
             )
-        out = self._like(x)
-        self.program.rope(x.tensor, self._angles[rope].tensor, head_dim, out.tensor)
-        return out
+        return self._record("rope", x, self._angles[rope], head_dim)
 
     def attention(self, q: Rows, k: Rows, v: Rows, state: KvState, scale: float) -> Rows:
-        out, cache = self._like(q), self.caches.kv(state)
-        mask = state.causal, state.kind.window
-        self.program.attention(q.tensor, k.tensor, v.tensor, cache, scale, *mask, out.tensor)
-        return out
+        cache = self.caches.kv(state)
+        return self._record("attention", q, k, v, cache, scale, state.causal, state.kind.window)
 
     def latent_attention(
         self, q: Rows, q_rope: Rows, latent: Rows, k_rope: Rows, how: Latent, selection: Rows | None
     ) -> Rows:
         """This is absorbed: queries go into the latent's space, and results come back out."""
-        absorbed = self._by_head(q, how.keys)
-        mixed = self._like(absorbed)
-        self.program.latent_attention(
-            absorbed.tensor,
-            q_rope.tensor,
-            latent.tensor,
-            k_rope.tensor,
-            selection.tensor if selection else None,
-            self.caches.rows(how.cache),
-            how.scale,
-            mixed.tensor,
-        )
+        inputs = self._by_head(q, how.keys), q_rope, latent, k_rope, selection
+        mixed = self._record("latent_attention", *inputs, self.caches.rows(how.cache), how.scale)
         return self._by_head(mixed, how.values)
 
     def select_tokens(
         self, q: Rows, k: Rows, head_weights: Rows, keys: RowState, top_k: int
     ) -> Rows:
-        selection = self._rows(top_k, False)
-        scores = self.index_scores.tensor if self.index_scores else None
-        self.program.select_tokens(
-            q.tensor,
-            k.tensor,
-            head_weights.tensor,
-            self.caches.rows(keys),
-            selection.tensor,
-            scores,
-        )
-        return selection
+        operands = q, k, head_weights, self.caches.rows(keys), self.index_scores
+        return self._record("select_tokens", *operands, width=top_k)
 
     def conv_silu(self, x: Rows, weight: Weight, state: ConvolutionState) -> Rows:
-        out = self._like(x)
-        self.program.conv_silu(x.tensor, self._vector(weight), self.caches.slots(state), out.tensor)
-        return out
+        return self._record("conv_silu", x, weight, self.caches.slots(state))
 
     def delta_rule(
         self,
@@ -235,58 +192,27 @@ class NativeOps(Ops[Rows]):
         dt_bias: Weight,
         state: DeltaState,
     ) -> Rows:
-        out = self._rows(state.heads * state.value_dim, False)
-        self.program.delta_rule(
-            qkv.tensor,
-            dt.tensor,
-            beta.tensor,
-            self._vector(negative_a),
-            self._vector(dt_bias),
-            state.key_dim,
-            self.caches.slots(state),
-            out.tensor,
-        )
-        return out
+        operands = qkv, dt, beta, negative_a, dt_bias, state.key_dim, self.caches.slots(state)
+        return self._record("delta_rule", *operands, width=state.heads * state.value_dim)
 
     def route(self, x: Rows, router: Router) -> Routing[Rows]:
         [values] = self.linear(x, router.weight)
         values = self.sigmoid(values) if router.scoring == "sigmoid" else values
         scores = self.add_bias(values, router.bias) if router.bias else values
         chosen = self.choose(scores, router)
-        weights = self._like(chosen)
-        self.program.weigh_chosen(
-            values.tensor,
-            chosen.tensor,
-            router.scoring == "softmax",
-            router.normalize,
-            router.scale,
-            weights.tensor,
-        )
+        how = router.scoring == "softmax", router.normalize, router.scale
+        weights = self._record("weigh_chosen", values, chosen, *how, width=chosen.width)
         return Routing(scores, chosen, weights)
 
     def choose(self, scores: Rows, router: Router) -> Rows:
-        chosen = self._rows(router.top_k, scores.outputs_only)
-        self.program.top_k(scores.tensor, router.groups, router.kept_groups, chosen.tensor)
-        return chosen
+        return self._record("top_k", scores, router.groups, router.kept_groups, width=router.top_k)
 
     def experts(self, x: Rows, weights: Gated, routing: Routing[Rows] | None) -> Rows:
-        slices = (mapped_slices(self._pack, weight.name) for weight in weights.matrices)
-        total = None
-        for gate, up, down in zip(*slices, strict=True):
-            out = self._like(x)
-            self.program.experts(
-                x.tensor,
-                routing.chosen.tensor if routing else None,
-                routing.weights.tensor if routing else None,
-                gate,
-                up,
-                down,
-                _native.Activation.__members__[weights.activation],
-                out.tensor,
-            )
-            total = self.add(total, out, 1.0) if total else out
-        assert total
-        return total
+        choices = (routing.chosen, routing.weights) if routing else (None, None)
+        activation = _native.Activation.__members__[weights.activation]
+        slices = zip(*(mapped_slices(self._pack, w.name) for w in weights.matrices), strict=True)
+        outs = (self._record("experts", x, *choices, *each, activation) for each in slices)
+        return functools.reduce(lambda total, out: self.add(total, out, 1.0), outs)
 
     def keep_outputs(self, x: Rows) -> Rows:
         out = self._rows(x.width, True)
@@ -294,20 +220,22 @@ class NativeOps(Ops[Rows]):
         return out
 
     def _by_head(self, x: Rows, weight: Weight) -> Rows:
-        out = self._rows(weight.experts * weight.shape[1], x.outputs_only)
-        self.program.linear_by_head(x.tensor, self._matrix(weight), out.tensor)
+        return self._record("linear_by_head", x, weight, width=weight.experts * weight.shape[1])
+
+    def _record(self, name: str, x: Rows, *operands: object, width: int = 0) -> Rows:
+        """Appends an operation of native/ops/ops.h, whose output is by default as wide as x."""
+        out = self._rows(width or x.width, x.outputs_only)
+        getattr(self.program, name)(*map(self._bound, (x, *operands, out)))
         return out
 
-    def _matrix(self, weight: Weight) -> _native.Matrix:
-        return mapped_matrix(self._pack, weight.name)
-
-    def _vector(self, weight: Weight) -> np.ndarray:
-        return self._pack.parts(weight.name)["values"]
+    def _bound(self, operand: object) -> object:
+        if not isinstance(operand, Weight):
+            return operand.tensor if isinstance(operand, Rows) else operand
+        if len(operand.shape) == 1:
+            return self._pack.parts(operand.name)["values"]
+        return mapped_matrix(self._pack, operand.name)
 
     def _rows(self, width: int, outputs_only: bool) -> Rows:
         spares = self._spares[width, outputs_only]
         tensor = spares.pop() if spares else _native.Tensor(self._capacity, width, outputs_only)
         return Rows(tensor, width, outputs_only, spares)
-
-    def _like(self, x: Rows) -> Rows:
-        return self._rows(x.width, x.outputs_only)
