@@ -18,9 +18,9 @@ import xxhash
 
 from ktconvert import archives
 from ktconvert.conversion import Options, run_conversion
-from ktconvert.sources import open_source
+from ktconvert.sources import config_folder, open_source
 from ktconvert.sources.locate import HubId, is_hub_id, locate, source_name, with_revision
-from ktconvert.sources.metadata import CONFIG_FILE, METADATA_FILES, files_read
+from ktconvert.sources.metadata import METADATA_FILES, files_read
 from ktconvert.targets import parse_target
 from ktconvert.workers import Workers
 from ktformats.destination import remove_pack
@@ -100,13 +100,10 @@ class _Survey:
     def config(self, given: str | None) -> Path | None:
         if given is None:
             return None
+        folder = config_folder(given)
         if is_hub_id(given):
-            from ktconvert.sources.hub.models import fetch_config
-
-            folder = fetch_config(given)
             self.entry.commits[HubId.parse(given).repository] = folder.name
         else:
-            folder = Path(given).parent if Path(given).name == CONFIG_FILE else Path(given)
             self._note(folder)
         self._read(files_read(folder), watched=not is_hub_id(given))
         return folder

@@ -13,7 +13,7 @@ from ktconvert.sources.safetensors import open_safetensors
 from ktconvert.sources.source import Source
 from ktformats.errors import InputError
 
-__all__ = ["Source", "open_headers", "open_source"]
+__all__ = ["Source", "config_folder", "open_headers", "open_source"]
 
 
 def open_source(
@@ -66,6 +66,15 @@ def open_headers(
         yield _open(location, original, mmproj, mtp)
 
 
+def config_folder(given: str) -> Path:
+    """Finds or fetches the folder that `--config` names."""
+    if is_hub_id(given):
+        from ktconvert.sources.hub.models import fetch_config
+
+        return fetch_config(given)
+    return Path(given).parent if Path(given).name == CONFIG_FILE else Path(given)
+
+
 def _open(
     location: Location,
     original: Path | None,
@@ -89,12 +98,7 @@ def _original(config: str | Path | None, given: str, format: str) -> Path | None
         return None
     if format != "gguf":
         raise InputError(f"--config is for a GGUF, and {given} is not one. Leave it out.")
-    if is_hub_id(str(config)):
-        from ktconvert.sources.hub.models import fetch_config
-
-        folder = fetch_config(str(config))
-    else:
-        folder = Path(config).parent if Path(config).name == CONFIG_FILE else Path(config)
+    folder = config_folder(str(config))
     if not (folder / CONFIG_FILE).exists():
         raise InputError(
             f"--config {config} has no {CONFIG_FILE}. "

@@ -19,10 +19,11 @@ _COMPARED_OTHERWISE = ("rope_parameters", "tie_word_embeddings", "num_nextn_pred
 _OPTIONAL = (HAS_MTP, "vision_config", "image_token_id", "image_processor")
 # The same weights are published, and run, with several lengths of context.
 _LENGTHS = ("max_position_embeddings", CONTEXT)
+_LABELS = ("the GGUF", "the config")
 
 
 def differences(
-    converted: Decoder, original: Decoder, labels: tuple[str, str] = ("the GGUF", "the config")
+    converted: Decoder, original: Decoder, labels: tuple[str, str] = _LABELS
 ) -> list[str]:
     """Every setting that differs, then the first few tensors. Empty if the two agree.
 
@@ -53,11 +54,7 @@ def differences(
     return found
 
 
-def token_differences(
-    converted: Mapping[int, str],
-    original: Mapping[int, str],
-    labels: tuple[str, str] = ("the GGUF", "the config"),
-) -> list[str]:
+def token_differences(converted: Mapping[int, str], original: Mapping[int, str]) -> list[str]:
     """The first few ids that stand for different text."""
 
     def text(tokens: Mapping[int, str], index: int) -> str:
@@ -69,7 +66,7 @@ def token_differences(
         for index in sorted(converted.keys() | original.keys())
         if text(converted, index) != text(original, index)
     }
-    return [listed(_sentences(differing, labels, "token "), 4, "; ")] if differing else []
+    return [listed(_sentences(differing, _LABELS, "token "), 4, "; ")] if differing else []
 
 
 def _shapes(model: Decoder, other: Decoder) -> dict[str, list[int]]:
@@ -89,12 +86,10 @@ def _rope_fields(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _same_ropes(a: Decoder, b: Decoder) -> bool:
-    # In MLA this also scales the part of each score that RoPE does not turn.
-    strengths = (
-        _rope_fields(m.config.used).get("rope_parameters.mscale_all_dim", 0.0) for m in (a, b)
-    )
+    # In MLA this also scales the nope part of each score.
+    mscales = (m.config.used.get("rope_parameters", {}).get("mscale_all_dim", 0.0) for m in (a, b))
     return (
-        _same(*strengths)
+        _same(*mscales)
         and len(a.ropes) == len(b.ropes)
         and all(
             (len(x.frequencies), x.axes) == (len(y.frequencies), y.axes)

@@ -64,7 +64,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         family = str(outer.get("model_type")).removesuffix("_text")
         return outer | {"model_type": family} if family in FAMILIES else outer
     if not isinstance(inner, dict):
-        raise InputError(f"{path}: text_config must be an object. Restore or mend it.")
+        raise InputError(f"{path}: text_config must be an object. Restore or fix it.")
     shared = ["tie_word_embeddings", "quantization_config", "compression_config"]
     shared += ["vision_config", "image_token_id"]
     family = str(inner.get("model_type")).removesuffix("_text")
@@ -117,7 +117,7 @@ def read_text_setup(folder: Path) -> TextSetup:
     tokenizer = Tokenizer(tokenizer_json, special)
     source = _template_source(folder, settings)
     if source is None:
-        source = _family_template(config)
+        source = family_template(str(config.get("model_type")))
     template = None if source is None else ChatTemplate(source, special, TEMPLATE_DATE)
     end = tokenizer.encode(special.get("eos_token", ""), add_special_tokens=False)
     saved, path = saved_generation(folder)
@@ -173,6 +173,6 @@ def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
     )
 
 
-def _family_template(config: dict[str, Any]) -> str | None:
-    family = FAMILIES.get(str(config.get("model_type")))
+def family_template(name: str) -> str | None:
+    family = FAMILIES.get(name)
     return read_text(family.chat_template) if family and family.chat_template else None

@@ -5,31 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers.pre_tokenizers import ByteLevel
-
+from ktconvert.sources.pretokenizers import PRETOKENIZERS
 from ktformats.errors import InputError
 from ktformats.files import read_text
+from ktrt.chat.tokenizer import BYTE_OF_LETTER
 
 # The file holds only ranks. The pattern and the reserved ids are in the model's Python, which is
 # never run, and so they are known here by the name of its class.
 _KIMI_CLASS = "TikTokenTokenizer"
 _RESERVED_TOKENS = 256
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-KIMI_PATTERN = "|".join(
-    [
-        r"[\p{Han}]+",
-        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
-        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)",
-        r"\s+",
-    ]
-)
 _MAX_TOKEN_BYTES = 1024  # Finding a token's merge takes the square of its length.
 
 
@@ -43,29 +27,13 @@ def tokenizer_from_ranks(path: Path, settings: dict[str, Any]) -> str:
     ranks = _read_ranks(path)
     merges = [pair for token in ranks if (pair := _last_merge(token, ranks))]
     added = _added_tokens(path.with_name("tokenizer_config.json"), settings, ranks)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    split = {"type": "Split", "pattern": {"Regex": KIMI_PATTERN}, "behavior": "Isolated"}
-    steps = [split | {"invert": False}, byte_level | {"use_regex": False}]
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": added,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "decoder": byte_level,
-        "model": {
-            "type": "BPE",
-            "ignore_merges": True,  # tiktoken too takes a piece whole if it is a token.
-            "vocab": ranks,
-            "merges": merges,
-        },
-    }
-    return json.dumps(tokenizer, ensure_ascii=False)
+    parts = PRETOKENIZERS["kimi-k2"].byte_level_bpe(ranks, merges)
+    return json.dumps({"version": "1.0", "added_tokens": added, **parts}, ensure_ascii=False)
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
     """In order, with each token spelt in the letters of byte-level BPE."""
-    alphabet = sorted(ByteLevel.alphabet())
-    unprintable = [byte for byte in range(256) if chr(byte) not in alphabet]
-    letters = dict(zip(unprintable, alphabet[-len(unprintable) :], strict=True))
+    letters = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
     ranks = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
@@ -78,7 +46,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
             raise _damaged(path, f"line {number} is not a base64 token and its rank") from None
         if not 0 < len(token) <= _MAX_TOKEN_BYTES:
             raise _damaged(path, f"line {number} holds a token of {len(token):,} bytes")
-    if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= set(alphabet):
+    if sorted(ranks.values()) != list(range(len(ranks))) or BYTE_OF_LETTER.keys() - ranks.keys():
         raise _damaged(path, "some ranks or single bytes are missing or repeated")
     return dict(sorted(ranks.items(), key=lambda item: item[1]))
 

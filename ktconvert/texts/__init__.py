@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ PARITY = Path(__file__).with_name("parity.jsonl")
 SEQUENCE_TOKENS = 512
 _MAX_CHARACTERS_PER_TOKEN = 32
 _TOKENS_PER_OPENING = 64
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 def load_sequences(path: Path, source: Source, max_tokens: int) -> list[list[int]]:
@@ -67,36 +68,28 @@ def documents(
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give plain text, or JSONL chats.")
     content = read_text(path).replace("\r", "\n")
-    built_in = path in (CALIBRATION, PARITY)
-    named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     # Not splitlines(): JSON strings may hold U+2028 and its kin.
     lines = [(n, line) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
     whole = _parsed(content)
     listed = whole if isinstance(whole, list) else [whole]
-    if listed and _is_record(listed[0]):
-        for number, record in enumerate(listed, 1):
-            with _blaming(f"{path}, record {number}"):
-                yield _document(record, source, built_in, control)
-    elif named_json or (lines and _is_record(_parsed(lines[0][1]))):
-        for number, line in lines:
-            with _blaming(f"{path}, line {number}"):
-                yield _document(json.loads(line), source, built_in, control)
-    else:
+    is_array = listed and _is_record(listed[0])
+    is_lines = path.suffix.lower() in _JSON_SUFFIXES or (lines and _is_record(_parsed(lines[0][1])))
+    if not (is_array or is_lines):
         yield content, False
+        return
+    for number, given in enumerate(listed, 1) if is_array else lines:
+        try:
+            record = given if is_array else json.loads(given)
+            yield _document(record, source, path in (CALIBRATION, PARITY), control)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path}, {'record' if is_array else 'line'} {number}: {str(error).rstrip('.')}. "
+                'Give JSONL or a JSON array, in which each record is {"text": ...} or '
+                '{"messages": [...]}.'
+            ) from None
 
 
-@contextmanager
-def _blaming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{where}: {str(error).rstrip('.')}. Give JSONL or a JSON array, in which each "
-            'record is {"text": ...} or {"messages": [...]}.'
-        ) from None
-
-
-def _parsed(text: str) -> object:
+def _parsed(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -132,15 +125,12 @@ def _message(given: object) -> dict[str, Any]:
     """Logged chats hold tool calls and their results, which pass on to the template."""
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError("each message needs a role")
-    message = given | {"content": _text(given.get("content") or "")}
+    content = given.get("content") or ""
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    message = given | {"content": "\n".join(map(_part_text, parts))}
     if isinstance(calls := given.get("tool_calls"), list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
     return message
-
-
-def _text(content: object) -> str:
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    return "\n".join(map(_part_text, parts))
 
 
 def _part_text(part: object) -> str:

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
@@ -27,15 +27,6 @@ _MAX_TIFF_STRIPS = 2**17
 _MAX_TIFF_THUMBNAILS = 16
 
 _TAG = ExifTags.Base
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels. Scale it down"
 _SEVERAL = "has several pages or frames. Send each as an image of its own"
 
@@ -44,7 +35,7 @@ _header_turn = threading.Lock()
 
 
 class _UnusableError(Exception):
-    """Its message goes on from "The image at FIELD"."""
+    """Its message is put after "The image at FIELD"."""
 
 
 class ImageFile:
@@ -79,8 +70,9 @@ class ImageFile:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         if image.mode != "RGB":
             image = image.convert("RGB")
-        if self._orientation in _TURNS:
-            image = image.transpose(_TURNS[self._orientation])
+        image.info.clear()  # The header's orientation decides, and other EXIF may be broken.
+        image.getexif()[_TAG.Orientation] = self._orientation
+        ImageOps.exif_transpose(image, in_place=True)
         if image.size != (self.width, self.height):
             raise ValueError("its size is not the one in its header")
         return image
@@ -159,7 +151,7 @@ def _header(data: bytes) -> tuple[int, int, int]:
 def _orientation(image: Image.Image) -> int:
     with contextlib.suppress(Exception):  # Viewers too show a picture whose EXIF is broken.
         # PNG's own method would decode the pixels, to look behind them.
-        if (orientation := Image.Image.getexif(image).get(_TAG.Orientation, 1)) in _TURNS:
+        if (orientation := Image.Image.getexif(image).get(_TAG.Orientation, 1)) in range(2, 9):
             return int(orientation)
     return 1
 

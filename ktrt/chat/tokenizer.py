@@ -13,16 +13,10 @@ from ktrt.chat.escaping import MARK, first_characters
 _HIGH_BYTE_TOKEN = re.compile(r"<0x([89A-F][0-9A-F])>", re.IGNORECASE)
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and numbers the rest from U+0100."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {
-        chr(0x100 + index): byte for index, byte in enumerate(others)
-    }
-
-
-_BYTE_OF_LETTER = _byte_level_alphabet()
+# Byte-level BPE spells printable bytes as themselves, and numbers the rest from U+0100.
+_UNPRINTABLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+BYTE_OF_LETTER = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE}
+BYTE_OF_LETTER |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 def require_unicode(text: str, field: str) -> None:
@@ -119,7 +113,7 @@ class Tokenizer:
             return token.encode() if token in shown else None
         if self._byte_level:
             try:
-                return bytes([_BYTE_OF_LETTER[letter] for letter in token])
+                return bytes([BYTE_OF_LETTER[letter] for letter in token])
             except KeyError:  # Added tokens are stored as plain text.
                 return token.encode()
         if self._byte_fallback and (match := _HIGH_BYTE_TOKEN.fullmatch(token)):

@@ -18,11 +18,11 @@ import tiny_models
 from gguf_files import LETTERS, TOKENS, refusal, write
 from ktconvert.sources import open_source
 from ktconvert.sources.gguf.header import read_header
-from ktconvert.sources.gguf.pretokenizers import PRETOKENIZERS
 from ktconvert.sources.gguf.text import read_text_setup
 from ktconvert.sources.gguf.vocabulary import Vocabulary
 from ktconvert.sources.hub.models import fetch_config
 from ktconvert.sources.metadata import read_text_setup as read_original
+from ktconvert.sources.pretokenizers import PRETOKENIZERS
 from ktrt.models import FAMILIES
 from real_models import GRANITE, SMOLLM
 

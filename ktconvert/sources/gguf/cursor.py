@@ -1,10 +1,14 @@
-"""Reads GGUF's numbers, strings and arrays, trusting no length that the file states."""
+"""Reads GGUF's numbers, strings and arrays, trusting no length that the file states.
 
-import struct
+The gguf package's reader trusts them all, takes over a kilobyte for each token, and can read only
+a local file.
+"""
+
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from gguf import GGUFReader, GGUFValueType
 
 from ktformats.errors import InputError
 
@@ -12,25 +16,11 @@ from ktformats.errors import InputError
 # their tokenizer.json as one string.
 MAX_HEADER_BYTES = 64 << 20
 MAX_STRING_BYTES = 32 << 20
-MAX_ITEMS = 1 << 21  # In one array of numbers, and in all other arrays together.
+MAX_ITEMS = 1 << 21  # This holds for one array of numbers, and for all other arrays together.
 MAX_NESTING = 4
 
 _READ_BYTES = 1 << 18
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
-_STRING, _ARRAY = 8, 9
-_LENGTH = struct.Struct("<Q")
+_STRING, _ARRAY = GGUFValueType.STRING, GGUFValueType.ARRAY
 
 
 def damaged(path: Path, cause: str) -> InputError:
@@ -44,16 +34,17 @@ class Cursor:
         self._items = 0
 
     def take(self, count: int) -> bytearray:
-        start, self.position = self.position, self.position + count
-        if self.position > len(self.data):
-            self._read_up_to(self.position)
-        return self.data[start : self.position]
+        start, end = self.position, self.position + count
+        if end > len(self.data):
+            self._read_up_to(end)
+        self.position = end
+        return self.data[start:end]
 
-    def number(self, code: str) -> Any:
-        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+    def unsigned(self, width: int = 8) -> int:
+        return int.from_bytes(self.take(width), "little")
 
-    def count(self, what: str, limit: int, code: str = "Q") -> int:
-        if (count := self.number(code)) > limit:
+    def count(self, what: str, limit: int, width: int = 8) -> int:
+        if (count := self.unsigned(width)) > limit:
             raise damaged(self._path, f"it claims {count:,} {what}, and the limit is {limit:,}")
         return count
 
@@ -66,57 +57,38 @@ class Cursor:
 
     def value(self, key: str) -> Any:
         """An array of numbers comes as numpy's, and any other as a list."""
-        kind = self.number("I")
-        if kind == _STRING:
+        if (kind := self.unsigned(4)) == _STRING:
             # llama-quantize cuts the paths that it records, in the middle of a character too.
             return self.string(errors="strict" if key.startswith("tokenizer.") else "replace")
         if kind == _ARRAY:
             return self._array(key, 1)
-        number = self.number(code := self._code(key, kind))
-        return shortest_decimal(number) if code == "f" else number
+        [number] = self._numbers(key, kind, 1)
+        return shortest_decimal(number) if kind == GGUFValueType.FLOAT32 else number.item()
 
     def _array(self, key: str, depth: int) -> np.ndarray | list[Any]:
-        kind, count = self.number("I"), self.count(f"items in {key!r}", MAX_ITEMS)
+        kind, count = self.unsigned(4), self.count(f"items in {key!r}", MAX_ITEMS)
         if kind not in (_STRING, _ARRAY):
-            dtype = np.dtype(f"<{self._code(key, kind)}")
-            return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+            return self._numbers(key, kind, count)
         # An empty array takes about as much memory as eight short strings.
         self._items += count if kind == _STRING else 8 * count
         if self._items > MAX_ITEMS:
             raise damaged(self._path, f"its arrays pass the limit of {MAX_ITEMS:,} items")
         if kind == _STRING:
-            return self._strings(count)
+            return [self.string() for _ in range(count)]
         if depth == MAX_NESTING:
             raise damaged(self._path, f"{key!r} nests arrays more than {MAX_NESTING} deep")
         return [self._array(key, depth + 1) for _ in range(count)]
 
-    def _strings(self, count: int) -> list[str]:
-        """Nearly all of a header's time is spent here, so the checks are left to `string`."""
-        strings, data, length_at = [], self.data, _LENGTH.unpack_from
-        for _ in range(count):
-            start = self.position + _LENGTH.size
-            if start <= len(data) and (end := start + length_at(data, self.position)[0]) <= len(
-                data
-            ):
-                try:
-                    strings.append(data[start:end].decode())
-                    self.position = end
-                    continue
-                except UnicodeDecodeError:
-                    pass
-            strings.append(self.string())
-        return strings
-
-    def _code(self, key: str, kind: int) -> str:
-        if kind not in _NUMBERS:
+    def _numbers(self, key: str, kind: Any, count: int) -> np.ndarray:
+        if kind not in GGUFReader.gguf_scalar_to_np:
             raise damaged(self._path, f"{key!r} has the unknown value type {kind}")
-        return _NUMBERS[kind]
+        dtype = np.dtype(GGUFReader.gguf_scalar_to_np[kind])
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
     def _read_up_to(self, end: int) -> None:
         if end > MAX_HEADER_BYTES:
-            raise damaged(
-                self._path, f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB"
-            )
+            cause = f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB"
+            raise damaged(self._path, cause)
         if end <= self._size:
             self.data += self._file.read(max(end - len(self.data), _READ_BYTES))
         if end > len(self.data):
@@ -124,5 +96,5 @@ class Cursor:
 
 
 def shortest_decimal(value: float | np.float32) -> float:
-    """The shortest that rounds to the same float32, which is what the model's config said."""
+    """Gives the shortest decimal that rounds to this float32, as the model's config had it."""
     return float(str(np.float32(value)))

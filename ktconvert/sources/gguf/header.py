@@ -97,9 +97,9 @@ def _name(cursor: Cursor, path: Path) -> str:
 
 def _tensor_entry(cursor: Cursor, path: Path) -> tuple[str, int, tuple[int, ...], BlockType]:
     name = _name(cursor, path)
-    axes = cursor.count(f"axes in tensor {name}", MAX_AXES, "I")
-    shape = tuple(reversed([cursor.number("Q") for _ in range(axes)])) or (1,)
-    type_id, offset = cursor.number("I"), cursor.number("Q")
+    axes = cursor.count(f"axes in tensor {name}", MAX_AXES, 4)
+    shape = tuple(reversed([cursor.unsigned() for _ in range(axes)])) or (1,)
+    type_id, offset = cursor.unsigned(4), cursor.unsigned()
     if type_id not in TYPES:
         raise InputError(
             f"{path}: tensor {name} has the unknown ggml type {type_id}, which may be "

@@ -44,11 +44,9 @@ def adopt_original(
         model.notes = notes
     model.left_out |= own.left_out
     settings = _generation(folder, vocabulary, text)
-    text = (
-        replace(text, generation=settings)
-        if text
-        else read_text_setup(vocabulary, family, settings)
-    )
+    if text is None:
+        text = read_text_setup(vocabulary, family, settings)
+    text = replace(text, generation=settings)
     if text.template is None:
         source, template = read_template(header, family, text.special_tokens)
         text = replace(text, template_source=source, template=template)

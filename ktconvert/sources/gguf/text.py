@@ -10,11 +10,9 @@ from ktconvert.sources.gguf.header import Header
 from ktconvert.sources.gguf.settings import plain_values
 from ktconvert.sources.gguf.tokenizer import tokenizer_json
 from ktconvert.sources.gguf.vocabulary import PREFIX, Vocabulary, needs_config
-from ktconvert.sources.metadata import TEMPLATE_DATE, TextSetup
+from ktconvert.sources.metadata import TEMPLATE_DATE, TextSetup, family_template
 from ktformats.errors import InputError
-from ktformats.files import read_text
 from ktrt.chat import ChatTemplate, Tokenizer
-from ktrt.models import FAMILIES
 
 _SPECIAL_TOKENS = {
     "bos_token": "bos",
@@ -68,15 +66,11 @@ def read_text_setup(
 def read_template(
     header: Header, family: str, special_tokens: dict[str, str]
 ) -> tuple[str | None, ChatTemplate | None]:
-    source = header.get("tokenizer.chat_template", str)
-    if not source and (fallback := FAMILIES[family].chat_template):
-        source = read_text(fallback)
+    source = header.get("tokenizer.chat_template", str) or family_template(family)
+    if not source:
+        return None, None
     try:
-        return (
-            (source, ChatTemplate(source, special_tokens, TEMPLATE_DATE))
-            if source
-            else (None, None)
-        )
+        return source, ChatTemplate(source, special_tokens, TEMPLATE_DATE)
     except InputError as error:
         raise needs_config(header, str(error).rstrip(".")) from None
 

@@ -6,19 +6,13 @@ from typing import Any
 from gguf import TokenType
 
 from ktconvert.sources.gguf.cursor import damaged
-from ktconvert.sources.gguf.pretokenizers import find_pretokenizer
 from ktconvert.sources.gguf.vocabulary import PREFIX, Vocabulary, needs_config
+from ktconvert.sources.pretokenizers import find_pretokenizer
 
 _Json = dict[str, Any]
 
 _SPACE = "▁"
 _MAX_PIECE_LETTERS = 512  # SentencePiece's own limit.
-_BYTE_LEVEL = {
-    "type": "ByteLevel",
-    "add_prefix_space": False,
-    "trim_offsets": False,
-    "use_regex": False,
-}
 _NOT_IMPLEMENTED = (
     "normalizer.lowercase",
     "normalizer.strip_accents",
@@ -57,21 +51,10 @@ def _byte_level(vocabulary: Vocabulary) -> _Json:
     for pair in merges:
         if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids):
             raise needs_config(header, f"the merge {' '.join(pair)!r:.80} is not of its tokens")
-    cuts = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in pre.patterns
-    ]
     return {
         "normalizer": {"type": "NFC"} if vocabulary.setting("normalizer.nfc", pre.nfc) else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, _BYTE_LEVEL]},
         "post_processor": _added_ends(vocabulary, pre.add_bos),
-        "decoder": _BYTE_LEVEL,
-        "model": {
-            "type": "BPE",
-            "ignore_merges": pre.ignore_merges,
-            "vocab": ids,
-            "merges": merges,
-        },
+        **pre.byte_level_bpe(ids, merges),
     }
 
 

@@ -1,8 +1,7 @@
 """How each `tokenizer.ggml.pre` cuts text before BPE. A GGUF holds only the name."""
 
 from dataclasses import dataclass
-
-from ktconvert.sources.tiktoken import KIMI_PATTERN
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -13,6 +12,21 @@ class Pretokenizer:
     nfc: bool = False
     ignore_merges: bool = False  # A piece that is a token is taken whole.
     add_bos: bool = False  # Where the file does not say.
+
+    def byte_level_bpe(self, vocab: dict[str, int], merges: list[list[str]]) -> dict[str, Any]:
+        """Gives the pre-tokenizer, decoder and model of a tokenizer.json."""
+        off = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
+        byte_level = {"type": "ByteLevel", **off}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
+            for each in self.patterns
+        ]
+        model = {"type": "BPE", "ignore_merges": self.ignore_merges}
+        return {
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, byte_level]},
+            "decoder": byte_level,
+            "model": model | {"vocab": vocab, "merges": merges},
+        }
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -27,8 +41,9 @@ def _one_of(*alternatives: str) -> tuple[str]:
     return ("|".join([*alternatives, _SPACES]),)
 
 
-def _words_by_case(ending: str = "") -> str:
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+def _words_by_case(ending: str = "", only: str = "") -> str:
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]"
     return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
@@ -38,6 +53,9 @@ _QWEN2 = _one_of(_CONTRACTION, _LEAD + r"\p{L}+", _DIGIT, _SYMBOLS)
 _QWEN35 = _one_of(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
 _TEKKEN = _one_of(_words_by_case(), _DIGIT, _SYMBOLS_AND_SLASHES)
 _GPT4O = _one_of(_words_by_case(f"{_CONTRACTION}?"), _THREE_DIGITS, _SYMBOLS_AND_SLASHES)
+_KIMI = _one_of(
+    r"[\p{Han}]+", _words_by_case(f"{_CONTRACTION}?", r"&&[^\p{Han}]"), _THREE_DIGITS, _SYMBOLS
+)
 _DEEPSEEK3 = (
     _THREE_DIGITS,
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -69,7 +87,7 @@ _NAMES = {
     Pretokenizer(_TEKKEN, ignore_merges=True, add_bos=True): "tekken pixtral",
     Pretokenizer(_GPT4O, ignore_merges=True): "gpt-4o llama4",
     Pretokenizer(_GPT4O, nfc=True): "minimax-m2",
-    Pretokenizer((KIMI_PATTERN,), ignore_merges=True): "kimi-k2",
+    Pretokenizer(_KIMI, ignore_merges=True): "kimi-k2",
     Pretokenizer(_DEEPSEEK3): "deepseek-v3",
     Pretokenizer(_DEEPSEEK_CODER): "deepseek-coder",
 }
