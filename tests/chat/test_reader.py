@@ -2,14 +2,18 @@
 
 import json
 import re
-import time
+import sys
+import tracemalloc
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chat.real_templates import ARGUMENTS, DIALECTS, TOOLS, decoded, dialect, read, template
-from ktrt.chat import CallArguments, Content, Reasoning, Tool, calls
+from ktrt.chat import CallArguments, Content, Reasoning, Tool, calls, scanner
 
 HERMES = template("Qwen-Qwen3-0.6B").dialect
 NOW = '{"name": "clock.now", "arguments": {}}'
@@ -175,16 +179,45 @@ def test_text_is_held_only_while_it_may_be_a_marker():
     assert reader.push("_call> is") == [Content("<tool_call> is")]
 
 
+def work_of(reader, pieces):
+    """Counts the calls made, the bytes allocated and the characters searched."""
+    work, patterns = Counter(), scanner._patterns
+
+    def search(pattern, text, start):
+        match = pattern.search(text, start)
+        work["searched"] += (match.end() if match else len(text)) - max(start, 0)
+        return match
+
+    def counting(markers):
+        return [SimpleNamespace(search=partial(search, each)) for each in patterns(markers)]
+
+    def on_call(*_):
+        work["calls"] += 1
+        work["allocated"] += tracemalloc.get_traced_memory()[1]
+        tracemalloc.clear_traces()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scanner, "_patterns", counting)
+        tracemalloc.start()
+        sys.setprofile(on_call)
+        try:
+            read(reader, pieces)
+        finally:
+            sys.setprofile(None)
+            tracemalloc.stop()
+    return work
+
+
 @pytest.mark.parametrize("unit", ["<tool_call>", " ", "</parameter> ", "<"])
 @pytest.mark.parametrize("size", [4, 10**6])
-def test_time_is_linear(unit, size):
-    def seconds(length):
+def test_work_is_linear(unit, size):
+    def work(length):
         text = unit * (length // len(unit))
         text += "<tool_call><function=write_file><parameter=text>" + text
-        start = time.thread_time()
         pieces = [text[i : i + size] for i in range(0, len(text), size)]
-        read(dialect("qwen3-coder").reader("", TOOLS, True), pieces)
-        return time.thread_time() - start
+        return work_of(dialect("qwen3-coder").reader("", TOOLS, True), pieces)
 
-    # Linear gives 16, and quadratic 256.
-    assert seconds(32_000) < 64 * seconds(2_000) + 0.02
+    work(100)  # Compiles the patterns.
+    short, long = work(1000), work(8000)
+    for measure in ("calls", "allocated", "searched"):
+        assert long[measure] < 16 * short[measure], measure  # Linear gives 8, and quadratic 64.

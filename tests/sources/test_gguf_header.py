@@ -4,7 +4,6 @@ import shutil
 import struct
 import subprocess
 import sys
-import time
 import tracemalloc
 
 import gguf
@@ -16,6 +15,7 @@ from hypothesis import strategies as st
 from gguf_files import DOWN, Type, all_weights, refusal, write
 from ktconvert.sources import open_source
 from ktformats.errors import InputError
+from sources.line_limit import line_limit
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +162,7 @@ def test_a_gguf_of_something_else(model, keys, architecture, words):
 @pytest.fixture(scope="module")
 def fields(sound):
     """Where each number and string of the header lies, by the gguf package's reader."""
+    open_source(str(sound))  # Its imports must not count towards the limit on lines.
     reader = gguf.GGUFReader(sound)
     places = []
     for field in [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]:
@@ -174,6 +175,7 @@ def fields(sound):
 
 EDGES = [0, 1, 2, 3, 7, 8, 9, 12, 30, 255, 2**15, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**63]
 NUMBERS = st.sampled_from([*EDGES, 0x7FC00000, 0x7F800000]) | st.integers(0, 2**64 - 1)
+MAX_LINES = 500_000  # A sound file takes about 20,000.
 
 
 @settings(max_examples=500)
@@ -190,20 +192,19 @@ def test_any_mutation_gives_an_error_or_a_sound_source(sound, fields, data):
     path = sound.with_name("mutated.gguf")
     path.write_bytes(content)
 
-    started = time.process_time()
     tracemalloc.start()
     try:
-        source = open_source(str(path))
-        for weight in source.model.weights:
-            assert source.read(weight).shape == weight.shape
-        assert max(source.text.tokenizer.encode("ab <end> 模型")) < source.model.vocab_size
+        with line_limit(MAX_LINES):
+            source = open_source(str(path))
+            for weight in source.model.weights:
+                assert source.read(weight).shape == weight.shape
+            assert max(source.text.tokenizer.encode("ab <end> 模型")) < source.model.vocab_size
     except InputError as error:
         assert str(path) in str(error)  # noqa: PT017
     finally:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 32 << 20
-    assert time.process_time() - started < 3
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 import tracemalloc
 
 import numpy as np
@@ -14,6 +13,7 @@ import tiny_models
 from ktconvert.sources import open_source
 from ktformats.errors import InputError
 from quantized_models import FORMATS, projections, rewrite
+from sources.line_limit import line_limit
 
 INDEX, SHARD = "model.safetensors.index.json", "model.safetensors"
 SIZES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "BOOL": 1, "F16": 2}
@@ -26,6 +26,7 @@ WORDS += ["", ".", "config.json", "../model.safetensors", "x" * 5000, "\ud800", 
 NUMBERS = [-1, 0, 1, 2, 4, 8, 16, 32, 33, 64, 72, 2**24, 2**31, 2**70, 4.0, 0.5, math.inf, math.nan]
 SCALARS = st.sampled_from([None, True, False]) | st.sampled_from(NUMBERS) | st.sampled_from(WORDS)
 VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.sampled_from(KEYS), SCALARS)
+MAX_LINES = 500_000  # A sound folder takes under 40,000.
 
 
 def mutate_anywhere(data, node):
@@ -96,10 +97,11 @@ def test_mutated_files(small, tmp_path, name):
         (folder / INDEX).write_text(json.dumps(index))
         (folder / "config.json").write_text(json.dumps(config))
 
-        started, refusal = time.process_time(), None
+        refusal = None
         tracemalloc.start()
         try:
-            assert_sound(open_source(str(folder)))
+            with line_limit(MAX_LINES):
+                assert_sound(open_source(str(folder)))
         except InputError as error:
             refusal = str(error)
         finally:
@@ -107,6 +109,5 @@ def test_mutated_files(small, tmp_path, name):
             tracemalloc.stop()
         assert refusal is None or str(folder) in refusal
         assert peak < 20 << 20
-        assert time.process_time() - started < 2
 
     check()
