@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NoReturn
 
 import click
@@ -43,31 +44,26 @@ def duration_text(seconds: float) -> str:
 @contextlib.contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a thread-safe `advance`. A terminal gets a bar, and a log a line now and then."""
-    if not sys.stderr.isatty():
-        yield _ProgressLines(label, total).advance
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, speed_estimate_period=300) as bar:
+            yield partial(bar.advance, bar.add_task(label, total=total))
         return
-    from rich.console import Console
-    from rich.progress import Progress
+    lock, done = threading.Lock(), 0
+    start = logged = time.monotonic()
 
-    with Progress(console=Console(stderr=True), transient=True, speed_estimate_period=300) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda amount: bar.advance(task, amount)
+    def advance(amount: int) -> None:
+        nonlocal done, logged
+        with lock:
+            done, now = done + amount, time.monotonic()
+            if done and now - logged >= _LOG_EVERY_SECONDS:
+                logged, left = now, duration_text((now - start) * (total / done - 1))
+                notice(f"{label}: {done / total:.0%}, ETA {left}")
 
-
-class _ProgressLines:
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, total, 0
-        self._start = self._said = time.monotonic()
-        self._lock = threading.Lock()
-
-    def advance(self, amount: int) -> None:
-        with self._lock:
-            self._done += amount
-            now = time.monotonic()
-            if self._done and now - self._said >= _LOG_EVERY_SECONDS:
-                self._said, share = now, self._done / self._total
-                left = duration_text((now - self._start) * (1 / share - 1))
-                notice(f"{self._label}: {share:.0%}, ETA {left}")
+    yield advance
 
 
 def run_command(
@@ -95,9 +91,8 @@ def run_command(
     except MemoryError:
         message = "Out of memory. Free some, or use fewer threads or a shorter context."
     except OSError as error:
-        place = (
-            f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
-        )
+        is_named = isinstance(error.filename, str | bytes)
+        place = f"{os.fsdecode(error.filename)}: " if is_named else ""
         message = f"{place}{error.strerror or error}."
     if message:
         notice(f"{name}: {message}")

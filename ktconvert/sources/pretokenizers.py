@@ -1,4 +1,4 @@
-"""How each `tokenizer.ggml.pre` cuts text before BPE. A GGUF holds only the name."""
+"""The parts of a tokenizer.json that GGUF and tiktoken files lack, by `tokenizer.ggml.pre`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +92,11 @@ _NAMES = {
     Pretokenizer(_DEEPSEEK_CODER): "deepseek-coder",
 }
 PRETOKENIZERS = {name: each for each, names in _NAMES.items() for name in names.split()}
+
+
+def added_token(index: int, content: str, special: bool) -> dict[str, Any]:
+    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": index, "content": content, "special": special, **exact}
 
 
 def find_pretokenizer(name: str, tokens: list[str]) -> Pretokenizer | None:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ktconvert.sources.pretokenizers import PRETOKENIZERS
+from ktconvert.sources.pretokenizers import PRETOKENIZERS, added_token
 from ktformats.errors import InputError
 from ktformats.files import read_text
 from ktrt.chat.tokenizer import BYTE_OF_LETTER
@@ -90,11 +90,7 @@ def _added_tokens(
     texts = {text for text, _ in tokens.values()}
     if len(texts) < len(tokens) or texts & ranks.keys():
         raise _damaged(path, "an added token repeats another token")
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return [
-        {"id": int(id), "content": text, "special": special, **flags}
-        for id, (text, special) in tokens.items()
-    ]
+    return [added_token(int(id), text, special) for id, (text, special) in tokens.items()]
 
 
 def _damaged(path: Path, cause: str) -> InputError:

@@ -313,7 +313,6 @@ def _pieces(markup: Sequence[str]) -> list[str]:
 
 
 def _load(text: str) -> object:
-    try:
-        return json_values.load(text)
-    except ValueError:
-        raise _MalformedError from None
+    if (value := json_values.load_or(text, ...)) is ...:
+        raise _MalformedError
+    return value

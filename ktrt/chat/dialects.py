@@ -23,10 +23,6 @@ class Dialect:
     result_role: str = "tool"
     call_id: str = ""  # The form of id that the model expects, from `name` and `count`.
 
-    @property
-    def calls_tools(self) -> bool:
-        return self.syntax is not None
-
     @cached_property
     def markers(self) -> frozenset[str]:
         """What the reader must see, even where the tokenizer holds it as a special token."""

@@ -15,7 +15,7 @@ from ktrt.chat.dialects import Dialect
 from ktrt.chat.errors import QuotingError
 from ktrt.chat.json_values import children, require_json
 from ktrt.chat.lark import after_reasoning, reply_grammar
-from ktrt.chat.tokenizer import Tokenizer, require_unicode
+from ktrt.chat.tokenizer import Tokenizer
 from ktrt.chat.tools import Tool
 from ktrt.confined.pool import ConfinedError, LimitError, call
 
@@ -69,11 +69,7 @@ class Grammars:
         """
         dialect = dialect or Dialect("plain")
         field = "response_format" if schema is not None and not forced else "tools"
-        if not self._stop_tokens:
-            raise InputError(f"This model has no end token, which {field} needs.", field)
-        if forced and not tools:
-            raise InputError("tool_choice asks for a call, but there are no tools.", "tool_choice")
-        if tools and not dialect.calls_tools:
+        if tools and not dialect.syntax:
             raise InputError("This model has no known format for tool calls.", "tools")
         if not isinstance(schema, dict | None):
             raise InputError("The schema must be a JSON object.", "response_format")
@@ -84,13 +80,7 @@ class Grammars:
 
         reasoning = dialect.reasoning_after(prompt)
         grammar = reply_grammar(reasoning, dialect.syntax, schema, tools, forced, single)
-        try:  # In this process nothing could stop it.
-            call("grammars:try_compiling", grammar, _LIMITS, seconds=MAX_COMPILE_SECONDS)
-        except LimitError as error:
-            raise InputError(
-                f"A schema in {field} is too complex to compile: {error}. Simplify it.", field
-            ) from None
-        check_cancelled()
+        self._try(f"A schema in {field}", field, "try_compiling", grammar, _LIMITS)
         matcher = _compile(self._vocabulary(dialect.markers), grammar, _LIMITS)
         if matcher.is_error():
             if tools and field != "tools":
@@ -112,22 +102,12 @@ class Grammars:
         A source of the kind "gbnf" may be Lark too. This may take a second.
         """
         dialect = dialect or Dialect("plain")
-        if not self._stop_tokens:
-            raise InputError(f"This model has no end token, which {field} needs.", field)
-        _require_source(kind, source, field)
+        text = source if isinstance(source, str) else "\n".join(source)
+        if len(text.encode()) > MAX_SCHEMA_BYTES:
+            raise InputError(f"{field} is longer than {MAX_SCHEMA_BYTES:,} bytes.", field)
         frames = after_reasoning(dialect.reasoning_after(prompt), "@answer")
-        arguments = kind, source, frames, _WRITTEN_LIMITS
-        try:
-            grammars = call("grammars:convert", *arguments, seconds=MAX_COMPILE_SECONDS)
-        except LimitError as error:
-            raise InputError(
-                f"{field} is too complex to compile: {error}. Simplify it.", field
-            ) from None
-        except ConfinedError as error:
-            raise QuotingError(f"{field} cannot be enforced", cause(str(error)), field) from None
         matchers = []
-        for grammar in grammars:
-            check_cancelled()
+        for grammar in self._try(field, field, "convert", kind, source, frames, _WRITTEN_LIMITS):
             matchers.append(_compile(self._vocabulary(dialect.markers), grammar, _WRITTEN_LIMITS))
             if error_text := matchers[-1].get_error():
                 raise QuotingError(f"{field} cannot be enforced", cause(error_text), field)
@@ -135,6 +115,18 @@ class Grammars:
             return GrammarConstraint(matchers[0], self._stop_tokens)
         token_bytes = partial(self._tokenizer.token_bytes, shown=dialect.markers)
         return OptionalReasoning(matchers[1], matchers[0], self._stop_tokens, token_bytes)
+
+    def _try(self, subject: str, field: str, function: str, *arguments: object) -> Any:
+        """Compiles in a child first, since in this process nothing could stop it."""
+        if not self._stop_tokens:
+            raise InputError(f"This model has no end token, which {field} needs.", field)
+        try:
+            return call(f"grammars:{function}", *arguments, seconds=MAX_COMPILE_SECONDS)
+        except LimitError as error:
+            message = f"{subject} is too complex to compile: {error}. Simplify it."
+            raise InputError(message, field) from None
+        except ConfinedError as error:
+            raise QuotingError(f"{subject} cannot be enforced", cause(str(error)), field) from None
 
     def _vocabulary(self, markers: frozenset[str]) -> LLTokenizer:
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -172,6 +164,7 @@ class _ShownTokens:
 def _compile(vocabulary: LLTokenizer, grammar: str, settings: dict[str, Any]) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
+    check_cancelled()
     limits = LLParserLimits(**settings)
     with ThreadPoolExecutor(1) as thread, _stack_size_lock:
         usual = threading.stack_size(_STACK_BYTES)
@@ -182,16 +175,6 @@ def _compile(vocabulary: LLTokenizer, grammar: str, settings: dict[str, Any]) ->
     matcher = compiled.result()
     matcher.compute_bitmask()  # Some faults show only now, and the engine is spared the work.
     return matcher
-
-
-def _require_source(kind: Kind, source: object, field: str) -> None:
-    texts = source if kind == "choice" else [source]
-    if not (isinstance(texts, list | tuple) and texts and all(isinstance(t, str) for t in texts)):
-        expected = "a list of one or more strings" if kind == "choice" else "a string"
-        raise InputError(f"{field} must be {expected}.", field)
-    require_unicode(whole := "\n".join(texts), field)
-    if len(whole.encode()) > MAX_SCHEMA_BYTES:
-        raise InputError(f"{field} is longer than {MAX_SCHEMA_BYTES:,} bytes.", field)
 
 
 def _require_modest(schema: object, field: str) -> None:

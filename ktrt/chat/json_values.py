@@ -15,13 +15,12 @@ def dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def load(text: str) -> Any:
-    """Raises ValueError also for NaN, lone surrogates and deep nesting, which Python allows."""
+def load_or(text: str, default: object) -> Any:
+    """Gives the default for bad JSON, and for NaN, lone surrogates and deep nesting too."""
     try:
-        value = json.loads(text)
-    except RecursionError:
-        raise ValueError("The JSON nests too deeply.") from None
-    require_json(value, "The JSON")
+        require_json(value := json.loads(text), "The JSON")
+    except (ValueError, RecursionError):
+        return default
     return value
 
 

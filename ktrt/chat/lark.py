@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ktformats.errors import InputError
-from ktrt.chat.schemas import Schema, alternatives, resolved
+from ktrt.chat.schemas import Schema, alternatives, enum_values, resolved
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax, Tags, words
 from ktrt.chat.tools import Tool
 from ktrt.confined.lark_literal import literal
@@ -210,7 +210,7 @@ def _bare_text(schema: Schema, tool: Tool) -> str:
 
     _refuse(schema, _COMBINING, tool)
     shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
-    pattern, listed = schema.get("pattern", ""), _listed(schema)
+    pattern, listed = schema.get("pattern", ""), enum_values(schema)
     if not re.fullmatch(r"\d+,\d*", f"{shortest},{longest}") or not isinstance(pattern, str):
         raise InputError(f"The schema of {tool.name} has a bad length or pattern.", "tools")
     conditions = [f"/(?s:.{{{shortest},{longest}}})/"]
@@ -229,13 +229,8 @@ def _bare_text(schema: Schema, tool: Tool) -> str:
     return f"({' & '.join(conditions)})"
 
 
-def _listed(schema: Schema) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
-
-
 def _word_values(schema: Schema) -> list[bool | None]:
-    listed, values = _listed(schema), _WORD_VALUES.get(schema["type"], [])
+    listed, values = enum_values(schema), _WORD_VALUES.get(schema["type"], [])
     return [value for value in values if listed is None or any(value is v for v in listed)]
 
 

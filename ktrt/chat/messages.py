@@ -98,18 +98,16 @@ class ChatMessage(Section):
         parts = [_part(part, f"{field}.content[{at}]") for at, part in enumerate(given)]
         thought = "".join(p.thinking or "" for p in given if isinstance(p, ThinkingPart)) or None
         calls = [call_message(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        text = self.content if isinstance(self.content, str) else ""
         normal = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": joined_parts(p for p in parts if p is not None) or self._text(),
+            "content": joined_parts(p for p in parts if p is not None) or text,
             "name": self.name,
             "reasoning_content": thought or self.reasoning_content,
             "tool_call_id": self.tool_call_id if self.role == "tool" else None,
             "tool_calls": calls or None,
         }
         return {key: value for key, value in normal.items() if value is not None}
-
-    def _text(self) -> str:
-        return self.content if isinstance(self.content, str) else ""
 
 
 ChatMessages = Annotated[list[ChatMessage], Field(min_length=1)]

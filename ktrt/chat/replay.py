@@ -12,12 +12,12 @@ from ktrt.chat.attachments import ImagePart
 from ktrt.chat.dialects import Dialect
 from ktrt.chat.json_values import dump
 from ktrt.chat.syntax import CallSyntax
-from ktrt.chat.tools import Tool
+from ktrt.chat.tools import NO_PARAMETERS, Tool
 from ktrt.chat.turns import Message, Turns, joined, leading_system, sample_text
 
 _QUESTION = {"role": "user", "content": "Question"}
 _SAMPLE_ID = "123456789"  # Mistral's templates take no other length.
-_SAMPLE_TOOL = Tool("sample_tool", "Sample", {"type": "object", "properties": {}})
+_SAMPLE_TOOL = Tool("sample_tool", "Sample", NO_PARAMETERS)
 _SAMPLE_ARGUMENTS = {"sample_key": "sample_value"}
 
 

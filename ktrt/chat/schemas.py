@@ -76,13 +76,15 @@ def parameter_types(parameters: Schema, key: str) -> set[str]:
 
 def typed_value(text: str, types: set[str]) -> object:
     """What bare text stands for. Text that fits none of `types` is left for the client to judge."""
-    try:
-        value = json_values.load(_PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
+    value = json_values.load_or(_PYTHON_WORDS.get(text.strip(), text), text)
     name = _TYPE_NAMES[type(value)]
     fits = name in types or (name == "integer" and "number" in types)
     return value if "string" not in types or (fits and name != "string") else text
+
+
+def enum_values(schema: Schema) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
 
 
 def _target(reference: object, root: Schema) -> object:
@@ -99,7 +101,6 @@ def _own_types(schema: Schema) -> list[str]:
     declared = schema.get("type")
     if isinstance(declared, str | list):
         return [declared] if isinstance(declared, str) else list(map(str, declared))
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list):
+    if (values := enum_values(schema)) is not None:
         return sorted({_TYPE_NAMES.get(type(value), "array") for value in values})
     return list(_TYPE_NAMES.values())

@@ -29,7 +29,7 @@ class StopStrings:
         require_unicode("".join(stops), "stop")
         self._stops = [s for s in stops if s]
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def push(self, piece: str) -> str:
         """The text that is now safe to show. Push no more once `matched` is set."""
@@ -38,9 +38,8 @@ class StopStrings:
         text = self._held + piece
         spans = [(start + len(s), start) for s in self._stops if (start := text.find(s)) >= 0]
         if spans:
-            self.matched = True
-            self._held = ""
-            _, start = min(spans)
+            end, start = min(spans)
+            self.matched, self._held = text[start:end], ""
             return text[:start]
         shown = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
         self._held = text[shown:]

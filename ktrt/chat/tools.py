@@ -1,7 +1,6 @@
 """The functions that a request offers to the model."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from ktrt.chat import json_values
 MAX_NAME_LENGTH = 128
 # Wider than OpenAI's rule, as MCP servers' names are, yet safe inside every family's markup.
 NAME_CHARACTERS = re.compile(r"[\w.:/-]*")
+NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,8 @@ class Tool:
         return {"type": "function", "function": function}
 
 
-def is_tool_name(name: object) -> bool:
-    return (
-        isinstance(name, str)
-        and 0 < len(name) <= MAX_NAME_LENGTH
-        and NAME_CHARACTERS.fullmatch(name) is not None
-    )
+def is_tool_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME_LENGTH and NAME_CHARACTERS.fullmatch(name) is not None
 
 
 def call_message(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -47,8 +43,7 @@ def _as_object(arguments: str | dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, dict):
         json_values.require_json(arguments, "messages")
         return arguments
-    with suppress(ValueError):
-        if isinstance(loaded := json_values.load(arguments.strip() or "{}"), dict):
-            return loaded
+    if isinstance(loaded := json_values.load_or(arguments.strip() or "{}", None), dict):
+        return loaded
     # Agents send back calls that were cut off. A refusal would end the conversation for good.
     return {"invalid_json": arguments}

@@ -124,31 +124,10 @@ def _is_biased_run(value: Any) -> bool:
 
 # What a pack may hold, spelt as in generation_config.json.
 GENERATION_KEYS: dict[str, Callable[[Any], bool]] = {
-    "temperature": _is_number,
-    "top_k": lambda value: is_count(value, -1),
-    "top_p": _is_number,
-    "min_p": _is_number,
-    "presence_penalty": _is_number,
-    "frequency_penalty": _is_number,
-    "repetition_penalty": _is_number,
-    "penalty_last_n": lambda value: is_count(value, -1),
+    **{name: _is_number for name, kind in Sampling.__annotations__.items() if kind is float},
+    **{name: is_count for name, kind in Sampling.__annotations__.items() if kind is int},
+    **dict.fromkeys(("top_k", "penalty_last_n", "dry_penalty_last_n"), lambda n: is_count(n, -1)),
     "max_new_tokens": lambda value: is_count(value, 1),
-    "min_new_tokens": is_count,
-    "no_repeat_ngram_size": is_count,
-    "typical_p": _is_number,
-    "top_n_sigma": _is_number,
-    "dry_multiplier": _is_number,
-    "dry_base": _is_number,
-    "dry_allowed_length": is_count,
-    "dry_penalty_last_n": lambda value: is_count(value, -1),
-    "xtc_probability": _is_number,
-    "xtc_threshold": _is_number,
-    "mirostat": is_count,
-    "mirostat_tau": _is_number,
-    "mirostat_eta": _is_number,
-    "dynatemp_range": _is_number,
-    "dynatemp_exponent": _is_number,
-    "min_keep": is_count,
     "stop_strings": _list_of(lambda value: isinstance(value, str)),
     "suppress_tokens": _list_of(is_count),
     "begin_suppress_tokens": _list_of(is_count),
@@ -164,7 +143,7 @@ def generation_defaults(fields: dict[str, Any], where: object) -> tuple[Sampling
     try:
         for key, value in chosen.items():
             if not GENERATION_KEYS[key](value):
-                raise InputError(f"{key} cannot be {value!r:.80}. Mend or remove it.")
+                raise InputError(f"{key} cannot be {value!r:.80}. Fix or remove it.")
         sampling = Sampling(stop=chosen.pop("stop_strings", ()), **chosen)
     except InputError as error:
         raise InputError(f"{where} has unusable generation settings: {error}") from None

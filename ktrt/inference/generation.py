@@ -25,15 +25,12 @@ class Generation:
         single_call: bool = False,
         reasoning_place: ReasoningPlace = "apart",
     ) -> None:
-        stop = request.sampling.stop
         self.request = request
         self.tokens: list[Token] = []
         self.reasoning_tokens = 0
         self.finish_reason: Ending | None = None
         self._detokenizer = detokenizer
-        self._stops = StopStrings(stop)
-        self._stop_strings = [stop] if isinstance(stop, str) else stop or ()
-        self._withheld = ""
+        self._stops = StopStrings(request.sampling.stop)
         self._reader = reader
         self._single_call = single_call
         self._silent = options.max_tokens == 0  # The engine's one token is dropped.
@@ -47,9 +44,7 @@ class Generation:
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended the reply."""
-        matches = (stop for stop in self._stop_strings if stop and self._withheld.startswith(stop))
-        return min(matches, key=len, default=None)
+        return self._stops.matched
 
     def read(self, event: Event) -> list[Part]:
         """What this event releases. Read no more once `finish_reason` is set."""
@@ -103,9 +98,7 @@ class Generation:
         """Returns whether the reply goes on."""
         if isinstance(part, Content):
             kept = self._lines.push(part.text) if self._lines else part.text
-            text = self._stops.push(kept)
-            self._withheld = (self._withheld + kept)[len(text) :]
-            if text:
+            if text := self._stops.push(kept):
                 released.append(Content(text))
             if self._lines and self._lines.reached and not self._stops.matched:
                 self._release_held(released)
@@ -122,7 +115,6 @@ class Generation:
         return True
 
     def _release_held(self, released: list[Part]) -> None:
-        self._withheld = ""
         if text := self._stops.flush():
             released.append(Content(text))
 

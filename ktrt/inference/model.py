@@ -1,22 +1,18 @@
 """A loaded model, as a Python program sees it."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+import numpy as np
 
 from ktrt.chat import ChatTemplate, Content, Tokenizer
+from ktrt.engine.engine import Engine
 from ktrt.engine.request import Sampling
 from ktrt.inference.options import Conversation, Options
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from ktrt.engine.engine import Engine
 
 
 class Model:

@@ -1,27 +1,19 @@
 """From prompts and conversations to generations in the engine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
-from ktformats.errors import CheckError, InputError
+from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
-from ktrt.chat import (
-    ChatTemplate,
-    Detokenizer,
-    Part,
-    Tokenizer,
-    message_boundaries,
-)
+from ktrt.chat import ChatTemplate, Detokenizer, Part, Tokenizer, message_boundaries
 from ktrt.chat.breakers import SequenceBreakers
 from ktrt.chat.constraints import GrammarConstraint
 from ktrt.chat.detokenizer import SPECIAL_TOKENS
 from ktrt.chat.grammar import Grammars
 from ktrt.chat.syntax import THINK_CLOSE
+from ktrt.engine.engine import Engine
 from ktrt.engine.request import Event, Request, Sampling
 from ktrt.inference.budget import ReasoningBudget
 from ktrt.inference.generation import Generation
@@ -29,12 +21,9 @@ from ktrt.inference.lengths import require_tokens
 from ktrt.inference.options import Conversation, Options, ToolUse
 from ktrt.inference.prompts import Prompt, PromptBuilder, offered_tools
 
-if TYPE_CHECKING:
-    from ktrt.engine.engine import Engine
-
 
 class Pipeline(PromptBuilder):
-    """Builds prompts and generations, which may be slow, and submits them, which is quick."""
+    """Builds prompts and generations for the engine, which may be slow."""
 
     def __init__(
         self,
@@ -50,15 +39,6 @@ class Pipeline(PromptBuilder):
         self._stop_tokens = stop_tokens
         self._grammars = Grammars(tokenizer, engine.runner.vocab_size, stop_tokens)
         self._breakers = SequenceBreakers(tokenizer, engine.runner.vocab_size)
-
-    def chat_prompt(
-        self, conversation: Conversation, add_special_tokens: bool = False, any_length: bool = False
-    ) -> Prompt:
-        """A template takes seconds over a flood of messages, and each takes at least a token."""
-        if not any_length:
-            most = self.engine.max_model_len - 1
-            require_tokens(len(conversation.messages), most, ", at one for each message")
-        return super().chat_prompt(conversation, add_special_tokens, any_length)
 
     def prepare(
         self, prompts: Sequence[Prompt], options: Options, on_event: Callable[[int, Event], None]
@@ -93,11 +73,6 @@ class Pipeline(PromptBuilder):
                 generations.append(self._generation(request, prompt, options))
         return generations
 
-    def submit(self, generations: Sequence[Generation]) -> None:
-        if not self.engine.alive:
-            raise CheckError(self.engine.damage or "The engine has stopped. Load the model again.")
-        self.engine.submit(*(generation.request for generation in generations))
-
     def stream(self, prompt: Prompt, options: Options) -> Generator[list[Part], None, None]:
         """Submits at the first `next`, which yields nothing. Closing it cancels the request."""
         self.require_room(prompt)
@@ -106,7 +81,7 @@ class Pipeline(PromptBuilder):
         for file in prompt.files:
             file.check()
         try:
-            self.submit([generation])
+            self.engine.submit(generation.request)
             yield []
             while generation.finish_reason is None:
                 yield generation.read(events.get())

@@ -16,7 +16,7 @@ from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.chat.turns import Message, joined, leading_system
 from ktrt.engine.request import Image
 from ktrt.inference.images import open_images, place_images
-from ktrt.inference.lengths import encode_within
+from ktrt.inference.lengths import encode_within, require_tokens
 from ktrt.inference.options import Conversation, ToolUse
 from ktrt.models.image_format import ImageFormat
 
@@ -85,6 +85,9 @@ class PromptBuilder:
         self, conversation: Conversation, add_special_tokens: bool = False, any_length: bool = False
     ) -> Prompt:
         """Control tokens come only from the template, and from the assistant's own turns."""
+        if not any_length:  # A template takes seconds over a flood of messages.
+            count = len(conversation.messages)
+            require_tokens(count, self._context - 1, ", at one for each message")
         template, wanted = self._chat_template(), self._image_format
         messages = readable(conversation.messages, sees=wanted is not None)
         if advice := _VERBOSITIES.get(conversation.verbosity):

@@ -187,11 +187,11 @@ class _Routes:
             for file in (file for prompt in prompts for file in prompt.files):
                 await self._lanes.images.run(file.check)
             self._require_engine()
+            requests = [generation.request for generation in reply.generations]
             try:  # The engine checks and copies the prompt of each choice.
-                await asyncio.to_thread(self._pipeline.submit, reply.generations)
+                await asyncio.to_thread(self._engine.submit, *requests)
             except asyncio.CancelledError:
-                for generation in reply.generations:
-                    generation.request.cancel()
+                reply.cancel()
                 raise
         record.reply = reply
         return GenerationResponse(inbox, reply, parameters.stream)

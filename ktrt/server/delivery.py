@@ -129,17 +129,13 @@ class GenerationResponse(Response):
                 else:
                     await self._send_whole(scope, receive, send)
         finally:
-            self._cancel()
+            self._reply.cancel()
             watcher.cancel()
 
     async def _watch_for_disconnect(self, receive: Receive) -> None:
         await disconnect(receive)
-        self._cancel()
+        self._reply.cancel()
         self._inbox.hang_up()
-
-    def _cancel(self) -> None:
-        for generation in self._generations:
-            generation.request.cancel()
 
     def _read(self, events: _Events, on_step: Callable[[int, list[Part]], None]) -> None:
         self._logprobs += len(events) * self._logprobs_of_a_token
@@ -188,7 +184,7 @@ class GenerationResponse(Response):
             response = as_api_error(error).response(scope)
         except asyncio.CancelledError:  # Only the shutdown cancels a request's task.
             response = shutting_down().response(scope)
-        self._cancel()
+        self._reply.cancel()
         if begun:  # A failure leaves the body open, so that no client takes it for an answer.
             await send(_body(bytes(response.body), more=failed))
         else:
@@ -206,7 +202,7 @@ class GenerationResponse(Response):
             return computed != before
 
         def fail(error: ApiError) -> None:
-            self._cancel()
+            self._reply.cancel()
             error.note(scope)
             unsent.append(reply.failure(error))
 

@@ -1,18 +1,15 @@
 """Prometheus metrics. No label holds anything that a client chose."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from functools import partial
 
 from fastapi import Response
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 
-if TYPE_CHECKING:
-    from ktrt.engine.engine import Engine
-    from ktrt.server.timings import Timings
+from ktrt.engine.engine import Engine
+from ktrt.server.timings import Timings
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
@@ -45,26 +42,17 @@ class Metrics:
         self._requests = Counter(
             "ktrt_http_requests", "Requests answered", ("route", "status"), registry=registry
         )
-        self._durations = Histogram(
-            "ktrt_http_request_duration_seconds",
-            "From a request to the end of its answer",
-            ("route",),
-            buckets=_SECONDS,
-            registry=registry,
+        seconds = partial(Histogram, namespace="ktrt", buckets=_SECONDS, registry=registry)
+        self._durations = seconds(
+            "http_request_duration_seconds", "From a request to the end of its answer", ("route",)
         )
-        self.first_tokens = Histogram(
-            "ktrt_time_to_first_token_seconds",
-            "From a request to its first token",
-            buckets=_SECONDS,
-            registry=registry,
+        self.first_tokens = seconds(
+            "time_to_first_token_seconds", "From a request to its first token"
         )
-        self._prefills, self._decodes = (
-            Histogram(f"ktrt_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
-            for name, meaning in (
-                ("prefill", "From a request's first step to the end of its prompt"),
-                ("decode", "From a request's first token to its last"),
-            )
+        self._prefills = seconds(
+            "prefill_seconds", "From a request's first step to the end of its prompt"
         )
+        self._decodes = seconds("decode_seconds", "From a request's first token to its last")
 
     def count(self, route: str, status: int, seconds: float, timings: Timings | None) -> None:
         self._requests.labels(route, status).inc()

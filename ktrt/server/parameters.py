@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
@@ -30,6 +30,7 @@ class ChatDefaults:
 
 class Parameters(Section):
     advisory = "metadata store user"
+    prompt_field: ClassVar[str] = "prompt"
 
     model: str | None = Field(default=None, description="Any name means the served model")
 
@@ -43,7 +44,7 @@ class Parameters(Section):
 
     def own_names(self) -> Mapping[str, str]:
         """This request's names for the fields that the pipeline and the engine complain of."""
-        return {
+        return {"prompt": self.prompt_field} | {
             name: next((each for each in names if each in self._given), names[0])
             for name, names in spellings(type(self)).items()
         }

@@ -85,6 +85,10 @@ class Reply(ABC):
         self.generations = exchange.generations
         self._n = exchange.options.n
 
+    def cancel(self) -> None:
+        for generation in self.generations:
+            generation.request.cancel()
+
     def timings(self) -> Timings:
         return Timings.of(self.generations, self._n)
 

@@ -153,7 +153,7 @@ def test_no_system_message_is_lost(name):
 
 def test_a_template_without_tools_refuses_them():
     plain = ChatTemplate(hub_config(SMOLLM)["chat_template"], {})
-    assert not plain.dialect.calls_tools
+    assert plain.dialect.syntax is None
     for messages, tools, field in (
         ([QUESTION], TOOLS, "tools"),
         (conversation([("clock.now", {})]), (), "messages"),

@@ -23,7 +23,8 @@ def test_the_result_does_not_depend_on_the_cuts(pieces, stops):
     shown = "".join(matcher.push(piece) for piece in pieces if not matcher.matched)
     text = "".join(pieces)
     expected = before_first_stop(text, stops)
-    assert matcher.matched == (expected is not None)
+    assert (matcher.matched is None) == (expected is None)
+    assert expected is None or (matcher.matched in stops and expected + matcher.matched in text)
     assert shown + matcher.flush() == (text if expected is None else expected)
 
 

@@ -98,7 +98,7 @@ def check(name, kinds, tools, variables):
 
 @pytest.mark.parametrize("name", [*TEMPLATES, *HABITS, SMOLLM])
 def test_nothing_vanishes_or_moves_and_the_answer_is_opened(name):
-    calls_tools = template(name).dialect.calls_tools
+    calls_tools = template(name).dialect.syntax is not None
     kinds, draw = KINDS if calls_tools else PLAIN_KINDS, random.Random(name)
     orders = [order for count in (1, 2) for order in product(kinds, repeat=count)]
     orders += [draw.choices(kinds, k=draw.randint(3, 9)) for _ in range(40)]

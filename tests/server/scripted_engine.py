@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from chat.sample_tokenizers import BYTE_EOS, byte_tokenizer
-from ktformats.errors import InputError
+from ktformats.errors import CheckError, InputError
 from ktrt.chat import ChatTemplate, Tokenizer
 from ktrt.engine.engine import Status
 from ktrt.engine.request import BusyError, Failure, Sampling, Token
@@ -98,6 +98,8 @@ class ScriptedEngine:
         pass
 
     def submit(self, *requests):
+        if not self.alive:
+            raise CheckError("The engine has stopped.")
         if self.busy:
             raise BusyError("The queue is full.")
         limits = list(map(self._limit, requests))

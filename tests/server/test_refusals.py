@@ -104,6 +104,9 @@ def refusal(http, engine):
         ("max_completion_tokens", 0),
         ("stream", "yes"),
         ("stream_options", 1),
+        ("grammar", ["a"]),
+        ("regex", "\ud800"),
+        ("guided_choice", "ab"),
         ("stop", 3),
         ("stop", "\ud800"),
         ("stop", ["a"] * 65),
@@ -188,6 +191,7 @@ def mutations(value):
         (RESPONSES, {"input": []}, "input"),
         (COMPLETIONS, {"prompt": "x", "stop": ["a", 3]}, "stop[1]"),
         (COMPLETIONS, {"prompt": "x", "grammar": "a", "regex": "b"}, "regex"),
+        (COMPLETIONS, {"prompt": "x", "guided_choice": [1]}, "guided_choice[0]"),
         (COMPLETIONS, {"prompt": "x", "suffix": "y"}, "suffix"),
         *(
             (CHAT, VALID[CHAT] | {name.split(".")[0].split("[")[0]: value}, name)

@@ -7,7 +7,7 @@ from gguf import TokenType
 
 from ktconvert.sources.gguf.cursor import damaged
 from ktconvert.sources.gguf.vocabulary import PREFIX, Vocabulary, needs_config
-from ktconvert.sources.pretokenizers import find_pretokenizer
+from ktconvert.sources.pretokenizers import added_token, find_pretokenizer
 
 _Json = dict[str, Any]
 
@@ -121,18 +121,9 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
 
 
 def _added_tokens(vocabulary: Vocabulary) -> list[_Json]:
-    exact = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return [
-        {
-            "id": index,
-            "content": vocabulary.tokens[index],
-            "special": vocabulary.types[index] != TokenType.USER_DEFINED,
-            **exact,
-        }
-        for index in vocabulary.of_type(
-            TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
-        )
-    ]
+    added = vocabulary.of_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    tokens, types = vocabulary.tokens, vocabulary.types
+    return [added_token(i, tokens[i], types[i] != TokenType.USER_DEFINED) for i in added]
 
 
 def _added_ends(vocabulary: Vocabulary, add_bos: bool) -> _Json | None:

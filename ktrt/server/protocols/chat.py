@@ -1,6 +1,6 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -20,6 +20,8 @@ from ktrt.validation import Absent, Off, Only
 
 
 class ChatParameters(ChoiceParameters, ChatInput):
+    prompt_field = "messages"
+
     messages: ChatMessages
     add_special_tokens: bool = False
     logprobs: bool = False
@@ -39,9 +41,6 @@ class ChatParameters(ChoiceParameters, ChatInput):
 
     def reply(self, exchange: Exchange) -> Reply:
         return _ChatReply(exchange, self)
-
-    def own_names(self) -> Mapping[str, str]:
-        return {**super().own_names(), "prompt": "messages"}
 
 
 class _ChatReply(ChoiceReply):
@@ -77,11 +76,9 @@ class _ChatReply(ChoiceReply):
         return events
 
     def _part(self, index: int, part: Part) -> str:
-        if self._always_timed:
-            return self._chunk(index, delta=_delta(part))
-        if isinstance(part, Content):
+        if isinstance(part, Content) and not self._always_timed:
             return self._content[index](part.text)
-        if isinstance(part, Reasoning):
+        if isinstance(part, Reasoning) and not self._always_timed:
             return self._reasoning[index](part.text)
         return self._chunk(index, delta=_delta(part))
 

@@ -1,29 +1,27 @@
 """OpenAI's and Ollama's embeddings: the last token's final hidden state, at unit length."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
+from ktrt.engine.engine import Engine
 from ktrt.inference.lengths import encode_start, require_tokens
 from ktrt.inference.pipeline import Pipeline
 from ktrt.server.parameters import Parameters, Texts, as_batch
-
-if TYPE_CHECKING:
-    from ktrt.engine.engine import Engine
 
 MAX_INPUTS = 2048
 _AT_ONCE = 32  # So that a large batch leaves room in the queue for others.
 
 
 class EmbeddingParameters(Parameters):
+    prompt_field = "input"
+
     input: Texts
     dimensions: int | None = None
 
@@ -41,9 +39,6 @@ class EmbeddingParameters(Parameters):
 
     def answer(self, model_name: str, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
         return {"model": model_name, **self._members(vectors, tokens)}
-
-    def own_names(self) -> Mapping[str, str]:
-        return {"prompt": "input"}
 
     def _tokens(self, pipeline: Pipeline, given: str | list[int]) -> Sequence[int]:
         return pipeline.text_prompt(given).token_ids

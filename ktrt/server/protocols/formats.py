@@ -94,7 +94,7 @@ def _formats(
 
 
 def _loaded(schema: _Schema, field: str) -> object:
-    try:
-        return json_values.load(schema) if isinstance(schema, str) else schema
-    except ValueError:
-        raise InputError(f"{field} must be a JSON schema, or its JSON as text.", field) from None
+    loaded = json_values.load_or(schema, ...) if isinstance(schema, str) else schema
+    if loaded is ...:
+        raise InputError(f"{field} must be a JSON schema, or its JSON as text.", field)
+    return loaded

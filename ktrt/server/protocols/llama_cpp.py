@@ -1,6 +1,6 @@
 """llama.cpp's own routes: `/completion`, `/infill` and `/props`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -68,6 +68,8 @@ class _Extra(Section):
 
 
 class InfillParameters(_NativeParameters):
+    prompt_field = "input_prefix"
+
     input_prefix: str
     input_suffix: str
     input_extra: list[_Extra] = Field(default_factory=list)
@@ -78,9 +80,6 @@ class InfillParameters(_NativeParameters):
         infill = Infill(self.input_prefix + self.prompt, self.input_suffix, files)
         room = max(1, self.n_predict or self.max_tokens or 0)
         return [pipeline.infill_prompt(infill, "/infill", room)]
-
-    def own_names(self) -> Mapping[str, str]:
-        return {**super().own_names(), "prompt": "input_prefix"}
 
 
 class _NativeReply(Reply):

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from ktformats.errors import InputError
 from ktrt.chat import Tool, json_values
 from ktrt.chat.messages import ToolName
+from ktrt.chat.tools import NO_PARAMETERS
 from ktrt.validation import Section
 
 MAX_TOOLS = 2048
@@ -16,9 +17,8 @@ MAX_TOOL_BYTES = 256 * 1024
 
 def _require_object_schema(schema: dict[str, Any]) -> dict[str, Any]:
     json_values.require_json(schema, "It", MAX_TOOL_BYTES)
-    if schema.get("type", "object") != "object" or not isinstance(
-        schema.get("properties", {}), dict
-    ):
+    kind, properties = schema.get("type", "object"), schema.get("properties", {})
+    if kind != "object" or not isinstance(properties, dict):
         raise ValueError("It must be the schema of an object")
     return schema
 
@@ -37,8 +37,7 @@ class Function(Section):
     defer_loading: bool = False
 
     def tool(self) -> Tool:
-        parameters = self.parameters or {"type": "object", "properties": {}}
-        return Tool(self.name, self.description, parameters, self.strict)
+        return Tool(self.name, self.description, self.parameters or NO_PARAMETERS, self.strict)
 
 
 def distinct(tools: Iterable[Tool]) -> list[Tool]:

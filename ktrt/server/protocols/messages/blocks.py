@@ -9,6 +9,7 @@ from pydantic import Field
 from ktrt.chat import Tool
 from ktrt.chat.attachments import Attachment, ContentPart, ImagePart
 from ktrt.chat.messages import ToolName
+from ktrt.chat.tools import NO_PARAMETERS
 from ktrt.server.protocols.conversations import History
 from ktrt.server.protocols.tools import Description, ObjectSchema, announcement
 from ktrt.validation import Either, Other, Section
@@ -26,7 +27,7 @@ class CustomTool(Section):
     defer_loading: bool = False
 
     def tool(self) -> Tool:
-        schema = self.input_schema or {"type": "object", "properties": {}}
+        schema = self.input_schema or NO_PARAMETERS
         schema = schema | {"examples": self.input_examples} if self.input_examples else schema
         return Tool(self.name, self.description, schema, self.strict, self.defer_loading)
 

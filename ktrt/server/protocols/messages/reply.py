@@ -92,9 +92,8 @@ class MessagesReply(BlockReply):
         generation = self._generation
         if generation.finish_reason == "length":
             usual = generation.request.sampling.max_new_tokens
-            as_asked = len(generation.tokens) == (
-                usual if self._max_tokens is None else self._max_tokens
-            )
+            limit = usual if self._max_tokens is None else self._max_tokens
+            as_asked = len(generation.tokens) == limit
             reason = "max_tokens" if as_asked else "model_context_window_exceeded"
         elif generation.finish_reason == "tool_calls":
             reason = "tool_use"
@@ -118,22 +117,15 @@ def _delta_event(place: int, delta: dict[str, str]) -> str:
 
 def _content_block(block: Block, text: str) -> dict[str, Any]:
     if call := block.call:
-        return {
-            "type": "tool_use",
-            "id": call.id,
-            "name": call.name,
-            "input": json.loads(text or "{}"),
-        }
+        arguments = json.loads(text or "{}")
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     return {"type": "text", "text": text}
 
 
 def _is_broken(block: Block) -> bool:
-    try:
-        return bool(block.call) and not isinstance(json_values.load(block.text), dict)
-    except ValueError:
-        return True
+    return bool(block.call) and not isinstance(json_values.load_or(block.text, None), dict)
 
 
 def _as_text(block: Block) -> Block:

@@ -1,6 +1,6 @@
 """The requests of Anthropic's messages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -54,6 +54,7 @@ class _MessagesInput(Parameters, ReasoningParameters):
         betas billing_policy diagnostics fallback_credit_token fallbacks inference_geo
         server_timeout_minutes service_tier speed
     """
+    prompt_field = "messages"
 
     messages: list[Message] = Field(min_length=1)
     system: Annotated[str | list[Text], Either] = ""
@@ -68,12 +69,10 @@ class _MessagesInput(Parameters, ReasoningParameters):
     resumption: Annotated[Any, Only({"type": "disabled"})] = None
     thread: Absent = None
 
-    def own_names(self) -> Mapping[str, str]:
-        return {**super().own_names(), "prompt": "messages"}
-
     def _conversation(self, defaults: ChatDefaults) -> Conversation:
         history = History()
-        for text in [self.system] if isinstance(self.system, str) else map(_text, self.system):
+        system = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
+        for text in system:
             if text.startswith(_BILLING_LINE):
                 text = text.partition("\n")[2].lstrip("\n")
             if text:
@@ -125,7 +124,3 @@ class MessagesParameters(_MessagesInput, SamplingParameters):
         yield from self.output_format.formats("output_format")
         yield from self.output_config.format.formats("output_config.format")
         yield from super()._all_formats()
-
-
-def _text(block: Text) -> str:
-    return block.text

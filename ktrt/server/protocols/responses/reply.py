@@ -143,12 +143,10 @@ class ResponsesReply(BlockReply):
 
     def _usage(self) -> dict[str, Any]:
         generation, request = self._generation, self._generation.request
+        cached = {"cached_tokens": request.cached_tokens, "cache_write_tokens": 0}
         return {
             "input_tokens": len(request.prompt),
-            "input_tokens_details": {
-                "cached_tokens": request.cached_tokens,
-                "cache_write_tokens": 0,
-            },
+            "input_tokens_details": cached,
             "output_tokens": len(generation.tokens),
             "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
             "total_tokens": len(request.prompt) + len(generation.tokens),
@@ -157,20 +155,14 @@ class ResponsesReply(BlockReply):
 
 def _call(callee: Callee, arguments: str) -> dict[str, Any]:
     if callee.item == "tool_search_call":
-        return {"type": callee.item, "execution": "client", "arguments": _loaded(arguments)}
+        loaded = json_values.load_or(arguments, {})
+        return {"type": callee.item, "execution": "client", "arguments": loaded}
     call = {"type": callee.item, "name": callee.name}
     if callee.namespace:
         call["namespace"] = callee.namespace
     if callee.item == "custom_tool_call":
         return call | {"input": custom_input(arguments)}
     return call | {"arguments": arguments}
-
-
-def _loaded(arguments: str) -> object:
-    try:
-        return json_values.load(arguments)
-    except ValueError:
-        return {}
 
 
 def _content_part(block: Block, text: str) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class _AllowedChoice(Section):
 
 class ResponsesParameters(OpenAiParameters, ReasoningParameters):
     advisory = "access_programs client_metadata image max_tool_calls storage_routing stream_options"
+    prompt_field = "input"
 
     input: Annotated[str | list[Item], Either]
     instructions: str | None = None
@@ -94,7 +95,7 @@ class ResponsesParameters(OpenAiParameters, ReasoningParameters):
         return ResponsesReply(exchange, self._toolbox, echo)
 
     def own_names(self) -> Mapping[str, str]:
-        return {**super().own_names(), "prompt": "input", "messages": "input"}
+        return {**super().own_names(), "messages": "input"}
 
     def _all_formats(self) -> Iterator[Format]:
         yield from self.text.format.formats("text.format")

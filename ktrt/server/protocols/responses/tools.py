@@ -9,9 +9,11 @@ from pydantic import Field
 from ktformats.errors import InputError
 from ktrt.chat import Tool, json_values
 from ktrt.chat.messages import ToolName
-from ktrt.chat.tools import MAX_NAME_LENGTH
+from ktrt.chat.tools import MAX_NAME_LENGTH, NO_PARAMETERS
 from ktrt.server.protocols.tools import Description, Function, ObjectSchema
 from ktrt.validation import Either, Other, Section
+
+_Item = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
 SEARCH = "tool_search"
 _USUAL_NAMESPACE = "functions"
@@ -63,7 +65,7 @@ class _Search(Section):
     type: Literal["tool_search"]
     execution: Literal["client", "server"] = "server"
     description: Description = ""
-    parameters: ObjectSchema = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    parameters: ObjectSchema = Field(default_factory=NO_PARAMETERS.copy)
 
     def ignored(self) -> Iterator[str]:
         return super().ignored() if self.execution == "client" else iter([self.type])
@@ -76,7 +78,7 @@ AnyTool = Annotated[_Function | _Custom | _Namespace | _Search | Other, Either]
 class Callee:
     """A tool as the client knows it."""
 
-    item: Literal["function_call", "custom_tool_call", "tool_search_call"]
+    item: _Item
     name: str
     namespace: str | None = None
 
@@ -128,10 +130,8 @@ class Toolbox:
                     if about and not tool.deferred:  # Once is enough.
                         tool = replace(tool, description=f"{space}: {about}\n\n{tool.description}")
                         about = ""
-                    if isinstance(each, _Custom):
-                        yield tool, Callee("custom_tool_call", each.name, space)
-                    else:
-                        yield tool, Callee("function_call", each.name, space)
+                    item: _Item = "custom_tool_call" if each.type == "custom" else "function_call"
+                    yield tool, Callee(item, each.name, space)
 
 
 def full_name(name: str, namespace: str | None) -> str:
@@ -149,11 +149,7 @@ def custom_arguments(text: str) -> dict[str, str]:
 
 def custom_input(arguments: str) -> str:
     """Arguments of another shape go as they are, and the tool will say what is wrong with them."""
-    try:
-        given = json_values.load(arguments)
-    except ValueError:
-        return arguments
-    match given:
+    match given := json_values.load_or(arguments, None):
         case {"input": str(text)}:
             return text
         case dict() if len(given) == 1 and isinstance(text := next(iter(given.values())), str):
