@@ -1,4 +1,4 @@
-"""Brings one entry of ktrt's cache up to date: `python -m ktconvert.cache NOTE REQUEST`.
+"""Brings one entry of ktrt's cache up to date: `python -m ktconvert.cache ENTRY_FILE REQUEST`.
 
 A pack is named by what its source holds, so files that are only touched or moved keep their pack.
 """
@@ -33,29 +33,29 @@ from ktrt.cache_entries import Entry
 from ktrt.console import notice, progress, run_command
 
 
-def refresh(note: Path, request: dict[str, Any]) -> None:
-    cache, before = note.parents[1], Entry.read(note)
+def refresh(entry_file: Path, request: dict[str, Any]) -> None:
+    cache, before = entry_file.parents[1], Entry.read(entry_file)
     given = with_revision(request.pop("source"), request.pop("revision", None))
-    survey = _Survey(before, usable_threads(request["threads"]))
+    fingerprint = _Fingerprint(before, usable_threads(request["threads"]))
     target, mtp = parse_target(request["target"]), not request.get("no_mtp")
-    config, experts = survey.config(request.get("config")), request.get("experts_from")
+    config, experts = fingerprint.config(request.get("config")), request.get("experts_from")
     mmproj = Path(request["mmproj"]) if "mmproj" in request else None
-    source = survey.source(given, config, mmproj, mtp)
-    experts = experts and survey.source(experts, None, None, mtp, experts=True)
-    key = digest([VERSION, target, mtp, survey.contents])
+    source = fingerprint.source(given, config, mmproj, mtp)
+    experts = experts and fingerprint.source(experts, None, None, mtp, experts=True)
+    key = digest([VERSION, target, mtp, fingerprint.contents])
 
-    entry, archived = survey.entry, archives.is_archive(Path(source))
+    entry, archived = fingerprint.entry, archives.is_archive(Path(source))
     entry.name = None if archived else source_name(given)
     label = re.sub(r"[^\w.-]", "_", f"{source_name(given).rpartition('/')[2][:60]}-{target}")
     pack = min(filter(is_pack, cache.glob(f"*-{key}")), default=cache / f"{label}-{key}")
     entry.earlier = sorted({before.pack, *before.earlier} - {"", pack.name})
     if is_pack(pack):
-        for text in survey.notes:  # An adapter may have been put beside the weights.
+        for text in fingerprint.notes:  # An adapter may have been put beside the weights.
             notice(text)
     else:
         # Only a good pack is worth its room until this one passes.
-        entry.earlier = _remove_unused(note, entry.earlier, keep_good=True)
-        replace(entry, earlier=[*entry.earlier, pack.name]).write(note)
+        entry.earlier = _remove_unused(entry_file, entry.earlier, keep_good=True)
+        replace(entry, earlier=[*entry.earlier, pack.name]).write(entry_file)
         try:
             if archived:
                 archives.unpack(Path(source), pack, target, False)
@@ -70,16 +70,16 @@ def refresh(note: Path, request: dict[str, Any]) -> None:
             remove_pack(pack)
             raise InputError("The source changed while it was being converted. Run this again.")
     entry.pack = pack.name
-    entry.earlier = _remove_unused(note, entry.earlier, keep_good=has_failed(pack))
-    entry.write(note)
+    entry.earlier = _remove_unused(entry_file, entry.earlier, keep_good=has_failed(pack))
+    entry.write(entry_file)
 
 
-def _remove_unused(note: Path, names: list[str], keep_good: bool) -> list[str]:
-    """Removes those packs that no other note names, and returns the ones still in our care."""
-    others = [Entry.read(each) for each in note.parent.glob("*.json") if each != note]
+def _remove_unused(entry_file: Path, names: list[str], keep_good: bool) -> list[str]:
+    """Removes those packs that no other entry names, and returns the ones still in our care."""
+    others = [Entry.read(each) for each in entry_file.parent.glob("*.json") if each != entry_file]
     used = {name for entry in others for name in (entry.pack, *entry.earlier)}
     kept = []
-    for pack in (note.parents[1] / Path(name).name for name in names if name not in used):
+    for pack in (entry_file.parents[1] / Path(name).name for name in names if name not in used):
         if keep_good and is_pack(pack) and not has_failed(pack):
             kept.append(pack.name)
         else:
@@ -88,7 +88,7 @@ def _remove_unused(note: Path, names: list[str], keep_good: bool) -> list[str]:
     return kept
 
 
-class _Survey:
+class _Fingerprint:
     """Gathers what the sources hold. A hub id comes back fixed to the commit that was seen."""
 
     def __init__(self, before: Entry, threads: int) -> None:
@@ -104,7 +104,7 @@ class _Survey:
         if is_hub_id(given):
             self.entry.commits[HubId.parse(given).repository] = folder.name
         else:
-            self._note(folder)
+            self._stamp(folder)
         self._read(files_read(folder), watched=not is_hub_id(given))
         return folder
 
@@ -124,7 +124,7 @@ class _Survey:
             return given
         # A folder's stamp shows a new file, which may be one that the conversion would read.
         for folder in filter(Path.is_dir, {Path(given), locate(given).path}):
-            self._note(folder)
+            self._stamp(folder)
         if experts and locate(given).format == "gguf":  # Alone, it may not say what model it is.
             from ktconvert.sources.gguf.splits import read_splits
 
@@ -135,14 +135,14 @@ class _Survey:
             self._read(source.files)
         return given
 
-    def _note(self, path: Path) -> None:
+    def _stamp(self, path: Path) -> None:
         self.entry.stamps[str(path)] = list(stamp(path))
 
     def _read(self, files: list[Path], watched: bool = True) -> None:
         before = self._before
         known = {f: before.checksums.get(str(f)) for f in files if before.is_untouched(str(f))}
         for file in files if watched else ():
-            self._note(file)
+            self._stamp(file)
         unknown = [file for file in files if not known.get(file)]
         with (
             progress("Reading the source", sum(file.stat().st_size for file in unknown)) as advance,
@@ -168,11 +168,11 @@ def _end_with_parent() -> None:
 
 
 @click.command()
-@click.argument("note", type=click.Path(path_type=Path))
+@click.argument("entry_file", type=click.Path(path_type=Path))
 @click.argument("request", type=json.loads)
-def main(note: Path, request: dict[str, Any]) -> None:
+def main(entry_file: Path, request: dict[str, Any]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    refresh(note, request)
+    refresh(entry_file, request)
 
 
 if __name__ == "__main__":

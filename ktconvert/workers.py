@@ -22,7 +22,7 @@ class Workers:
         self._executor.shutdown(cancel_futures=True)
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """In order. Unlike Executor.map, it never runs far ahead and piles up results."""
+        """Yields results in order. Unlike Executor.map, it never runs far ahead of its caller."""
         pending: deque[Future[Result]] = deque()
         for item in items:
             pending.append(self._executor.submit(work, item))

@@ -1,4 +1,4 @@
-"""The cache's note on one model: which pack it became, and from which files."""
+"""The cache's entry for one model: which pack it became, and from which files."""
 
 import json
 import os
@@ -25,7 +25,7 @@ class Entry:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """A note that is missing or damaged costs only a new look at the source."""
+        """An entry that is missing or damaged costs only a new look at the source."""
         try:
             return cls(**read_object(path))
         except (InputError, TypeError):

@@ -9,16 +9,16 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 
 _WAIT_SECONDS = (1, 2, 4, 8)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _ANSWER_SECONDS = 5
 
 
-def passing_status(error: BaseException | None) -> int | None:
+def transient_status(error: BaseException | None) -> int | None:
     """The HTTP status behind one of the hub client's errors, if asking again may help."""
     if error is None:
         return None
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return status if status in _PASSING_STATUSES else passing_status(error.__cause__)
+    return status if status in _TRANSIENT_STATUSES else transient_status(error.__cause__)
 
 
 def retried(call: Callable[[], _Result]) -> _Result:
@@ -28,13 +28,13 @@ def retried(call: Callable[[], _Result]) -> _Result:
         try:
             return call()
         except Exception as error:
-            if not passing_status(error) or (seconds := next(waits, None)) is None:
+            if not transient_status(error) or (seconds := next(waits, None)) is None:
                 raise
             time.sleep(seconds)
 
 
 def current_commit(name: str, revision: str) -> str | None:
-    """None if the hub gives no answer."""
+    """Gives the revision's commit, or None if the hub gives no answer."""
     import huggingface_hub
 
     try:

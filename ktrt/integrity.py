@@ -21,7 +21,7 @@ def check_weights(pack: Pack, threads: int) -> None:
         read_ahead(pack, threads, True, advance)
     if pack.nbytes > usable_memory():
         try:
-            (path := _receipt(pack)).parent.mkdir(parents=True, exist_ok=True)
+            (path := _marker(pack)).parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, _identity(pack))
         except OSError as error:
             notice(f"{path} cannot be written ({error.strerror}), so each start reads the pack.")
@@ -30,11 +30,11 @@ def check_weights(pack: Pack, threads: int) -> None:
 def was_checked(pack: Pack) -> bool:
     """Whether these very files passed `check_weights`, and have not been touched since."""
     with contextlib.suppress(OSError):
-        return _receipt(pack).read_bytes() == _identity(pack)
+        return _marker(pack).read_bytes() == _identity(pack)
     return False
 
 
-def _receipt(pack: Pack) -> Path:
+def _marker(pack: Pack) -> Path:
     return default_cache() / "checked" / digest(os.fspath(pack.path.resolve()))
 
 

@@ -36,9 +36,9 @@ _TAG = "\0"  # Tells a union's tag from a member's name, in an error's location.
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
 
-def spelt(*names: str) -> Any:
+def aliased(*names: str) -> Any:
     """A field with several names. Of those that are given, the first wins."""
-    others = f"Also spelt {', '.join(names[1:])}"
+    others = f"Also named {', '.join(names[1:])}"
     return Field(default=None, validation_alias=AliasChoices(*names), description=others)
 
 
@@ -63,7 +63,7 @@ def _stop_at_first_error(schema: object) -> None:
             _stop_at_first_error(child)
 
 
-class Section(BaseModel):
+class RequestModel(BaseModel):
     """An object in a request. A null is the same as nothing, and unknown members are kept."""
 
     model_config = ConfigDict(strict=True, extra="allow", json_schema_extra=_allow_nulls)
@@ -83,7 +83,7 @@ class Section(BaseModel):
         yield from (name for name in self.model_extra or () if name not in _known(type(self)))
         for name, value in vars(self).items():
             for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, Section):
+                if isinstance(child, RequestModel):
                     yield from (f"{name}.{path}" for path in child.ignored())
 
     @model_validator(mode="before")
@@ -101,8 +101,8 @@ class Section(BaseModel):
         return schema
 
 
-class Other(Section):
-    """Of a type that has no model here."""
+class UnknownType(RequestModel):
+    """An object whose type has no model here."""
 
     type: str
 
@@ -111,18 +111,18 @@ class Other(Section):
 
 
 @cache
-def spellings(model: type[Section]) -> dict[str, list[Any]]:
-    aliases = {name: field.validation_alias for name, field in model.model_fields.items()}
-    return {name: a.choices for name, a in aliases.items() if isinstance(a, AliasChoices)}
+def aliases(model: type[RequestModel]) -> dict[str, list[Any]]:
+    found = {name: field.validation_alias for name, field in model.model_fields.items()}
+    return {name: a.choices for name, a in found.items() if isinstance(a, AliasChoices)}
 
 
 @cache
-def _known(model: type[Section]) -> frozenset[str]:
+def _known(model: type[RequestModel]) -> frozenset[str]:
     advisory = (vars(base).get("advisory", "").split() for base in model.__mro__)
-    return frozenset().union(*advisory, *spellings(model).values())
+    return frozenset().union(*advisory, *aliases(model).values())
 
 
-class Either:
+class Tagged:
     """Marks a union whose member is chosen by a value's kind, or by an object's `type`.
 
     So a fault is reported once, at its place, and never passes as another member.
@@ -152,7 +152,7 @@ class Either:
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> Any:
         described = handler(schema)
-        return {"anyOf": [*described["oneOf"]]}  # `Other` overlaps with every object.
+        return {"anyOf": [*described["oneOf"]]}  # `UnknownType` overlaps with every object.
 
 
 def _tags(member: Any) -> list[str]:
@@ -161,7 +161,7 @@ def _tags(member: Any) -> list[str]:
         return _tags(get_args(member)[0])
     if origin is Literal:
         return _tags(type(get_args(member)[0]))
-    if issubclass(origin, Section):
+    if issubclass(origin, RequestModel):
         field = origin.model_fields.get("type")
         if field and get_origin(field.annotation) is Literal:
             types = [*get_args(field.annotation), *([] if field.is_required() else [None])]

@@ -33,12 +33,12 @@ def open_source(
         location = locate(given)
         return _open(location, _original(config, given, location.format), mmproj, mtp, rest)
     from ktconvert.sources.hub.models import find_model
-    from ktconvert.sources.hub.stand_ins import stand_ins
+    from ktconvert.sources.hub.stubs import stubs
 
     model = find_model(given)
     original = _original(config, given, model.format)
     if model.format == "gguf" and model.download_bytes:
-        with stand_ins(model) as location:  # Whatever the headers rule out is not downloaded.
+        with stubs(model) as location:  # Whatever the headers rule out is not downloaded.
             _open(location, original, mmproj, mtp, rest)
     return _open(model.download(), original, mmproj, mtp, rest)
 
@@ -47,7 +47,7 @@ def open_source(
 def open_headers(
     given: str, config: str | Path | None = None, mmproj: Path | None = None, mtp: bool = True
 ) -> Iterator[Source]:
-    """As `open_source`, but downloads no weights.
+    """Opens a source as `open_source` does, but downloads no weights.
 
     Where `location.download_bytes` is not zero, the source's weights all read as zeros.
     """
@@ -55,14 +55,14 @@ def open_headers(
         yield open_source(given, config, mmproj, mtp)
         return
     from ktconvert.sources.hub.models import find_model
-    from ktconvert.sources.hub.stand_ins import stand_ins
+    from ktconvert.sources.hub.stubs import stubs
 
     model = find_model(given)
     original = _original(config, given, model.format)
     if not model.download_bytes:
         yield _open(model.download(), original, mmproj, mtp)
         return
-    with stand_ins(model) as location:
+    with stubs(model) as location:
         yield _open(location, original, mmproj, mtp)
 
 

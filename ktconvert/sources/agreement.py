@@ -25,7 +25,7 @@ _LABELS = ("the GGUF", "the config")
 def differences(
     converted: Decoder, original: Decoder, labels: tuple[str, str] = _LABELS
 ) -> list[str]:
-    """Every setting that differs, then the first few tensors. Empty if the two agree.
+    """Lists every setting that differs, then the first few tensors.
 
     `converted` may have a head of its own where `original` ties it: llama.cpp keeps a tied table
     that was saved twice as two tensors, and rounds them differently. An MTP layer or a vision tower

@@ -45,11 +45,11 @@ class Tensor(ABC):
         """A new float32 array [stop - start, shape[-1]]."""
 
     def extents(self) -> list[Extent]:
-        """Those of its values or codes, and of its scales."""
+        """Gives the extents of its values or codes, and of its scales."""
         return []
 
     def read_codes(self, start: int, stop: int) -> Codes:
-        """Only where there is a `grouping`."""
+        """Reads the integer codes, which only a tensor with a `grouping` has."""
         raise NotImplementedError
 
     def read_again(self, start: int, stop: int) -> np.ndarray | None:
@@ -64,7 +64,7 @@ class Checkpoint:
     model: Decoder
     text: TextSetup
     tensors: dict[str, Tensor]
-    files: list[Path]  # Each one that a pack depends on.
+    files: list[Path]  # These are the files that a pack depends on.
     config_name: str  # What messages call the origin of the model's shapes.
     notes: tuple[str, ...] = ()  # What the user should know about how it was read.
 

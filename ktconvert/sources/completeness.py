@@ -90,7 +90,7 @@ def _sha256(path: Path) -> str:
 
 
 def _zero_runs(extent: Extent) -> list[_Run]:
-    """The long ones, and one that is the whole array, in bytes from its start."""
+    """Finds runs of zeros that are long or fill the array, in bytes from its start."""
 
     def read(start: int, stop: int) -> np.ndarray:
         start, stop = max(start, 0), min(stop, extent.nbytes)

@@ -25,7 +25,7 @@ class GgufSet:
 
     @property
     def tag(self) -> str:
-        """As in `repo:Q4_K_M`. Some repositories have it only as the folder's name."""
+        """The tag is as in `repo:Q4_K_M`. Some repositories have it only as the folder's name."""
         return quantization_in(self.stem) or self.name
 
 

@@ -98,7 +98,7 @@ def source_name(source: str) -> str:
 
 
 def locate(source: str) -> Location:
-    """For a source on this machine."""
+    """Finds the files of a source on this machine."""
     path, name = Path(source), source_name(source)
     if not os.path.lexists(path):
         raise InputError(
@@ -122,7 +122,7 @@ def locate(source: str) -> Location:
 
 
 def _only_gguf(folder: Path) -> Path | None:
-    """None for a folder that is to be read as safetensors."""
+    """Gives the folder's one GGUF, or None if it is to be read as safetensors."""
     if any(folder.glob("[!.]*.safetensors")):
         sets = model_sets(os.listdir(folder))
         others = [f"{CONFIG_FILE} (for the safetensors)"]

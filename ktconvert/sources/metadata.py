@@ -126,7 +126,7 @@ def read_text_setup(folder: Path) -> TextSetup:
 
 
 def saved_generation(folder: Path) -> tuple[dict[str, Any], Path]:
-    """With the file that they are in."""
+    """Gives the model's generation settings, and the file that they are in."""
     if os.path.lexists(path := folder / GENERATION_FILE):
         return read_object(path), path
     return in_config(read_config(folder)), folder / CONFIG_FILE

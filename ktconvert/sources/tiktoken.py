@@ -32,7 +32,7 @@ def tokenizer_from_ranks(path: Path, settings: dict[str, Any]) -> str:
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
-    """In order, with each token spelt in the letters of byte-level BPE."""
+    """Reads the ranks in order, with each token in the letters of byte-level BPE."""
     letters = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
     ranks = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):

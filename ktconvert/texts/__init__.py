@@ -23,7 +23,7 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 def load_sequences(path: Path, source: Source, max_tokens: int) -> list[list[int]]:
-    """Up to `max_tokens` from the start of a text or JSONL file, cut into sequences."""
+    """Cuts the first `max_tokens` of a text or JSONL file into sequences."""
     model, tokenizer = source.model, source.text.tokenizer
     length = min(SEQUENCE_TOKENS, model.context)
     sequences: list[list[int]] = []
@@ -61,7 +61,7 @@ def openings(sequences: Sequence[Sequence[int]]) -> list[list[int]]:
 def documents(
     path: Path, source: Source, control: ControlTokens | None = None
 ) -> Iterator[tuple[str, bool]]:
-    """Each text, and whether a chat template has already given it its special tokens.
+    """Yields each text, and whether a chat template has already given it its special tokens.
 
     With `control`, chats are escaped as the server would escape them.
     """

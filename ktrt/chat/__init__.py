@@ -6,7 +6,7 @@ from ktrt.chat.control_tokens import ControlTokens
 from ktrt.chat.detokenizer import Detokenizer
 from ktrt.chat.dialects import Dialect
 from ktrt.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
-from ktrt.chat.reader import ReplyReader
+from ktrt.chat.reply_parser import ReplyParser
 from ktrt.chat.template import ChatTemplate
 from ktrt.chat.tokenizer import Tokenizer
 from ktrt.chat.tools import Tool
@@ -22,7 +22,7 @@ __all__ = [
     "ImagePart",
     "Part",
     "Reasoning",
-    "ReplyReader",
+    "ReplyParser",
     "Tokenizer",
     "Tool",
     "message_boundaries",

@@ -41,8 +41,8 @@ def joined_parts(parts: Iterable[ContentPart]) -> str | list[ContentPart]:
     return "".join(joined) if all(isinstance(part, str) for part in joined) else joined
 
 
-def readable(messages: Sequence[Mapping[str, Any]], sees: bool) -> list[Mapping[str, Any]]:
-    """With a placeholder for each part that the model cannot read.
+def readable(messages: Sequence[Mapping[str, Any]], has_vision: bool) -> list[Mapping[str, Any]]:
+    """Puts a placeholder in place of each part that the model cannot read.
 
     An agent sends its history again and again, so a refusal would end its conversation for good.
     Only a part of the user's latest question is refused, since any answer would be a guess.
@@ -55,16 +55,16 @@ def readable(messages: Sequence[Mapping[str, Any]], sees: bool) -> list[Mapping[
     for at, message in enumerate(messages):
         if isinstance(parts := message["content"], list):
             asked = is_asked and at == question
-            content = joined_parts(_readable(part, roles[at], sees, asked) for part in parts)
+            content = joined_parts(_readable(part, roles[at], has_vision, asked) for part in parts)
             shown[at] = {**message, "content": content}
     return shown
 
 
-def _readable(part: ContentPart, role: str, sees: bool, asked: bool) -> ContentPart:
+def _readable(part: ContentPart, role: str, has_vision: bool, asked: bool) -> ContentPart:
     if isinstance(part, str):
         return part
     field = part.field
-    if isinstance(part, ImagePart) and sees:
+    if isinstance(part, ImagePart) and has_vision:
         if role in ("user", "tool"):
             return part
         raise InputError(f"The image at {field} must be in a user's or a tool's message.", field)

@@ -17,7 +17,7 @@ _MESSAGE_OPENERS = (
 
 
 def message_boundaries(tokenizer: Tokenizer, token_ids: Sequence[int]) -> list[int]:
-    """Ascending counts of tokens that a later turn is likely to share with this prompt.
+    """Gives ascending counts of tokens that a later turn is likely to share with this prompt.
 
     Each ends just before a message or the generation prompt. In a format whose opening tokens are
     not known, every special token is taken for one.

@@ -21,7 +21,7 @@ Breakers = Mapping[tuple[int, ...], frozenset[int]]
 
 
 class SequenceBreakers:
-    """For one model. Safe to share between threads."""
+    """Finds the breakers in one model's vocabulary. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
@@ -30,7 +30,7 @@ class SequenceBreakers:
         self._cached = lru_cache(_CACHED_LISTS)(self._find)
 
     def tokens(self, strings: Sequence[str]) -> Breakers:
-        """For each tail, the tokens after which it completes a breaker.
+        """Gives, for each tail, the tokens after which it completes a breaker.
 
         The empty tail has those that hold a whole one. The first call reads the vocabulary, which
         may take a second.

@@ -98,7 +98,7 @@ class CallParser:
         return bool(start and (yield from self._next(start, required=False)))
 
     def _name_and_arguments(self) -> Step[None]:
-        """One JSON object, with its members in any order."""
+        """Reads a call that is one JSON object, with its members in any order."""
         early: object = {}
         yield from self._expect("{")
         while True:
@@ -147,7 +147,7 @@ class CallParser:
         self._close()
 
     def _tagged(self, tags: Tags | None) -> Step[None]:
-        """The arguments in tags. Without `tags`, there can be none."""
+        """Reads arguments that are in tags. Without `tags`, there can be none."""
         given: set[str] = set()
         self._write("{")
         while tags and (yield from self._next(words(tags.key_open)[0], required=False)):
@@ -202,7 +202,7 @@ class CallParser:
         restarts = self._syntax.openers if self._in_reasoning else ()
         while end := (yield from scanner.until(ends + restarts, sink)):
             if end in restarts and (yield from scanner.ahead(self._starts_call())):
-                break  # The draft was abandoned, and this call's tags must not complete it.
+                break  # The call was abandoned, and this call's tags must not complete it.
             if end not in restarts and (yield from scanner.ahead(self._ends_value(tags, given))):
                 yield from self._optional(tags.value_close)
                 return

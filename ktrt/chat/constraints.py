@@ -18,14 +18,14 @@ _MAX_ERROR_LENGTH = 300
 
 
 class GrammarConstraint:
-    """For one reply."""
+    """Holds one reply to a grammar."""
 
     def __init__(self, matcher: LLMatcher, stop_tokens: Sequence[int]) -> None:
         self._matcher = matcher
         self._stop_tokens = list(stop_tokens)
 
     def copy(self) -> GrammarConstraint:
-        """For another reply. It costs next to nothing, unlike compiling."""
+        """Copies it for another reply, which costs next to nothing, unlike compiling."""
         return GrammarConstraint(self._matcher.deep_copy(), self._stop_tokens)
 
     def mask(self, logits: np.ndarray) -> None:
@@ -83,7 +83,7 @@ class OptionalReasoning(GrammarConstraint):
 
 
 def cause(error: str) -> str:
-    """Without the place in our grammar and its listing, which mean nothing to a client."""
+    """Drops an error's place in our grammar and its listing, which mean nothing to a client."""
     if error.startswith("NoExtensionBias"):
         return "it allows no token."
     if error.startswith("panic"):

@@ -3,13 +3,13 @@
 import re
 
 from ktformats.errors import InputError
-from ktrt.chat.escaping import MARK, Escaper, Spellings
+from ktrt.chat.escaping import MARK, Escaper, TokenMarker
 from ktrt.chat.infill import INFILL_TOKENS
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN
 from ktrt.chat.template import ChatTemplate
 from ktrt.chat.tokenizer import Tokenizer
 
-# Templates and readers look for these in the text, whether or not they are tokens.
+# Templates and parsers look for these in the text, whether or not they are tokens.
 _SOUGHT = {THINK_OPEN, THINK_CLOSE, "<tool_response>", "</tool_response>"}
 _TAG = re.compile(r"[^\w\s].*[^\W_].*[^\w\s]")
 # Templates may put these together from pieces, so that their source does not show them.
@@ -38,9 +38,9 @@ class ControlTokens:
             or _ALWAYS_CONTROL.fullmatch(token)
             or (_TAG.fullmatch(token) and (token in markup or token.replace("/", "") in markup))
         }
-        self._control = Spellings(tokens | _SOUGHT, source)
+        self._control = TokenMarker(tokens | _SOUGHT, source)
         images = [] if image_token is None else [added[image_token]]
-        self._reserved = Spellings(images, source)
+        self._reserved = TokenMarker(images, source)
         self._for_marked = tokenizer.for_escaped_text(tokens)
         # Where the normalizer adds a space, the two differ on the template's own tokens too.
         self._for_unmarked = tokenizer if tokenizer.normalizer_prepends else self._for_marked
@@ -49,5 +49,5 @@ class ControlTokens:
         return Escaper(self._control, self._reserved)
 
     def tokenizer_for(self, prompt: str) -> Tokenizer:
-        """For a `prompt` that was rendered with an `escaper`."""
+        """Chooses the tokenizer for a `prompt` that was rendered with an `escaper`."""
         return self._for_marked if MARK in prompt else self._for_unmarked

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from ktrt.chat.reader import ReplyReader
+from ktrt.chat.reply_parser import ReplyParser
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax, Tags
 from ktrt.chat.tools import Tool
 
@@ -25,7 +25,7 @@ class Dialect:
 
     @cached_property
     def markers(self) -> frozenset[str]:
-        """What the reader must see, even where the tokenizer holds it as a special token."""
+        """What the parser must see, even where the tokenizer holds it as a special token."""
         markup = THINK_OPEN + THINK_CLOSE if self.reasons else ""
         if self.syntax:
             example = {"name": "name", "arguments": {"key": "value"}}
@@ -39,12 +39,12 @@ class Dialect:
             return "closed"
         return "open" if end.endswith(THINK_OPEN) else "possible"
 
-    def reader(
+    def parser(
         self, prompt: str, tools: Sequence[Tool] = (), parse_calls: bool = True
-    ) -> ReplyReader:
-        """A reader for one reply to `prompt`."""
+    ) -> ReplyParser:
+        """A parser for one reply to `prompt`."""
         syntax = self.syntax if parse_calls else None
-        return ReplyReader(self.reasoning_after(prompt), syntax, tools)
+        return ReplyParser(self.reasoning_after(prompt), syntax, tools)
 
 
 _HERMES = CallSyntax(

@@ -24,7 +24,7 @@ def unescaped(text: str) -> str:
     return text.replace(MARK, "")
 
 
-class Spellings:
+class TokenMarker:
     """The `tokens` that text must not spell, alone or with the help of a template's `source`."""
 
     def __init__(self, tokens: Collection[str], source: str = "") -> None:
@@ -72,7 +72,7 @@ class Spellings:
 class Escaper:
     """Escapes one request. An assistant's own turns may not spell `reserved`; others, `control`."""
 
-    def __init__(self, control: Spellings, reserved: Spellings) -> None:
+    def __init__(self, control: TokenMarker, reserved: TokenMarker) -> None:
         self._control = control
         self._reserved = reserved
         self._marks = 0
@@ -90,7 +90,7 @@ class Escaper:
         return escaped
 
     def value(self, value: Any, is_own: bool = False) -> Any:
-        """Every string in a JSON value, keys included."""
+        """Escapes every string in a JSON value, keys included."""
         if isinstance(value, Mapping):
             return {self.value(k, is_own): self.value(v, is_own) for k, v in value.items()}
         if isinstance(value, list | tuple):

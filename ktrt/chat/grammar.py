@@ -33,7 +33,7 @@ MAX_COMPILE_SECONDS = 2.0
 # An optional property takes four items.
 _LIMITS: dict[str, Any] = {"max_items_in_row": 8 * MAX_PROPERTIES, "verbose_errors": False}
 # GBNF becomes one large terminal, or is parsed character by character. Each takes far more work.
-_WRITTEN_LIMITS = _LIMITS | {
+_SOURCE_LIMITS = _LIMITS | {
     "initial_lexer_fuel": 5_000_000,
     "step_lexer_fuel": 2_000_000,
     "step_max_items": 5_000_000,
@@ -62,7 +62,7 @@ class Grammars:
         forced: bool = False,
         single: bool = False,
     ) -> GrammarConstraint:
-        """For a reply that is JSON fitting `schema`, or calls of `tools`, after any reasoning.
+        """Holds a reply to JSON that fits `schema`, or calls of `tools`, after any reasoning.
 
         `forced` asks for at least one call, and `single` for at most one. With tools alone, the
         text is free and any calls in it fit their schemas. This may take a second.
@@ -73,10 +73,10 @@ class Grammars:
             raise InputError("This model has no known format for tool calls.", "tools")
         if not isinstance(schema, dict | None):
             raise InputError("The schema must be a JSON object.", "response_format")
-        _require_modest(schema, "response_format")
+        _require_within_limits(schema, "response_format")
         for tool in tools:
             check_cancelled()
-            _require_modest(tool.parameters, "tools")
+            _require_within_limits(tool.parameters, "tools")
 
         reasoning = dialect.reasoning_after(prompt)
         grammar = reply_grammar(reasoning, dialect.syntax, schema, tools, forced, single)
@@ -89,7 +89,7 @@ class Grammars:
             raise QuotingError(f"A schema in {field} cannot be enforced", fault, field)
         return GrammarConstraint(matcher, self._stop_tokens)
 
-    def written(
+    def from_source(
         self,
         dialect: Dialect | None,
         prompt: str,
@@ -97,7 +97,7 @@ class Grammars:
         source: str | Sequence[str],
         field: str,
     ) -> GrammarConstraint:
-        """For a reply that fits a client's grammar, regex or choices, after any reasoning.
+        """Holds a reply to a client's grammar, regex or choices, after any reasoning.
 
         A source of the kind "gbnf" may be Lark too. This may take a second.
         """
@@ -107,8 +107,8 @@ class Grammars:
             raise InputError(f"{field} is longer than {MAX_SCHEMA_BYTES:,} bytes.", field)
         frames = after_reasoning(dialect.reasoning_after(prompt), "@answer")
         matchers = []
-        for grammar in self._try(field, field, "convert", kind, source, frames, _WRITTEN_LIMITS):
-            matchers.append(_compile(self._vocabulary(dialect.markers), grammar, _WRITTEN_LIMITS))
+        for grammar in self._try(field, field, "convert", kind, source, frames, _SOURCE_LIMITS):
+            matchers.append(_compile(self._vocabulary(dialect.markers), grammar, _SOURCE_LIMITS))
             if error_text := matchers[-1].get_error():
                 raise QuotingError(f"{field} cannot be enforced", cause(error_text), field)
         if len(matchers) == 1:
@@ -133,13 +133,13 @@ class Grammars:
 
         with self._lock:
             if markers not in self._vocabularies:
-                shown = _ShownTokens(self._tokenizer, self._vocab_size, self._stop_tokens, markers)
+                shown = _TokenView(self._tokenizer, self._vocab_size, self._stop_tokens, markers)
                 self._vocabularies[markers] = LLTokenizer(TokenizerWrapper(shown))
             return self._vocabularies[markers]
 
 
-class _ShownTokens:
-    """The tokenizer as the reply's reader sees it, in the shape that llguidance wraps.
+class _TokenView:
+    """The tokenizer as the reply's parser sees it, in the shape that llguidance wraps.
 
     A marker is plain text, whether it is one token or several. A token that shows nothing is empty,
     and so is never allowed.
@@ -177,7 +177,7 @@ def _compile(vocabulary: LLTokenizer, grammar: str, settings: dict[str, Any]) ->
     return matcher
 
 
-def _require_modest(schema: object, field: str) -> None:
+def _require_within_limits(schema: object, field: str) -> None:
     require_json(schema, field, MAX_SCHEMA_BYTES)
     # A reference is followed once, so no chain is deeper than all the references' depths together.
     depths: dict[tuple[int, str], int] = {}

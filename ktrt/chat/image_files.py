@@ -31,7 +31,7 @@ _TOO_LARGE = f"is over the limit of {MAX_PIXELS:,} pixels. Scale it down"
 _SEVERAL = "has several pages or frames. Send each as an image of its own"
 
 # A header's compressed text, or a GIF's canvas, can take a hundred megabytes.
-_header_turn = threading.Lock()
+_header_lock = threading.Lock()
 
 
 class _UnusableError(Exception):
@@ -39,14 +39,14 @@ class _UnusableError(Exception):
 
 
 class ImageFile:
-    """Making one reads only the header. It holds the file, never the pixels."""
+    """An image file. Making one reads only the header. It holds the file, never the pixels."""
 
     def __init__(self, part: ImagePart) -> None:
         self.field = part.field
         self.low_detail = part.low_detail
         with self._refusals():
             self.data = _data(part.url)
-            with _header_turn:
+            with _header_lock:
                 check_cancelled()
                 self.width, self.height, self._orientation = _header(self.data)
 
@@ -157,7 +157,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _require_plain_tiff(reader: io.BytesIO) -> None:
-    """One page, with any thumbnails, and a layout that is cheap to set up."""
+    """Allows one page, with any thumbnails, in a layout that is cheap to set up."""
     start = reader.read(16)
     tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
     for page in range(1 + _MAX_TIFF_THUMBNAILS):

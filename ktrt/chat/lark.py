@@ -28,7 +28,7 @@ _ACROSS_PROPERTIES = {
     *("const", "enum", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 }
-# Bare text that the reader could take for a value of another type.
+# Bare text that the parser could take for a value of another type.
 _LOOKALIKES = {
     "null": r"/\s*(null|None)\s*/",
     "boolean": r"/\s*(true|false|True|False)\s*/",
@@ -56,7 +56,7 @@ def reply_grammar(
     trigger = _either([_literal(word) for word in triggers])
     excluded = [_containing(word) for word in triggers]
     after_trigger = ""
-    # The reader would take this for reasoning, so it cannot also be the answer's text.
+    # The parser would take this for reasoning, so it cannot also be the answer's text.
     not_text = [rf"(/\s*/ {_literal(THINK_OPEN)} {_ANY})"] if reasoning == "possible" else []
     if syntax and tools:
         opening, calls = _calls(grammar, syntax, tools, single or not syntax.parallel)

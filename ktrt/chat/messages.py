@@ -9,7 +9,7 @@ from ktformats.errors import InputError
 from ktrt.chat.attachments import Attachment, ContentPart, ImagePart, joined_parts
 from ktrt.chat.json_values import require_writable
 from ktrt.chat.tools import MAX_NAME_LENGTH, call_message, is_tool_name
-from ktrt.validation import Either, Empty, Other, Section, spelt
+from ktrt.validation import Empty, RequestModel, Tagged, UnknownType, aliased
 
 Detail = Literal["auto", "low", "high", "original"]
 
@@ -23,31 +23,31 @@ def _require_tool_name(name: str) -> str:
 ToolName = Annotated[str, Field(min_length=1), AfterValidator(_require_tool_name)]
 
 
-class TextPart(Section):
+class TextPart(RequestModel):
     type: Literal["text", "input_text", "output_text"]  # Some clients mix the two APIs.
     text: str
 
 
-class RefusalPart(Section):
+class RefusalPart(RequestModel):
     type: Literal["refusal"]
     refusal: str
 
 
-class ThinkingPart(Section):
+class ThinkingPart(RequestModel):
     advisory = "signature"
 
     type: Literal["thinking", "reasoning"]
-    thinking: str | None = spelt("thinking", "text")
+    thinking: str | None = aliased("thinking", "text")
 
 
-class ImageUrl(Section):
+class ImageUrl(RequestModel):
     url: str
     detail: Detail = "auto"
 
 
-class ImageUrlPart(Section):
+class ImageUrlPart(RequestModel):
     type: Literal["image_url"]
-    image_url: Annotated[str | ImageUrl, Either]
+    image_url: Annotated[str | ImageUrl, Tagged]
     detail: Detail = "auto"
 
     def image(self, field: str) -> ImagePart:
@@ -56,17 +56,17 @@ class ImageUrlPart(Section):
         return ImagePart(given.url, f"{field}.image_url.url", given.detail == "low")
 
 
-ChatPart = Annotated[TextPart | RefusalPart | ThinkingPart | ImageUrlPart | Other, Either]
+ChatPart = Annotated[TextPart | RefusalPart | ThinkingPart | ImageUrlPart | UnknownType, Tagged]
 
 
-class CalledFunction(Section):
+class CalledFunction(RequestModel):
     advisory = "parsed_arguments"
 
     name: ToolName
-    arguments: Annotated[str | dict[str, Any], Either] = ""
+    arguments: Annotated[str | dict[str, Any], Tagged] = ""
 
 
-class ToolCall(Section):
+class ToolCall(RequestModel):
     advisory = "index"
 
     type: Literal["function"] = "function"
@@ -74,13 +74,13 @@ class ToolCall(Section):
     id: str
 
 
-class ChatMessage(Section):
+class ChatMessage(RequestModel):
     advisory = "annotations parsed refusal"
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | list[ChatPart] | None, Either] = None
+    content: Annotated[str | list[ChatPart] | None, Tagged] = None
     name: str | None = None
-    reasoning_content: str | None = spelt("reasoning_content", "reasoning")
+    reasoning_content: str | None = aliased("reasoning_content", "reasoning")
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list)
     audio: Empty = None
@@ -113,7 +113,7 @@ class ChatMessage(Section):
 ChatMessages = Annotated[list[ChatMessage], Field(min_length=1)]
 
 
-def normal_messages(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
+def template_messages(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
     """Each call's arguments become an object, and each content a text.
 
     A content with images or attachments becomes a list of its parts instead.
@@ -121,14 +121,14 @@ def normal_messages(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
     return [message.normal(f"messages[{at}]") for at, message in enumerate(messages)]
 
 
-class _Chat(Section):
+class _Chat(RequestModel):
     messages: ChatMessages
 
 
 def normalize_messages(messages: object) -> list[dict[str, Any]]:
-    """From a Python program's messages, in which a tuple or any mapping will do."""
+    """Checks and reduces a Python program's messages, in which a tuple or any mapping will do."""
     chat = _Chat.parse({"messages": messages}, strict=False)
-    normal = normal_messages(chat.messages)
+    normal = template_messages(chat.messages)
     require_writable(normal, "messages")
     return normal
 
@@ -143,5 +143,5 @@ def _part(part: ChatPart, field: str) -> ContentPart | None:
             return part.image(field)
         case ThinkingPart():
             return None
-        case Other():
+        case UnknownType():
             return Attachment(part.type, field)

@@ -34,11 +34,11 @@ class Scanner:
         self._position = 0
 
     def taken(self) -> str:
-        """All that was consumed since the last call."""
+        """Gives all that was consumed since the last call."""
         text, self._taken = "".join(self._taken), []
         return text
 
-    def put_back(self, text: str) -> None:
+    def unread(self, text: str) -> None:
         """Undoes the consuming of `text`, which came last."""
         if len(text) > self._position:
             self._text, self._position = text + self._text[self._position :], len(text)
@@ -48,7 +48,7 @@ class Scanner:
         """The result of `step`, with nothing consumed."""
         count = len(self._taken)
         result = yield from step
-        self.put_back("".join(self._taken[count:]))
+        self.unread("".join(self._taken[count:]))
         del self._taken[count:]
         return result
 
@@ -139,7 +139,7 @@ class Scanner:
 
 @cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For any of the markers, and for the start of one at the end of the text."""
+    """Gives a pattern for any marker, and one for the start of a marker at the end of the text."""
     starts = [marker[:length] for marker in markers for length in range(1, len(marker))]
     whole, begun = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (markers, starts))
     return re.compile(whole), re.compile(rf"(?:{begun})\Z")

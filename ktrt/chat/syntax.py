@@ -1,6 +1,6 @@
-"""How a family spells tool calls. Reading, replaying and constraining all work from this.
+"""How a family spells tool calls. Parsing, prompting and constraining all work from this.
 
-Each string is exactly what the family's template writes. The reader takes any spacing between
+Each string is exactly what the family's template writes. The parser takes any spacing between
 its words.
 """
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ktformats.errors import InputError
+from ktrt.chat.adapter import TemplateAdapter
 from ktrt.chat.dialects import dialect_of
 from ktrt.chat.errors import QuotingError
-from ktrt.chat.escaping import MARK, Escaper, Spellings, unescaped
+from ktrt.chat.escaping import MARK, Escaper, TokenMarker, unescaped
 from ktrt.chat.json_values import require_json
-from ktrt.chat.replay import Replay
 from ktrt.chat.sandbox import SandboxedTemplate
 from ktrt.chat.tools import Tool
 from ktrt.chat.turns import Message
@@ -20,7 +20,7 @@ _VARIABLES_FIELD = "chat_template_kwargs"
 _REQUEST_VARIABLES = ("messages", "tools", "add_generation_prompt")
 THINKING_SWITCHES = ("thinking", "enable_thinking")
 _TYPESCRIPT = "tools_ts_str"
-_NOTHING = Spellings(())
+_NOTHING = TokenMarker(())
 
 
 class ChatTemplate:
@@ -35,7 +35,7 @@ class ChatTemplate:
         self.special_tokens = special_tokens
         self._reserved = {*_REQUEST_VARIABLES, *special_tokens, *self._template.global_names}
         self.dialect = dialect_of(source)
-        self._replay = Replay(self.dialect, self._sample)
+        self._adapter = TemplateAdapter(self.dialect, self._sample)
 
     def render(
         self,
@@ -57,7 +57,7 @@ class ChatTemplate:
         escaped_tools = [Tool(*escaper.value(list(vars(tool).values()))) for tool in tools]
         try:
             escaped = list(map(escaper.message, messages))
-            fitted = self._replay.fit(escaped, escaped_tools, add_generation_prompt)
+            fitted = self._adapter.fit(escaped, escaped_tools, add_generation_prompt)
         except (AttributeError, KeyError, TypeError) as error:  # Logged chats are not normalized.
             raise QuotingError("A message is malformed", repr(error), "messages") from error
         prompt = self._run(fitted, escaped_tools, add_generation_prompt, **given)

@@ -23,7 +23,7 @@ class Tool:
     deferred: bool = False
 
     def declaration(self) -> dict[str, Any]:
-        """OpenAI's chat form, which is also what templates take."""
+        """Gives the tool in OpenAI's chat form, which is also what templates take."""
         described = {"description": self.description} if self.description else {}
         function = {"name": self.name, **described, "parameters": self.parameters}
         return {"type": "function", "function": function}

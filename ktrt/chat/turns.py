@@ -10,7 +10,7 @@ from typing import Any
 
 Message = Mapping[str, Any]
 # Renders messages of these kinds, each with `sample_text` of its place. A refusal gives "".
-Sampler = Callable[[Sequence[str], bool], str]
+Renderer = Callable[[Sequence[str], bool], str]
 
 # What a message can follow, and a sample conversation that ends so.
 _PLACES = {
@@ -36,7 +36,7 @@ def sample_text(place: int) -> str:
 
 
 def joined(messages: Sequence[Message]) -> Message:
-    """One message, as the first, with the contents of all."""
+    """Joins the contents of all the messages into a copy of the first."""
     if len(messages) == 1:
         return messages[0]
     contents = [message["content"] for message in messages if message.get("content")]
@@ -50,8 +50,8 @@ def leading_system(messages: Sequence[Message]) -> list[Message]:
     return list(takewhile(lambda message: message.get("role") == "system", messages))
 
 
-class Turns:
-    def __init__(self, sample: Sampler) -> None:
+class RoleAdapter:
+    def __init__(self, sample: Renderer) -> None:
         self._sample = cache(sample)
         self._allows = cache(self._asked)
 
@@ -64,7 +64,7 @@ class Turns:
             apart = int(self._keeps(("system", "system", "user")))  # Unsloth's take two at most.
             leading = [*leading[:apart], joined(leading[apart:])]
 
-        fitted = _Fitted(leading, self._allows)
+        fitted = _Conversation(leading, self._allows)
         for message in rest:
             fitted.add(message)
         # Qwen3.5 refuses a conversation with no question in it.
@@ -119,7 +119,7 @@ class Turns:
         return after.removeprefix(closing) if after.removeprefix(closing).strip() else after
 
 
-class _Fitted:
+class _Conversation:
     """The conversation so far. Each of its `turns` is messages that are to be joined."""
 
     def __init__(self, leading: list[Message], allows: Callable[[str, str], bool]) -> None:

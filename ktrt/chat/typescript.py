@@ -32,7 +32,7 @@ _ENUM_TYPES: dict[str, Any] = {
 
 
 def typescript_declarations(tools: Sequence[Tool]) -> str:
-    """Empty if a schema has no such form. The template then lists JSON, as with Kimi's own code."""
+    """Gives "" if a schema has no such form. The template then lists JSON, as Kimi's code does."""
     try:
         functions = "".join(_Function(tool).declaration() for tool in tools)
     except (AttributeError, LookupError, TypeError, ValueError):

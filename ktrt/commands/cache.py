@@ -39,15 +39,15 @@ def look_up(
         if os.path.exists(given := str(request[key])):
             request[key] = os.path.abspath(given)
     request["target"] = str(chosen.get("target", "auto")).lower()
-    note = cache / "sources" / f"{digest([VERSION, request])}.json"
-    before = Entry.read(note)
+    entry_file = cache / "sources" / f"{digest([VERSION, request])}.json"
+    before = Entry.read(entry_file)
     is_current = _start_check(before, cache)
 
     def finish() -> tuple[Path, str | None]:
         if is_current():
             return cache / before.pack, before.name
-        _convert(note, request | {"threads": threads})
-        entry = Entry.read(note)
+        _convert(entry_file, request | {"threads": threads})
+        entry = Entry.read(entry_file)
         return cache / entry.pack, entry.name
 
     return finish
@@ -57,15 +57,15 @@ def _start_check(entry: Entry, cache: Path) -> Callable[[], bool]:
     """Reads no weights, so that a start with nothing to convert is quick."""
     if not (entry.pack and is_pack(cache / entry.pack)):
         return lambda: False
-    questions = []
+    lookups = []
     for named, converted in entry.commits.items():
         name, _, revision = named.partition("@")
         if revision != converted:
-            questions.append((name, converted, ask_for_commit(name, revision)))
+            lookups.append((name, converted, ask_for_commit(name, revision)))
 
     def is_current() -> bool:
         moved = False
-        for name, converted, answer in questions:
+        for name, converted, answer in lookups:
             if not (commit := answer()):
                 notice(
                     f"The hub did not say whether {name} has changed. Using commit {converted[:7]}."
@@ -76,9 +76,9 @@ def _start_check(entry: Entry, cache: Path) -> Callable[[], bool]:
     return is_current
 
 
-def _convert(note: Path, request: Mapping[str, object]) -> None:
+def _convert(entry_file: Path, request: Mapping[str, object]) -> None:
     # -P: a folder of downloads may hold .py files, and they must not be imported.
-    command = [sys.executable, "-P", "-m", "ktconvert.cache", str(note), json.dumps(request)]
+    command = [sys.executable, "-P", "-m", "ktconvert.cache", str(entry_file), json.dumps(request)]
     with contextlib.ExitStack() as stack:
         usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         stack.callback(signal.signal, signal.SIGTERM, usual)

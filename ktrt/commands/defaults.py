@@ -14,7 +14,7 @@ from ktformats.errors import InputError
 if TYPE_CHECKING:
     from ktrt.inference import Model
 
-# By the field of `Sampling`. Later flags are llama.cpp's spellings.
+# By the field of `Sampling`. Later flags are llama.cpp's aliases.
 _SAMPLING: dict[str, tuple[Any, str]] = {
     "max_new_tokens": (click.IntRange(1), "--max-tokens --n-predict"),
     "temperature": (float, "--temperature --temp"),

@@ -53,7 +53,7 @@ _TARGETS = {
 
 
 def options() -> list[Callable[[Any], Any]]:
-    """All hidden. `translate` takes their values out again."""
+    """Declares the flags, all hidden. `translate` takes their values out again."""
     declared = [
         click.option(flag, f"their_{name}", type=kind, hidden=True)
         for name, (kind, flag) in _RENAMED.items()

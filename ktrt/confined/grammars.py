@@ -21,7 +21,7 @@ def try_compiling(grammar: str, limits: dict[str, Any]) -> None:
 
 
 def convert(kind: str, source: Any, frames: list[str], limits: dict[str, Any]) -> list[str]:
-    """Each of the `frames`, which are Lark, with a client's source as its `@answer`."""
+    """Gives each of the `frames`, which are Lark, with a client's source as its `@answer`."""
     answer = {"name": "answer", "lark_grammar": _as_lark(kind, source)}
     grammars = [json.dumps({"grammars": [{"lark_grammar": frame}, answer]}) for frame in frames]
     if error := LLMatcher.validate_grammar(grammars[0], limits=LLParserLimits(**limits)):

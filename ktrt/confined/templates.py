@@ -103,7 +103,7 @@ def global_names(source: str) -> list[str]:
 def render(
     source: str, variables: dict[str, Any], most_characters: int, date: str | None
 ) -> str | None:
-    """None if there are more characters. An ISO `date` stands for today's."""
+    """Gives None if the text passes `most_characters`. An ISO `date` stands for today's."""
     if date:
         variables["strftime_now"] = datetime.fromisoformat(date).strftime
     pieces, size = [], 0

@@ -26,42 +26,42 @@ class Penalties:
 
     def __init__(
         self,
-        rules: Sampling,
+        params: Sampling,
         prompt: Sequence[int],
         breakers: Breakers | None = None,
         stop_tokens: Collection[int] = (),
     ) -> None:
-        self._rules, self._tokens, self._prompt_length = rules, array("q", prompt), len(prompt)
-        self._ends = {*rules.eos_token_id, *stop_tokens}
-        self._repeats = Repeats(prompt) if rules.uses_dry or rules.no_repeat_ngram_size else None
-        self._dry = Dry(rules, breakers or {}, prompt) if rules.uses_dry else None
+        self._params, self._tokens, self._prompt_length = params, array("q", prompt), len(prompt)
+        self._ends = {*params.eos_token_id, *stop_tokens}
+        self._repeats = Repeats(prompt) if params.uses_dry or params.no_repeat_ngram_size else None
+        self._dry = Dry(params, breakers or {}, prompt) if params.uses_dry else None
         self._counts: Counter[int] = Counter()
-        self._seen = np.unique(self._tokens) if rules.repetition_penalty != 1 else None
-        banned = [[token] for token in rules.suppress_tokens]
-        banned += [list(run) for run in rules.bad_words_ids if not _is_end(run, rules)]
+        self._seen = np.unique(self._tokens) if params.repetition_penalty != 1 else None
+        banned = [[token] for token in params.suppress_tokens]
+        banned += [list(run) for run in params.bad_words_ids if not _is_end(run, params)]
         # Each bias is for the last token of a run, and is found by those before it.
         self._after: dict[tuple[int, ...], list[tuple[int, float]]] = defaultdict(list)
-        for run, bias in (*rules.sequence_bias, *((run, FORBIDDEN) for run in banned)):
+        for run, bias in (*params.sequence_bias, *((run, FORBIDDEN) for run in banned)):
             self._after[tuple(run[:-1])].append((run[-1], bias))
         self._lengths = set(map(len, self._after))
 
     def apply(self, logits: np.ndarray) -> None:
-        rules, counts = self._rules, self._counts
-        if rules.logit_bias:
-            logits[list(rules.logit_bias)] += list(rules.logit_bias.values())
+        params, counts = self._params, self._counts
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += list(params.logit_bias.values())
         for token, bias in self._biases():
             logits[token : token + 1] += bias  # A model may name tokens that it does not have.
         if self._seen is not None:
-            factor, window = rules.repetition_penalty, rules.penalty_last_n
+            factor, window = params.repetition_penalty, params.penalty_last_n
             partial = 0 <= window < len(self._tokens)
             seen = np.asarray(self._last(window)) if partial else self._seen
             logits[seen] *= np.where(logits[seen] > 0, 1 / factor, factor)
-        if counts and (rules.presence_penalty or rules.frequency_penalty):
+        if counts and (params.presence_penalty or params.frequency_penalty):
             times = np.fromiter(counts.values(), np.float32)
-            logits[list(counts)] -= rules.presence_penalty + rules.frequency_penalty * times
+            logits[list(counts)] -= params.presence_penalty + params.frequency_penalty * times
         if self._repeats and self._dry:
             self._dry.apply(logits, self._repeats)
-        if self._repeats and (size := rules.no_repeat_ngram_size):
+        if self._repeats and (size := params.no_repeat_ngram_size):
             logits[self._repeats.continuations(size - 1, len(self._tokens))[0]] = FORBIDDEN
 
     def count(self, token: int) -> None:
@@ -72,22 +72,22 @@ class Penalties:
         if self._repeats:
             self._repeats.append(token)
         if self._dry:
-            self._dry.note(self._tokens)
+            self._dry.accept(self._tokens)
 
     def _last(self, count: int) -> Sequence[int]:
         return self._tokens[len(self._tokens) - count :]
 
     def _biases(self) -> Iterator[tuple[int, float]]:
-        rules, made = self._rules, len(self._tokens) - self._prompt_length
+        params, made = self._params, len(self._tokens) - self._prompt_length
         for length in self._lengths:
             if length <= len(self._tokens):
                 yield from self._after.get(tuple(self._last(length)), ())
         if made == 0:
-            yield from ((token, FORBIDDEN) for token in rules.begin_suppress_tokens)
-        if made < rules.min_new_tokens:
+            yield from ((token, FORBIDDEN) for token in params.begin_suppress_tokens)
+        if made < params.min_new_tokens:
             yield from ((token, FORBIDDEN) for token in self._ends)
 
 
-def _is_end(run: Sequence[int], rules: Sampling) -> bool:
+def _is_end(run: Sequence[int], params: Sampling) -> bool:
     """As in transformers, an end token cannot be a bad word."""
-    return len(run) == 1 and run[0] in rules.eos_token_id
+    return len(run) == 1 and run[0] in params.eos_token_id

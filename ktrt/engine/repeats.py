@@ -32,7 +32,7 @@ class Repeats:
         self.length += 1
 
     def continuations(self, shortest: int, window: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each token that followed a repeat in the last `window`, with that repeat's length."""
+        """Gives each token that followed a repeat in the last `window`, and the repeat's length."""
         reach = max(window - shortest, 0)
         distances = np.flatnonzero(self._lengths[:reach] >= min(shortest, window))
         lengths = np.minimum(self._lengths[distances], window - 1 - distances)
@@ -56,8 +56,8 @@ def _prefix_lengths(tokens: np.ndarray) -> list[int]:
 class Dry:
     """Penalizes each token that would extend a repeat, the more the longer that is."""
 
-    def __init__(self, rules: Sampling, breakers: Breakers, prompt: Sequence[int]) -> None:
-        self._rules, self._breakers = rules, breakers
+    def __init__(self, params: Sampling, breakers: Breakers, prompt: Sequence[int]) -> None:
+        self._params, self._breakers = params, breakers
         self._whole = breakers.get((), frozenset())
         self._exempt = np.fromiter(self._whole, int)
         self._tail_lengths: dict[int, set[int]] = defaultdict(set)  # By a tail's last token.
@@ -66,16 +66,16 @@ class Dry:
         ends = (end for end in range(len(prompt), 0, -1) if self._breaks(prompt, end))
         self._last_break = next(ends, 0)
 
-    def note(self, tokens: Sequence[int]) -> None:
-        """After each new token."""
+    def accept(self, tokens: Sequence[int]) -> None:
+        """Call it after each new token."""
         if self._breaks(tokens, len(tokens)):
             self._last_break = len(tokens)
 
     def apply(self, logits: np.ndarray, repeats: Repeats) -> None:
-        rules, unbroken = self._rules, repeats.length - self._last_break
-        if unbroken < rules.dry_allowed_length:
+        params, unbroken = self._params, repeats.length - self._last_break
+        if unbroken < params.dry_allowed_length:
             return
-        last_n, allowed = rules.dry_penalty_last_n, rules.dry_allowed_length
+        last_n, allowed = params.dry_penalty_last_n, params.dry_allowed_length
         window = repeats.length if last_n < 0 else min(last_n, repeats.length)
         found, lengths = repeats.continuations(allowed, window)
         if not len(found):
@@ -85,7 +85,7 @@ class Dry:
         longest[self._exempt] = -1
         tokens = np.flatnonzero(longest >= 0)
         excess = np.minimum(longest[tokens], unbroken) - allowed
-        logs = math.log(rules.dry_multiplier) + excess * math.log(rules.dry_base)
+        logs = math.log(params.dry_multiplier) + excess * math.log(params.dry_base)
         logits[tokens] -= np.exp(np.minimum(logs, math.log(_MAX_PENALTY)))
 
     def _breaks(self, tokens: Sequence[int], end: int) -> bool:

@@ -165,7 +165,7 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True)
 class Logprob:
-    """By the model alone, before any temperature, penalty or constraint."""
+    """A token's logprob by the model alone, before any temperature, penalty or constraint."""
 
     value: float
     top: list[tuple[int, float]]  # The likeliest tokens, first the best.

@@ -23,100 +23,102 @@ _ZIPF_TOKENS = 100  # Those from which Mirostat 1 estimates its exponent.
 
 
 class SamplerChain:
-    """For one reply."""
+    """Draws the tokens of one reply."""
 
-    def __init__(self, rules: Sampling, stop_tokens: Collection[int], native: Sampler) -> None:
-        self._rules, self._stop_tokens, self._native = rules, frozenset(stop_tokens), native
-        self._random = random.Random(None if rules.seed is None else int(rules.seed))
-        self._dynamic = rules.dynatemp_range > 0 and not rules.mirostat
-        ordered = rules.samplers is not None and not rules.mirostat
+    def __init__(self, params: Sampling, stop_tokens: Collection[int], native: Sampler) -> None:
+        self._params, self._stop_tokens, self._native = params, frozenset(stop_tokens), native
+        self._random = random.Random(None if params.seed is None else int(params.seed))
+        self._dynamic = params.dynatemp_range > 0 and not params.mirostat
+        ordered = params.samplers is not None and not params.mirostat
         self._is_native = not (self._dynamic or ordered) and (
-            rules.temperature < _GREEDY_BELOW or not _needs_more_than_native(rules)
+            params.temperature < _GREEDY_BELOW or not _needs_more_than_native(params)
         )
-        self._most_surprise = 2 * rules.mirostat_tau  # Mirostat's mu, in bits.
+        self._mu = 2 * params.mirostat_tau  # Mirostat's limit on surprise, in bits.
 
     def draw(self, logits: np.ndarray) -> int:
-        """-1 if the logits hold NaN or +infinity, or nothing finite."""
-        rules, uniform = self._rules, self._random.random()
+        """Gives a token, or -1 if the logits hold NaN or +infinity, or nothing finite."""
+        params, uniform = self._params, self._random.random()
         if self._is_native:
-            top_k = min(rules.top_k, len(logits))
-            return self._native(logits, rules.temperature, top_k, rules.top_p, rules.min_p, uniform)
+            top_k = min(params.top_k, len(logits))
+            return self._native(
+                logits, params.temperature, top_k, params.top_p, params.min_p, uniform
+            )
         if not math.isfinite(largest := logits.max()):
             return -1
         # A banned token would distort the statistics, and a filter could leave no other.
         left = _Candidates(logits - largest)
         left.keep(left.logits > FORBIDDEN / 2)
-        if rules.mirostat:
+        if params.mirostat:
             return self._mirostat(left, len(logits), uniform)
-        temperature = rules.temperature
-        if rules.samplers is None:
+        temperature = params.temperature
+        if params.samplers is None:
             # A dynamic temperature is known only after the filters.
             for name in FILTERS:
                 self._filter(name, left, 1 if self._dynamic else 1 / temperature)
             if self._dynamic:
-                temperature = _dynamic_temperature(left.logits, rules)
+                temperature = _dynamic_temperature(left.logits, params)
         else:
             temperature = 1
-            for name in rules.samplers:
+            for name in params.samplers:
                 self._filter(name, left, 1)
         return left.token(self._native(left.logits, temperature, 0, 1, 0, uniform))
 
-    def _filter(self, name: str, left: "_Candidates", sharpness: float) -> None:
-        """top_p and min_p see the logits times `sharpness`."""
-        rules, fewest = self._rules, max(self._rules.min_keep, 1)
+    def _filter(self, name: str, left: "_Candidates", inv_temp: float) -> None:
+        """top_p and min_p see the logits times `inv_temp`."""
+        params, min_keep = self._params, max(self._params.min_keep, 1)
         match name:
-            case "top_n_sigma" if rules.top_n_sigma > 0:
-                least = left.logits.max() - rules.top_n_sigma * left.logits.std()
+            case "top_n_sigma" if params.top_n_sigma > 0:
+                least = left.logits.max() - params.top_n_sigma * left.logits.std()
                 left.keep(left.logits >= least)
-            case "top_k" if rules.top_k > 0:
-                left.keep(_likeliest(left.logits, rules.top_k))
-            case "typ_p" if rules.typical_p < 1:
+            case "top_k" if params.top_k > 0:
+                left.keep(_top_k(left.logits, params.top_k))
+            case "typ_p" if params.typical_p < 1:
                 logs, probabilities = _softmax(left.logits)
                 distances = np.abs(logs + _entropy(logs, probabilities))
-                left.keep(_nucleus(distances, probabilities, rules.typical_p, fewest))
-            case "top_p" if rules.top_p < 1:
-                logs, probabilities = _softmax(left.logits * sharpness)
-                left.keep(_nucleus(-logs, probabilities, rules.top_p, fewest))
-            case "min_p" if rules.min_p > 0:
-                likely = (left.logits - left.logits.max()) * sharpness >= math.log(rules.min_p)
-                enough = np.count_nonzero(likely) >= fewest
-                left.keep(likely if enough else _likeliest(left.logits, fewest))
-            case "xtc" if rules.xtc_probability and self._random.random() < rules.xtc_probability:
-                self._exclude_top_choices(left, fewest)
+                left.keep(_nucleus(distances, probabilities, params.typical_p, min_keep))
+            case "top_p" if params.top_p < 1:
+                logs, probabilities = _softmax(left.logits * inv_temp)
+                left.keep(_nucleus(-logs, probabilities, params.top_p, min_keep))
+            case "min_p" if params.min_p > 0:
+                likely = (left.logits - left.logits.max()) * inv_temp >= math.log(params.min_p)
+                enough = np.count_nonzero(likely) >= min_keep
+                left.keep(likely if enough else _top_k(left.logits, min_keep))
+            case "xtc" if params.xtc_probability and self._random.random() < params.xtc_probability:
+                self._exclude_top_choices(left, min_keep)
             case "infill":
-                left.keep(_likeliest(left.logits, 1))
+                left.keep(_top_k(left.logits, 1))
             case "temperature":
-                usual = rules.temperature
-                temperature = _dynamic_temperature(left.logits, rules) if self._dynamic else usual
+                usual = params.temperature
+                temperature = _dynamic_temperature(left.logits, params) if self._dynamic else usual
                 if temperature < _GREEDY_BELOW:
-                    left.keep(_likeliest(left.logits, 1))
+                    left.keep(_top_k(left.logits, 1))
                 else:
                     left.logits = (left.logits - left.logits.max()) / temperature
 
-    def _exclude_top_choices(self, left: "_Candidates", fewest: int) -> None:
-        top = np.flatnonzero(_softmax(left.logits)[1] >= self._rules.xtc_threshold)
-        if len(top) < 2 or self._rules.xtc_threshold > 0.5:
+    def _exclude_top_choices(self, left: "_Candidates", min_keep: int) -> None:
+        top = np.flatnonzero(_softmax(left.logits)[1] >= self._params.xtc_threshold)
+        if len(top) < 2 or self._params.xtc_threshold > 0.5:
             return
         kept = np.ones(len(left.logits), bool)
         kept[np.delete(top, left.logits[top].argmin())] = False
         # As in text-generation-webui, where XTC began. A reply that may not end rambles.
         spares_ends = self._stop_tokens.isdisjoint(left.tokens(np.flatnonzero(~kept)).tolist())
-        if spares_ends and np.count_nonzero(kept) >= fewest:
+        if spares_ends and np.count_nonzero(kept) >= min_keep:
             left.keep(kept)
 
     def _mirostat(self, left: "_Candidates", vocab_size: int, uniform: float) -> int:
-        rules, sharpness = self._rules, 1 / self._rules.temperature
-        if rules.mirostat == 1:
-            top = np.sort(left.logits[_likeliest(left.logits, _ZIPF_TOKENS)])[::-1] * sharpness
-            left.keep(_likeliest(left.logits, _zipf_count(top, self._most_surprise, vocab_size)))
+        params, inv_temp = self._params, 1 / self._params.temperature
+        if params.mirostat == 1:
+            top = np.sort(left.logits[_top_k(left.logits, _ZIPF_TOKENS)])[::-1] * inv_temp
+            left.keep(_top_k(left.logits, _zipf_count(top, self._mu, vocab_size)))
         else:
-            logs, _ = _softmax(left.logits * sharpness)
-            likely = logs >= -self._most_surprise * math.log(2)
-            left.keep(likely if likely.any() else _likeliest(left.logits, 1))
-        place = self._native(left.logits, rules.temperature, 0, 1, 0, uniform)
-        surprise = -float(_softmax(left.logits * sharpness)[0][place]) / math.log(2)
-        self._most_surprise -= rules.mirostat_eta * (surprise - rules.mirostat_tau)
-        return left.token(place)
+            logs, _ = _softmax(left.logits * inv_temp)
+            likely = logs >= -self._mu * math.log(2)
+            left.keep(likely if likely.any() else _top_k(left.logits, 1))
+        index = self._native(left.logits, params.temperature, 0, 1, 0, uniform)
+        surprise = -float(_softmax(left.logits * inv_temp)[0][index]) / math.log(2)
+        self._mu -= params.mirostat_eta * (surprise - params.mirostat_tau)
+        return left.token(index)
 
 
 class _Candidates:
@@ -125,27 +127,27 @@ class _Candidates:
         self._tokens: np.ndarray | None = None  # None while all are left.
 
     def keep(self, chosen: np.ndarray) -> None:
-        """Takes a mask, or places."""
+        """Takes a mask, or indices."""
         if chosen.dtype == bool:
             if chosen.all():
                 return
             chosen = np.flatnonzero(chosen)
         self.logits, self._tokens = self.logits[chosen], self.tokens(chosen)
 
-    def tokens(self, places: np.ndarray) -> np.ndarray:
-        return places if self._tokens is None else self._tokens[places]
+    def tokens(self, indices: np.ndarray) -> np.ndarray:
+        return indices if self._tokens is None else self._tokens[indices]
 
-    def token(self, place: int) -> int:
-        return place if self._tokens is None else int(self._tokens[place])
+    def token(self, index: int) -> int:
+        return index if self._tokens is None else int(self._tokens[index])
 
 
-def _needs_more_than_native(rules: Sampling) -> bool:
+def _needs_more_than_native(params: Sampling) -> bool:
     return bool(
-        rules.mirostat
-        or rules.typical_p < 1
-        or rules.top_n_sigma > 0
-        or (rules.xtc_probability and rules.xtc_threshold <= 0.5)
-        or (rules.min_keep > 1 and (rules.top_p < 1 or rules.min_p > 0))
+        params.mirostat
+        or params.typical_p < 1
+        or params.top_n_sigma > 0
+        or (params.xtc_probability and params.xtc_threshold <= 0.5)
+        or (params.min_keep > 1 and (params.top_p < 1 or params.min_p > 0))
     )
 
 
@@ -165,18 +167,20 @@ def _entropy(logs: np.ndarray, probabilities: np.ndarray) -> float:
     return -float((logs * probabilities).sum())
 
 
-def _likeliest(logits: np.ndarray, count: int) -> np.ndarray:
-    """Their places. Among equals the first win."""
+def _top_k(logits: np.ndarray, count: int) -> np.ndarray:
+    """Gives the indices of the `count` largest logits. Among equals the first win."""
     count = min(count, len(logits))
     least = np.partition(logits, -count)[-count]
-    places = np.flatnonzero(logits >= least)
-    if surplus := len(places) - count:
-        places = np.delete(places, np.flatnonzero(logits[places] == least)[-surplus:])
-    return places
+    indices = np.flatnonzero(logits >= least)
+    if surplus := len(indices) - count:
+        indices = np.delete(indices, np.flatnonzero(logits[indices] == least)[-surplus:])
+    return indices
 
 
-def _nucleus(ranks: np.ndarray, probabilities: np.ndarray, mass: float, fewest: int) -> np.ndarray:
-    """The places of the fewest tokens, from the least rank on, that have more than `mass`."""
+def _nucleus(
+    ranks: np.ndarray, probabilities: np.ndarray, mass: float, min_keep: int
+) -> np.ndarray:
+    """Gives the fewest tokens, from the least rank on, that have more than `mass`."""
     # Whole bins of rank are taken or left, and only the one on the edge is sorted.
     bins = (np.minimum(ranks, 64) * 16).astype(np.intp)
     masses = np.bincount(bins, probabilities).cumsum()
@@ -184,15 +188,15 @@ def _nucleus(ranks: np.ndarray, probabilities: np.ndarray, mass: float, fewest: 
     inside, on_edge = np.flatnonzero(bins < edge), np.flatnonzero(bins == edge)
     on_edge = on_edge[np.argsort(ranks[on_edge], kind="stable")]
     sums = probabilities[on_edge].cumsum(dtype=float) + (masses[edge - 1] if edge else 0)
-    places = np.concatenate([inside, on_edge[: np.searchsorted(sums, mass, side="right") + 1]])
-    return places if len(places) >= fewest else _likeliest(-ranks, fewest)
+    indices = np.concatenate([inside, on_edge[: np.searchsorted(sums, mass, side="right") + 1]])
+    return indices if len(indices) >= min_keep else _top_k(-ranks, min_keep)
 
 
-def _dynamic_temperature(logits: np.ndarray, rules: Sampling) -> float:
-    low = max(rules.temperature - rules.dynatemp_range, 0)
-    high = rules.temperature + rules.dynatemp_range
+def _dynamic_temperature(logits: np.ndarray, params: Sampling) -> float:
+    low = max(params.temperature - params.dynatemp_range, 0)
+    high = params.temperature + params.dynatemp_range
     share = _entropy(*_softmax(logits)) / math.log(max(len(logits), 2))
-    return low + (high - low) * math.pow(min(max(share, 0), 1), rules.dynatemp_exponent)
+    return low + (high - low) * math.pow(min(max(share, 0), 1), params.dynatemp_exponent)
 
 
 def _zipf_count(top: np.ndarray, surprise: float, vocab_size: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ktrt.chat import Detokenizer, Reasoning, ReplyReader
+from ktrt.chat import Detokenizer, Reasoning, ReplyParser
 from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.engine.request import Constraint
 
@@ -13,7 +13,7 @@ from ktrt.engine.request import Constraint
 class ReasoningBudget:
     """A constraint that writes the tokens of `closing` if the reply still reasons after `budget`.
 
-    It runs on the engine's thread, so it needs a detokenizer and a reader of its own.
+    It runs on the engine's thread, so it needs a detokenizer and a parser of its own.
     """
 
     def __init__(
@@ -21,13 +21,13 @@ class ReasoningBudget:
         budget: int,
         closing: Sequence[int],
         detokenizer: Detokenizer,
-        reader: ReplyReader,
+        parser: ReplyParser,
         inner: Constraint | None,
     ) -> None:
         self._left = budget
         self._closing = closing
         self._detokenizer = detokenizer
-        self._reader = reader
+        self._parser = parser
         self._inner = inner
         self._forced: deque[int] = deque()
         self._tail = ""
@@ -51,7 +51,7 @@ class ReasoningBudget:
     def _watch(self, text: str) -> None:
         self._left -= 1
         self._tail = self._tail[-len(THINK_CLOSE) :] + text
-        parts = self._reader.push(text)
+        parts = self._parser.push(text)
         if THINK_CLOSE in self._tail or not all(isinstance(part, Reasoning) for part in parts):
             self._watching = False
         elif parts and self._left <= 0:  # With no part, a character or a tag is half written.

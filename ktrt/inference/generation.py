@@ -3,42 +3,42 @@
 from typing import Literal
 
 from ktformats.errors import CheckError
-from ktrt.chat import CallStart, Content, Detokenizer, Part, Reasoning, ReplyReader
+from ktrt.chat import CallStart, Content, Detokenizer, Part, Reasoning, ReplyParser
 from ktrt.chat.stops import StopStrings
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN
 from ktrt.engine.request import Event, Failure, Request, Token
 from ktrt.inference.lines import LineLimits
-from ktrt.inference.options import Options, ReasoningPlace
+from ktrt.inference.options import Options, ReasoningFormat
 
-Ending = Literal["stop", "length", "tool_calls"]
+ReplyFinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Generation:
-    """Without a `reader` the whole reply is content. Stop strings match in content alone."""
+    """Without a `parser` the whole reply is content. Stop strings match in content alone."""
 
     def __init__(
         self,
         request: Request,
         detokenizer: Detokenizer,
         options: Options,
-        reader: ReplyReader | None = None,
+        parser: ReplyParser | None = None,
         single_call: bool = False,
-        reasoning_place: ReasoningPlace = "apart",
+        reasoning_format: ReasoningFormat = "apart",
     ) -> None:
         self.request = request
         self.tokens: list[Token] = []
         self.reasoning_tokens = 0
-        self.finish_reason: Ending | None = None
+        self.finish_reason: ReplyFinishReason | None = None
         self._detokenizer = detokenizer
         self._stops = StopStrings(request.sampling.stop)
-        self._reader = reader
+        self._parser = parser
         self._single_call = single_call
         self._silent = options.max_tokens == 0  # The engine's one token is dropped.
         self._keep_stop = options.keep_stop
         self._lines = None
-        if options.least_indent or options.decode_seconds is not None:
-            self._lines = LineLimits(options.least_indent, options.decode_seconds)
-        self._reasoning_place = reasoning_place
+        if options.min_indent or options.decode_seconds is not None:
+            self._lines = LineLimits(options.min_indent, options.decode_seconds)
+        self._reasoning_format = reasoning_format
         self._in_tags = False
         self._called = False
 
@@ -54,7 +54,7 @@ class Generation:
             self.finish_reason = "length"
             return []
         released = self._read(event)
-        return released if self._reasoning_place == "apart" else self._placed(released)
+        return released if self._reasoning_format == "apart" else self._formatted(released)
 
     def _read(self, event: Token) -> list[Part]:
         self.tokens.append(event)
@@ -71,28 +71,28 @@ class Generation:
             self._finish(event.finish)
         return released
 
-    def _placed(self, parts: list[Part]) -> list[Part]:
-        if self._reasoning_place == "hidden":
+    def _formatted(self, parts: list[Part]) -> list[Part]:
+        if self._reasoning_format == "hidden":
             return [part for part in parts if not isinstance(part, Reasoning)]
-        placed: list[Part] = []
+        formatted: list[Part] = []
         for part in parts:
             if isinstance(part, Reasoning) != self._in_tags:
                 self._in_tags = not self._in_tags
-                placed.append(Content(THINK_OPEN if self._in_tags else THINK_CLOSE))
+                formatted.append(Content(THINK_OPEN if self._in_tags else THINK_CLOSE))
             if isinstance(part, Reasoning):
-                placed.append(Content(part.text))
-            if not isinstance(part, Reasoning) or self._reasoning_place == "both":
-                placed.append(part)
-        return placed
+                formatted.append(Content(part.text))
+            if not isinstance(part, Reasoning) or self._reasoning_format == "both":
+                formatted.append(part)
+        return formatted
 
     def _parts(self, token: Token) -> list[Part]:
         text = "" if token.finish == "stop" else self._detokenizer.push(token.id)
         if token.finish:
             text += self._detokenizer.flush()
-        if self._reader is None:
+        if self._parser is None:
             return [Content(text)]
-        parts = self._reader.push(text)
-        return [*parts, *self._reader.finish(token.finish)] if token.finish else parts
+        parts = self._parser.push(text)
+        return [*parts, *self._parser.finish(token.finish)] if token.finish else parts
 
     def _release(self, part: Part, released: list[Part]) -> bool:
         """Returns whether the reply goes on."""
@@ -118,5 +118,5 @@ class Generation:
         if text := self._stops.flush():
             released.append(Content(text))
 
-    def _finish(self, reason: Ending) -> None:
+    def _finish(self, reason: ReplyFinishReason) -> None:
         self.finish_reason = "tool_calls" if reason == "stop" and self._called else reason

@@ -29,10 +29,10 @@ def open_images(parts: Sequence[ImagePart]) -> list[ImageFile]:
 
 
 def place_images(
-    wanted: ImageFormat, token_ids: Sequence[int], files: Sequence[ImageFile]
+    spec: ImageFormat, token_ids: Sequence[int], files: Sequence[ImageFile]
 ) -> tuple[list[int], list[Image]]:
     """Repeats each image token as often as its image needs. No pixel is decoded yet."""
-    if (places := token_ids.count(wanted.token)) != len(files):
+    if (places := token_ids.count(spec.token)) != len(files):
         raise InputError(
             f"The model's chat template wrote {places} image tokens for {len(files)} images. "
             "Serve with a --chat-template that writes one for each part of the type image.",
@@ -41,26 +41,26 @@ def place_images(
     tokens: list[int] = []
     images: list[Image] = []
     for token in token_ids:
-        if token == wanted.token:
-            images.append(_image(wanted, files[len(images)], len(tokens)))
+        if token == spec.token:
+            images.append(_image(spec, files[len(images)], len(tokens)))
             tokens += [token] * (images[-1].end - len(tokens))
         else:
             tokens.append(token)
     return tokens, images
 
 
-def _image(wanted: ImageFormat, file: ImageFile, start: int) -> Image:
+def _image(spec: ImageFormat, file: ImageFile, start: int) -> Image:
     if file.low_detail:
-        most = min(wanted.most_pixels, wanted.frames * _LOW_DETAIL_PIXELS)
-        wanted = replace(wanted, most_pixels=most, least_pixels=min(wanted.least_pixels, most))
-    rows, columns = token_grid(wanted, file.width, file.height, file.field)
+        most = min(spec.most_pixels, spec.frames * _LOW_DETAIL_PIXELS)
+        spec = replace(spec, most_pixels=most, least_pixels=min(spec.least_pixels, most))
+    rows, columns = token_grid(spec, file.width, file.height, file.field)
     digest = hashlib.sha256(f"{rows} {columns} ".encode())
     digest.update(file.data)
     # A waiting request holds only the file: its floats may be ten thousand times as large.
     return Image(
-        start, rows, columns, digest.digest(), partial(_patches, wanted, file, rows, columns)
+        start, rows, columns, digest.digest(), partial(_patches, spec, file, rows, columns)
     )
 
 
-def _patches(wanted: ImageFormat, file: ImageFile, rows: int, columns: int) -> np.ndarray:
-    return patches(wanted, file.pixels(), rows, columns)
+def _patches(spec: ImageFormat, file: ImageFile, rows: int, columns: int) -> np.ndarray:
+    return patches(spec, file.pixels(), rows, columns)

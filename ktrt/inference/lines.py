@@ -6,8 +6,8 @@ import time
 class LineLimits:
     """llama.cpp's `n_indent` and `t_max_predict_ms`. The first line is always whole."""
 
-    def __init__(self, least_indent: int, seconds: float | None) -> None:
-        self._least_indent, self._seconds = least_indent, seconds
+    def __init__(self, min_indent: int, seconds: float | None) -> None:
+        self._min_indent, self._seconds = min_indent, seconds
         self._started: float | None = None
         self._indent: int | None = None  # Of a later line, while it has nothing else.
         self.reached = False
@@ -22,7 +22,7 @@ class LineLimits:
                 if character in " \t":
                     self._indent += 1
                     continue
-                self.reached, self._indent = self._indent < self._least_indent, None
+                self.reached, self._indent = self._indent < self._min_indent, None
             if character == "\n":
                 self.reached, self._indent = self.reached or is_late, 0
             if self.reached:

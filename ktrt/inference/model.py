@@ -33,7 +33,7 @@ class Model:
         weakref.finalize(self, engine.close)
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
-        """Float32 logits [len(token_ids), vocabulary], through the serving kernels."""
+        """Gives float32 logits [len(token_ids), vocabulary], through the serving kernels."""
         return self._pipeline.engine.logits(token_ids)
 
     def generate(

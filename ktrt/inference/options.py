@@ -13,7 +13,7 @@ AS_MANY_AS_FIT = -1
 LLAMA_CPP_LAST_N = 64  # The tokens that its repeat_penalty looks back at.
 
 # Where a reply's reasoning goes: apart from its content, into it, to both places, or nowhere.
-ReasoningPlace = Literal["apart", "content", "both", "hidden"]
+ReasoningFormat = Literal["apart", "content", "both", "hidden"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Conversation:
     ending: Literal["turn", "open", "closed"] = "turn"
     skip_reasoning: bool = False  # Even if the template has no switch and always opens it.
     reasoning_budget: int | None = None  # In tokens.
-    reasoning_place: ReasoningPlace = "apart"
+    reasoning_format: ReasoningFormat = "apart"
     verbosity: str = "medium"
     separated: bool = True  # Whether reasoning and calls are taken out of the reply's text.
 
@@ -63,7 +63,7 @@ class Options:
     may_be_empty: bool = False  # Whether `max_tokens` may be 0, to read the prompt and no more.
     keep_stop: bool = False  # Whether the stop string that ends the reply is shown.
     show_special_tokens: bool = False
-    least_indent: int = 0  # A later line with less ends the reply.
+    min_indent: int = 0  # A later line with less ends the reply.
     decode_seconds: float | None = None  # After these, the next end of a line ends the reply.
 
     def __post_init__(self) -> None:
@@ -83,17 +83,17 @@ class Options:
             )
 
     def token_limit(self, room: int) -> int | None:
-        """For the engine, which always generates a token."""
+        """Gives the limit for the engine, which always generates a token."""
         if self.max_tokens is None:
             return None
         return room if self.max_tokens == AS_MANY_AS_FIT else max(1, min(self.max_tokens, room))
 
-    def rules(self, defaults: Sampling, draw: int = 0) -> Sampling:
-        """For the reply numbered `draw` of the `n`, each of which needs a seed of its own."""
+    def params(self, defaults: Sampling, index: int = 0) -> Sampling:
+        """Gives the sampling of choice `index`, since each of the `n` needs a seed of its own."""
         chosen = {name: value for name, value in self.sampling.items() if value is not None}
         if "seed" in chosen:
             # OpenAI's seeds are signed, and random generators' are not.
-            chosen["seed"] = (int(chosen["seed"]) + draw) % 2**64
+            chosen["seed"] = (int(chosen["seed"]) + index) % 2**64
         if self.banned:
             chosen["bad_words_ids"] = [*defaults.bad_words_ids, *self.banned]
         return replace(defaults, **chosen)

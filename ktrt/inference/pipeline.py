@@ -43,11 +43,11 @@ class Pipeline(PromptBuilder):
     def prepare(
         self, prompts: Sequence[Prompt], options: Options, on_event: Callable[[int, Event], None]
     ) -> list[Generation]:
-        """`options.n` for each prompt in turn. `on_event` is told a generation's place."""
+        """Makes `options.n` generations for each prompt. `on_event` is told one's index."""
         self.require_known(options.stop_token_ids, "stop_token_ids")
         own_stops = frozenset() if options.ignore_eos else self._stop_tokens
-        rules = options.rules(self.sampling)
-        breakers = self._breakers.tokens(rules.dry_sequence_breakers) if rules.uses_dry else {}
+        params = options.params(self.sampling)
+        breakers = self._breakers.tokens(params.dry_sequence_breakers) if params.uses_dry else {}
         generations: list[Generation] = []
         for prompt in prompts:
             # What is slow is done once for all of a prompt's choices.
@@ -55,13 +55,13 @@ class Pipeline(PromptBuilder):
             is_chat = prompt.conversation is not None
             boundaries = message_boundaries(self.tokenizer, prompt.token_ids) if is_chat else ()
             stop_tokens = own_stops.union(options.stop_token_ids, prompt.stop_tokens)
-            for draw in range(options.n):
+            for index in range(options.n):
                 check_cancelled()
                 request = Request(
                     prompt.token_ids,
                     partial(on_event, len(generations)),
                     max_tokens=options.token_limit(self.require_room(prompt)),
-                    sampling=options.rules(self.sampling, draw),
+                    sampling=options.params(self.sampling, index),
                     dry_breakers=breakers,
                     stop_tokens=stop_tokens,
                     constraint=grammar and grammar.copy(),
@@ -108,24 +108,24 @@ class Pipeline(PromptBuilder):
         dialect = self._chat_template().dialect
         tools = offered_tools(conversation.tool_use)
         if _holds_every_call(conversation, options):
-            # The reader must not take a value's text for a slip.
+            # The parser must not take a value's text for a slip.
             tools = [replace(tool, strict=True) for tool in tools]
-        new_reader = partial(dialect.reader, prompt.text, tools, bool(tools))
+        new_parser = partial(dialect.parser, prompt.text, tools, bool(tools))
         if dialect.reasons and conversation.reasoning_budget:
             request.constraint = ReasoningBudget(
                 conversation.reasoning_budget,
                 self.tokenizer.encode(THINK_CLOSE, add_special_tokens=False),
                 new_detokenizer(dialect.markers),
-                new_reader(),
+                new_parser(),
                 request.constraint,
             )
         return Generation(
             request,
             new_detokenizer(shown if options.show_special_tokens else dialect.markers),
             options,
-            new_reader(),
+            new_parser(),
             single_call=not conversation.tool_use.parallel,
-            reasoning_place=conversation.reasoning_place,
+            reasoning_format=conversation.reasoning_format,
         )
 
     def _grammar(self, prompt: Prompt, options: Options) -> GrammarConstraint | None:
@@ -152,7 +152,9 @@ class Pipeline(PromptBuilder):
         if form and form.kind != "json_schema":
             if tools:
                 raise InputError(f"{form.field} leaves no room for calls. Send no tools.", "tools")
-            return self._grammars.written(dialect, prompt.text, form.kind, form.source, form.field)
+            return self._grammars.from_source(
+                dialect, prompt.text, form.kind, form.source, form.field
+            )
         return self._grammars.constraint(
             dialect,
             prompt.text,

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from ktformats.errors import InputError
 from ktrt.chat import ChatTemplate, ControlTokens, Tokenizer, Tool
+from ktrt.chat.adapter import shown_images
 from ktrt.chat.attachments import readable
 from ktrt.chat.errors import TooLongError
 from ktrt.chat.escaping import Escaper
 from ktrt.chat.image_files import ImageFile
 from ktrt.chat.infill import Infill, infill_format
-from ktrt.chat.replay import shown_images
 from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.chat.turns import Message, joined, leading_system
 from ktrt.engine.request import Image
@@ -60,7 +60,7 @@ class PromptBuilder:
         return Prompt(given)
 
     def literal_prompt(self, text: str, add_special_tokens: bool) -> Prompt:
-        """Of any length, and with no control token for what the text spells."""
+        """Tokenizes a text of any length, with no control token for what it spells."""
         escaped = self._control_tokens.escaper().value(text)
         return Prompt(self._encode(escaped, add_special_tokens, None))
 
@@ -88,17 +88,17 @@ class PromptBuilder:
         if not any_length:  # A template takes seconds over a flood of messages.
             count = len(conversation.messages)
             require_tokens(count, self._context - 1, ", at one for each message")
-        template, wanted = self._chat_template(), self._image_format
-        messages = readable(conversation.messages, sees=wanted is not None)
+        template, spec = self._chat_template(), self._image_format
+        messages = readable(conversation.messages, has_vision=spec is not None)
         if advice := _VERBOSITIES.get(conversation.verbosity):
             leading = leading_system(messages)
             messages[: len(leading)] = [joined([*leading, {"role": "system", "content": advice}])]
         files = open_images(shown_images(messages))
         text = _render(template, messages, conversation, self._control_tokens.escaper())
         token_ids = self._encode(text, add_special_tokens, None if any_length else self._context)
-        if wanted is None or not files:
+        if spec is None or not files:
             return Prompt(token_ids, text, conversation)
-        token_ids, images = place_images(wanted, token_ids, files)
+        token_ids, images = place_images(spec, token_ids, files)
         return Prompt(token_ids, text, conversation, images, files)
 
     def _encode(self, escaped: str, add_special_tokens: bool, context: int | None) -> list[int]:

@@ -19,7 +19,7 @@ from ktrt.inference.pipeline import needs_grammar
 from ktrt.inference.prompts import Prompt
 from ktrt.server.access import OPEN, Access, KeyCheck
 from ktrt.server.body import BodyBudget, parse_object, read_body
-from ktrt.server.delivery import GenerationResponse, Inbox, json_response
+from ktrt.server.delivery import EventQueue, GenerationResponse, json_response
 from ktrt.server.errors import ApiError, error_response
 from ktrt.server.metrics import Metrics
 from ktrt.server.page import page_routes
@@ -41,11 +41,11 @@ from ktrt.server.protocols.tokens import (
     TemplateParameters,
     TokenizeParameters,
 )
-from ktrt.server.records import IGNORED_HEADER, Record, Recorder
-from ktrt.server.reply import Exchange, Reply
-from ktrt.server.shutdown import CutShort
+from ktrt.server.reply import Reply, ReplyContext
+from ktrt.server.request_log import IGNORED_HEADER, RequestLog, RequestLogger
+from ktrt.server.shutdown import ShutdownErrors
 from ktrt.server.sites import APP_ORIGINS, SiteCheck
-from ktrt.server.workers import Lane, Lanes, while_connected
+from ktrt.server.workers import WorkerPools, while_connected
 
 _P = TypeVar("_P", bound=Parameters)
 _R = TypeVar("_R")
@@ -98,7 +98,7 @@ def create_app(
 
     # The last one added runs first. A browser's preflight carries no key.
     app.add_middleware(BodyBudget)
-    app.add_middleware(CutShort)
+    app.add_middleware(ShutdownErrors)
     if access.api_key:
         app.add_middleware(KeyCheck, access.api_key, frozenset(open_routes))
     app.add_middleware(
@@ -112,7 +112,7 @@ def create_app(
     if not access.api_key:  # No page knows the key.
         app.add_middleware(SiteCheck, access)
     app.add_middleware(AnyBaseUrl, [route.path for route in app.routes if isinstance(route, Route)])
-    app.add_middleware(Recorder, metrics)
+    app.add_middleware(RequestLogger, metrics)
     return app
 
 
@@ -123,7 +123,7 @@ class _Routes:
         self._pipeline = model._pipeline
         self._engine = model._pipeline.engine
         self._metrics = metrics
-        self._lanes = Lanes(self._engine.max_waiting)
+        self._pools = WorkerPools(self._engine.max_waiting)
         self._description = {
             "id": model.name,
             "object": "model",
@@ -150,42 +150,41 @@ class _Routes:
     def post(self, schema: _Schema) -> _Route:
         async def answer(request: Request) -> Response:
             if not issubclass(schema, Query):
-                self._require_place(1)
+                self._require_capacity(1)
             body = await read_body(request)
-            work = self._answer(schema, body, Record.of(request.scope))
+            work = self._answer(schema, body, RequestLog.of(request.scope))
             return await while_connected(request.receive, work)
 
         return answer
 
-    async def _answer(self, schema: _Schema, body: bytearray, record: Record) -> Response:
+    async def _answer(self, schema: _Schema, body: bytearray, record: RequestLog) -> Response:
         """Works off the loop: a large prompt takes seconds, and streams must go on."""
-        lane = self._lanes.for_body(len(body))
         if issubclass(schema, GenerationParameters):
-            return await self._generate(schema, body, lane, record)
+            return await self._generate(schema, body, record)
         if issubclass(schema, EmbeddingParameters):
-            return await self._embed(schema, body, lane, record)
-        _, response = await self._read(schema, body, lane, record, self._answer_query)
+            return await self._embed(schema, body, record)
+        _, response = await self._read(schema, body, record, self._answer_query)
         return response
 
     async def _generate(
-        self, schema: type[GenerationParameters], body: bytearray, lane: Lane, record: Record
+        self, schema: type[GenerationParameters], body: bytearray, record: RequestLog
     ) -> Response:
-        inbox = Inbox(self._metrics.first_tokens.observe)
-        parameters, asked = await self._read(schema, body, lane, record, self._prompts)
+        queue = EventQueue(self._metrics.first_tokens.observe)
+        parameters, asked = await self._read(schema, body, record, self._prompts)
         prompts, options = asked
-        self._require_place(len(prompts) * options.n)
+        self._require_capacity(len(prompts) * options.n)
 
         def prepare() -> Reply:
-            generations = self._pipeline.prepare(prompts, options, inbox.put)
-            exchange = Exchange(self._name, self._pipeline, prompts, options, generations)
-            return parameters.reply(exchange)
+            generations = self._pipeline.prepare(prompts, options, queue.put)
+            context = ReplyContext(self._name, self._pipeline, prompts, options, generations)
+            return parameters.reply(context)
 
-        if any(needs_grammar(prompt, options) for prompt in prompts):
-            lane = self._lanes.grammars
-        with parameters.own_errors():
-            reply = await lane.run(prepare)
+        compiles = any(needs_grammar(prompt, options) for prompt in prompts)
+        pool = self._pools.grammars if compiles else self._pools.for_body(len(body))
+        with parameters.renaming_errors():
+            reply = await pool.run(prepare)
             for file in (file for prompt in prompts for file in prompt.files):
-                await self._lanes.images.run(file.check)
+                await self._pools.images.run(file.check)
             self._require_engine()
             requests = [generation.request for generation in reply.generations]
             try:  # The engine checks and copies the prompt of each choice.
@@ -194,16 +193,16 @@ class _Routes:
                 reply.cancel()
                 raise
         record.reply = reply
-        return GenerationResponse(inbox, reply, parameters.stream)
+        return GenerationResponse(queue, reply, parameters.stream)
 
     async def _embed(
-        self, schema: type[EmbeddingParameters], body: bytearray, lane: Lane, record: Record
+        self, schema: type[EmbeddingParameters], body: bytearray, record: RequestLog
     ) -> Response:
         parameters, inputs = await self._read(
-            schema, body, lane, record, lambda asked: asked.token_lists(self._pipeline)
+            schema, body, record, lambda asked: asked.token_lists(self._pipeline)
         )
         self._require_engine()
-        with parameters.own_errors():
+        with parameters.renaming_errors():
             vectors = await embed(self._engine, inputs, parameters.dimensions)
         record.embedded_tokens = tokens = sum(map(len, inputs))
         return await asyncio.to_thread(
@@ -211,20 +210,15 @@ class _Routes:
         )
 
     async def _read(
-        self,
-        schema: type[_P],
-        body: bytearray,
-        lane: Lane,
-        record: Record,
-        work: Callable[[_P], _R],
+        self, schema: type[_P], body: bytearray, record: RequestLog, work: Callable[[_P], _R]
     ) -> tuple[_P, _R]:
         def parse_and_work() -> tuple[_P, _R]:
             parameters = schema.parse(parse_object(body))
             record.ignore(parameters.ignored())
-            with parameters.own_errors():
+            with parameters.renaming_errors():
                 return parameters, work(parameters)
 
-        return await lane.run(parse_and_work)
+        return await self._pools.for_body(len(body)).run(parse_and_work)
 
     def _prompts(self, parameters: GenerationParameters) -> tuple[list[Prompt], Options]:
         prompts = parameters.prompts(self._pipeline, self._defaults)
@@ -235,7 +229,7 @@ class _Routes:
     def _answer_query(self, query: Query) -> Response:
         return json_response(query.answer(self._pipeline, self._defaults))
 
-    def _require_place(self, choices: int) -> None:
+    def _require_capacity(self, choices: int) -> None:
         """The engine would refuse a full queue too, but only after the work of preparing."""
         waiting = self._engine.status().waiting
         if waiting and waiting + choices > self._engine.max_waiting:

@@ -36,7 +36,7 @@ class Connection(H11Protocol):
         super().resume_writing()
 
     def close_if_stuck(self) -> None:
-        """To be called about once a second. Closing it cancels its request."""
+        """Call it about once a second. Closing it cancels its request."""
         now, unsent = time.monotonic(), self.transport.get_write_buffer_size()
         if not unsent or unsent < self._unsent:
             self._read_at = now
@@ -63,7 +63,7 @@ class Connection(H11Protocol):
         return bool(hang_up.poll(0))
 
     def _close_longest_waiting(self) -> None:
-        """Of those that have no whole request under way. That may be the new one."""
+        """Closes the oldest connection with no whole request under way, even the new one."""
         waiting = (
             each
             for each in self.connections

@@ -15,8 +15,8 @@ from ktformats.errors import CheckError
 from ktrt.chat import Part
 from ktrt.engine.request import Event, Failure
 from ktrt.server.errors import ApiError, as_api_error, shutting_down
-from ktrt.server.records import Record
 from ktrt.server.reply import Block, Reply, add_part, to_json
+from ktrt.server.request_log import RequestLog
 
 _log = logging.getLogger(__name__)
 
@@ -47,8 +47,8 @@ def json_response(body: object) -> Response:
     return Response(to_json(body), media_type="application/json")
 
 
-class Inbox:
-    """One request's events, put from any thread and taken on the loop that made the inbox.
+class EventQueue:
+    """Holds one request's events, put from any thread and taken on the loop that made it.
 
     Each turn of the loop takes a core and its cache from the kernels, so tokens that come quickly
     are taken together. The first and the last never wait.
@@ -75,7 +75,7 @@ class Inbox:
         self._woken.set()
 
     async def take(self) -> _Events:
-        """At least one, unless a tick passes first."""
+        """Takes at least one event, unless a tick passes first."""
         if self._gathering:
             await self._sleep(_GATHER_SECONDS)
         self._gathering = False
@@ -107,9 +107,9 @@ class GenerationResponse(Response):
     versions only at the next write, which may be a long prefill away.
     """
 
-    def __init__(self, inbox: Inbox, reply: Reply, stream: bool) -> None:
+    def __init__(self, queue: EventQueue, reply: Reply, stream: bool) -> None:
         super().__init__()
-        self._inbox = inbox
+        self._queue = queue
         self._reply = reply
         self._stream = stream
         self._generations = reply.generations
@@ -135,7 +135,7 @@ class GenerationResponse(Response):
     async def _watch_for_disconnect(self, receive: Receive) -> None:
         await disconnect(receive)
         self._reply.cancel()
-        self._inbox.hang_up()
+        self._queue.hang_up()
 
     def _read(self, events: _Events, on_step: Callable[[int, list[Part]], None]) -> None:
         self._logprobs += len(events) * self._logprobs_of_a_token
@@ -153,8 +153,8 @@ class GenerationResponse(Response):
                 self._unfinished -= generation.finish_reason is not None
 
     async def _take(self, scope: Scope) -> _Events:
-        if not (events := await self._inbox.take()):
-            Record.of(scope).tell_progress()
+        if not (events := await self._queue.take()):
+            RequestLog.of(scope).log_progress()
         return events
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -193,7 +193,7 @@ class GenerationResponse(Response):
     async def _send_stream(self, scope: Scope, send: Send) -> None:
         reply, unsent, sent_at, computed = self._reply, [], time.monotonic(), -1
 
-        def queue(index: int, parts: list[Part]) -> None:
+        def enqueue(index: int, parts: list[Part]) -> None:
             unsent.append(reply.step(index, parts))
 
         def has_progress() -> bool:
@@ -217,12 +217,12 @@ class GenerationResponse(Response):
                 events = await self._take(scope)
                 # Tokens may come for minutes with nothing to send, as while a call is held back.
                 is_due = time.monotonic() - sent_at >= HEARTBEAT_SECONDS
-                if (reply.tells_progress and has_progress()) or is_due:
+                if (reply.reports_progress and has_progress()) or is_due:
                     unsent.append(reply.heartbeat())
                 if self._bulky and events:
-                    await asyncio.to_thread(self._read, events, queue)
+                    await asyncio.to_thread(self._read, events, enqueue)
                 else:
-                    self._read(events, queue)
+                    self._read(events, enqueue)
             unsent.append(reply.closing())
         except ClientDisconnect:
             raise

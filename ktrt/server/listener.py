@@ -24,7 +24,7 @@ from ktrt.server.shutdown import exit_within
 
 SHUTDOWN_SECONDS = 20  # Kubernetes waits 30 before it kills, and systemd 90.
 _FAILED_DRAIN_SECONDS = 5
-_LAST_WORDS_SECONDS = 1  # For the errors of the replies that are cut short.
+_CANCEL_SECONDS = 1  # For the errors of the replies that are cut short.
 _EXIT_SECONDS = 2
 
 _log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class _Server(uvicorn.Server):
                 )
             for request in requests:
                 request.cancel()
-            await asyncio.wait(requests, timeout=_LAST_WORDS_SECONDS)
+            await asyncio.wait(requests, timeout=_CANCEL_SECONDS)
         for connection in self._connections():
             connection.transport.abort()
         await drained

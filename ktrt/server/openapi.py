@@ -1,4 +1,4 @@
-"""The OpenAPI document, which FastAPI writes from the models of the requests and answers."""
+"""The OpenAPI document, which FastAPI writes from the models of the requests and responses."""
 
 import inspect
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from fastapi import APIRouter, Security
 from fastapi.openapi.utils import get_openapi
 from fastapi.security import APIKeyHeader, HTTPBearer
 
-from ktrt.server import answers
+from ktrt.server import response_models
 from ktrt.server.errors import error_style
 from ktrt.server.parameters import GenerationParameters, Parameters
 
@@ -17,17 +17,17 @@ _KEYS = (Security(HTTPBearer()), Security(APIKeyHeader(name="x-api-key")))
 
 
 def document(posts: Mapping[str, type[Parameters]], keyed: bool) -> dict[str, Any]:
-    """From routes of its own. FastAPI would parse a body on the event loop, and with no limits."""
+    """Describes dummy routes, since FastAPI would parse a real body on the loop, with no limits."""
     router = APIRouter()
-    for path, answer in answers.BY_PATH.items():
-        body, error = posts.get(path), answers.ERRORS[error_style(path)]
+    for path, model in response_models.BY_PATH.items():
+        body, error = posts.get(path), response_models.ERRORS[error_style(path)]
         streams = body and issubclass(body, GenerationParameters)
         router.add_api_route(
             path,
             _endpoint({"body": body} if body else {"name": str} if "{name}" in path else {}),
             methods=["POST" if body else "GET"],
             name=path,
-            response_model=answer,
+            response_model=model,
             responses={
                 200: {"content": {"text/event-stream": {}} if streams else {}},
                 "4XX": {"model": error, "description": "The request is refused"},

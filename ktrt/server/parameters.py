@@ -13,22 +13,22 @@ from ktformats.errors import InputError
 from ktrt.inference.options import Options
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-from ktrt.server.reply import Exchange, Reply
-from ktrt.validation import Either, Section, TokenId, spellings
+from ktrt.server.reply import Reply, ReplyContext
+from ktrt.validation import RequestModel, Tagged, TokenId, aliases
 
 # One text or list of token ids, or a list of either.
-Texts = Annotated[str | list[Annotated[str | TokenId | list[TokenId], Either]], Either]
+Texts = Annotated[str | list[Annotated[str | TokenId | list[TokenId], Tagged]], Tagged]
 
 
 @dataclass(frozen=True)
 class ChatDefaults:
-    """The operator's, for what a request leaves out."""
+    """The operator's values for what a request leaves out."""
 
     variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning_budget: int = -1
 
 
-class Parameters(Section):
+class Parameters(RequestModel):
     advisory = "metadata store user"
     prompt_field: ClassVar[str] = "prompt"
 
@@ -42,20 +42,20 @@ class Parameters(Section):
         parameters._given = {name for name, value in given.items() if value is not None}
         return parameters
 
-    def own_names(self) -> Mapping[str, str]:
+    def field_names(self) -> Mapping[str, str]:
         """This request's names for the fields that the pipeline and the engine complain of."""
         return {"prompt": self.prompt_field} | {
             name: next((each for each in names if each in self._given), names[0])
-            for name, names in spellings(type(self)).items()
+            for name, names in aliases(type(self)).items()
         }
 
     @contextlib.contextmanager
-    def own_errors(self) -> Iterator[None]:
+    def renaming_errors(self) -> Iterator[None]:
         try:
             yield
         except InputError as error:
             field = error.field or ""
-            own = self.own_names().get(re.split(r"[.\[]", field)[0])
+            own = self.field_names().get(re.split(r"[.\[]", field)[0])
             if own is None or field.startswith(own):
                 raise
             # A plain word such as "prompt" is a field's name only where it opens the message.
@@ -83,7 +83,7 @@ class GenerationParameters(Parameters):
     def options(self, pipeline: Pipeline) -> Options: ...
 
     @abstractmethod
-    def reply(self, exchange: Exchange) -> Reply: ...
+    def reply(self, context: ReplyContext) -> Reply: ...
 
 
 def as_batch(given: Texts, field: str, most: int) -> list[str | list[int]]:

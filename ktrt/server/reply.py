@@ -36,7 +36,7 @@ def text_event(build: Callable[[str], str]) -> Callable[[str], str]:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class ReplyContext:
     """What one request is answered with."""
 
     model_name: str
@@ -79,11 +79,11 @@ class Reply(ABC):
     A stream is `opening`, a `step` for each token, then `closing` or `failure`.
     """
 
-    tells_progress = False  # Whether a heartbeat is wanted after each step of the prefill.
+    reports_progress = False  # Whether a heartbeat is wanted after each step of the prefill.
 
-    def __init__(self, exchange: Exchange) -> None:
-        self.generations = exchange.generations
-        self._n = exchange.options.n
+    def __init__(self, context: ReplyContext) -> None:
+        self.generations = context.generations
+        self._n = context.options.n
 
     def cancel(self) -> None:
         for generation in self.generations:
@@ -117,9 +117,9 @@ class Reply(ABC):
 class BlockReply(Reply):
     """A reply of one generation, whose stream opens, fills and closes one block after another."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange)
-        [self._generation] = exchange.generations
+    def __init__(self, context: ReplyContext) -> None:
+        super().__init__(context)
+        [self._generation] = context.generations
         self._blocks: list[Block] = []
 
     def step(self, index: int, parts: list[Part]) -> str:
@@ -136,10 +136,10 @@ class BlockReply(Reply):
         return events
 
     @abstractmethod
-    def _open_block(self, place: int) -> str: ...
+    def _open_block(self, at: int) -> str: ...
 
     @abstractmethod
-    def _fill_block(self, place: int, text: str) -> str: ...
+    def _fill_block(self, at: int, text: str) -> str: ...
 
     @abstractmethod
-    def _close_block(self, place: int) -> str: ...
+    def _close_block(self, at: int) -> str: ...

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ktrt.server.errors import shutting_down
 
 
-class CutShort:
+class ShutdownErrors:
     """Answers a request that the shutdown cancels. A stream that has begun sends its own error."""
 
     def __init__(self, app: ASGIApp) -> None:

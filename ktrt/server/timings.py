@@ -9,7 +9,7 @@ from ktrt.inference.generation import Generation
 
 @dataclass(frozen=True)
 class Timings:
-    """Of all of a request's choices. Time that was spent in the queue is in neither part."""
+    """The timings of all of a request's choices. Time in the queue is in neither part."""
 
     prompt: int  # Tokens, as are the next four.
     cached: int

@@ -16,41 +16,41 @@ from ktrt.server.errors import CLIENT_LEFT, ApiError
 
 _R = TypeVar("_R")
 _SMALL_BODY_BYTES = 2**16
-_LEAST_PLACES = 512  # A burst of quick requests passes, however short the engine's queue is.
+_MIN_CAPACITY = 512  # A burst of quick requests passes, however short the engine's queue is.
 
 
-class Lane:
+class WorkerPool:
     """Threads for one kind of work. Requests that wait for them hold no thread."""
 
-    def __init__(self, name: str, threads: int, places: int) -> None:
-        self._places = places
+    def __init__(self, name: str, threads: int, capacity: int) -> None:
+        self._capacity = capacity
         self._pool = ThreadPoolExecutor(threads, f"ktrt-{name}")
 
     async def run(self, work: Callable[[], _R]) -> _R:
         """If it is cancelled, waiting work is dropped, and running work stops at its next check."""
-        if not self._places:
+        if not self._capacity:
             raise BusyError("Too many requests are being prepared. Try again shortly.")
-        self._places -= 1
+        self._capacity -= 1
         cancelled = threading.Event()
         try:
             return await asyncio.wrap_future(self._pool.submit(run_cancellable, cancelled, work))
         finally:
             cancelled.set()
-            self._places += 1
+            self._capacity += 1
 
 
-class Lanes:
+class WorkerPools:
     """Cheap requests never wait for costly ones, and few costly ones take memory at once."""
 
     def __init__(self, max_queued: int) -> None:
-        places = max(_LEAST_PLACES, max_queued)
-        self.images = Lane("images", 1, places)  # A small file can decode to a gigabyte.
-        self.grammars = Lane("grammars", 2, places)
-        self._small = Lane("small", 4, places)
-        self._medium = Lane("medium", 2, places)
-        self._large = Lane("large", 1, places)
+        capacity = max(_MIN_CAPACITY, max_queued)
+        self.images = WorkerPool("images", 1, capacity)  # A small file can decode to a gigabyte.
+        self.grammars = WorkerPool("grammars", 2, capacity)
+        self._small = WorkerPool("small", 4, capacity)
+        self._medium = WorkerPool("medium", 2, capacity)
+        self._large = WorkerPool("large", 1, capacity)
 
-    def for_body(self, size: int) -> Lane:
+    def for_body(self, size: int) -> WorkerPool:
         if size > LARGE_BODY_BYTES:
             return self._large
         return self._medium if size > _SMALL_BODY_BYTES else self._small

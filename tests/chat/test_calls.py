@@ -21,7 +21,7 @@ def heard(name, reply, prompt="", reason="stop", tools=TOOLS):
     """The reply's reasoning, content and calls, which are the same wherever it is split."""
     thinking = Dialect(name, dialect(name).syntax, reasons=True)
     splits = [[reply], reply, *([reply[:at], reply[at:]] for at in range(1, len(reply), 11))]
-    first, *others = (read(thinking.reader(prompt, tools), pieces, reason) for pieces in splits)
+    first, *others = (read(thinking.parser(prompt, tools), pieces, reason) for pieces in splits)
     assert all(other == first for other in others)
     return first[0], first[1], decoded(first[2])
 
@@ -158,7 +158,7 @@ def test_a_long_call_in_open_reasoning_may_quote_the_end_of_reasoning(name):
 
 def test_reasoning_streams_on_after_a_draft():
     thought = written("glm-4.7", BOTH) + " On" * 200
-    assert dialect("glm-4.7").reader("<think>", TOOLS).push(thought) == [Reasoning(thought)]
+    assert dialect("glm-4.7").parser("<think>", TOOLS).push(thought) == [Reasoning(thought)]
 
 
 def test_a_strict_tool_is_called_only_where_its_grammar_applied():

@@ -92,7 +92,7 @@ def model(name):
 
 
 def checked_calls(chat, prompt, text):
-    _, content, calls = read(chat.reader(prompt, TOOLS, True), [text])
+    _, content, calls = read(chat.parser(prompt, TOOLS, True), [text])
     for name, arguments in calls:
         MODELS[name].model_validate_json(arguments)
     return content, calls
@@ -147,7 +147,7 @@ def test_an_answer_fits_its_schema_after_any_reasoning(name, prompt):
     for seed in range(4):
         text = model(name).generate(seed, prompt, schema=Draw.model_json_schema())
         if name:
-            text = read(dialect(name).reader(prompt, (), False), [text])[1]
+            text = read(dialect(name).parser(prompt, (), False), [text])[1]
         Draw.model_validate_json(text)
 
 

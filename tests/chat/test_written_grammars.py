@@ -45,7 +45,7 @@ def model():
 
 
 def written(kind, source, dialect=None, prompt=""):
-    return model()[3].written(dialect, prompt, kind, source, "grammar")
+    return model()[3].from_source(dialect, prompt, kind, source, "grammar")
 
 
 def allowed(constraint):
@@ -265,7 +265,7 @@ def test_a_grammar_holds_after_any_reasoning(kind, source, prompt, good, bad):
     constraint = written(kind, source, THINKING, prompt)
     assert [text for text in good + bad if allows(constraint, text)] == good
     for text in good:
-        reader = THINKING.reader(prompt)
+        reader = THINKING.parser(prompt)
         parts = reader.push(text) + reader.finish()
         assert "".join(part.text for part in parts if isinstance(part, Content)) in ("<ta>", "b")
 

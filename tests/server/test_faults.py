@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from ktrt.chat import ReplyReader
+from ktrt.chat import ReplyParser
 from server.scripted_engine import EMBEDDING, EVERY, GENERATING, HELLO, NAME, PATIENCE, wait_until
 from server.serving_thread import connect
 
@@ -40,7 +40,7 @@ def test_a_failure_in_mid_stream_follows_the_text_before_it(client, engine):
 
 
 def test_a_fault_of_the_server_ends_a_stream_with_an_error(client, engine, monkeypatch):
-    monkeypatch.setattr(ReplyReader, "push", lambda *_: 1 / 0)
+    monkeypatch.setattr(ReplyParser, "push", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="Internal error"):
         list(client.chat.completions.create(model=NAME, messages=HELLO, stream=True))
 

@@ -120,7 +120,7 @@ def test_a_full_queue_is_refused_before_any_work(endless):
 
 
 def test_too_many_requests_in_preparation(endless, monkeypatch):
-    monkeypatch.setattr("ktrt.server.workers._LEAST_PLACES", 1)
+    monkeypatch.setattr("ktrt.server.workers._MIN_CAPACITY", 1)
     endless(Tokenizer, "encode")
     model = scripted_model(ScriptedEngine())
     with served(queue_of(model, 1)) as port, http_client(port) as http:
@@ -144,7 +144,7 @@ def test_a_long_list_of_wrong_items_gives_one_error():
 
 def test_replies_that_multiply_their_request_have_limits(http, engine, monkeypatch):
     monkeypatch.setattr("ktrt.server.protocols.completions.MAX_CHARACTERS", 1000)
-    monkeypatch.setattr("ktrt.server.protocols.spelling.MAX_CHARACTERS", 1000)
+    monkeypatch.setattr("ktrt.server.protocols.token_text.MAX_CHARACTERS", 1000)
     monkeypatch.setattr("ktrt.server.delivery.MAX_REPLY_LOGPROBS", 100)
     for route, body, param in (
         (COMPLETIONS, {"prompt": "x" * 10, "n": 128, "echo": True}, "echo"),

@@ -111,7 +111,7 @@ def test_progress_is_streamed_on_request(http, engine, monkeypatch, route, body)
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_progress_is_logged(port, engine, monkeypatch, caplog, stream):
-    monkeypatch.setattr("ktrt.server.records.PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("ktrt.server.request_log.PROGRESS_SECONDS", 0)
     caplog.set_level(logging.INFO, "ktrt")
     with connect(port, "/v1/completions", {"prompt": "x" * 100, "stream": stream}):
         assert engine.submitted.wait(PATIENCE)

@@ -53,7 +53,7 @@ def test_each_format_converts_to_each_target(tiny, tmp_path, name, target):
         found = spec_reader.weights(pack, weight.name).reshape(expected.shape)
         encoding = spec_reader.entry_of(pack, weight.name)["encoding"]
         assert (encoding == "int4-exact") == (target == "amxint4" and "fp8" not in name)
-        # Uniform rounding errs by step / √12. With rows that peak within 4 sigma, that is
+        # Uniform rounding is off by step / √12. With rows that peak within 4 sigma, that is
         # 4 / 127 / √12 for int8; int4's groups peak within 3 sigma, which gives 3 / 7 / √12.
         limit = {"int4-exact": 0, "bf16": 2**-9, "int8": 0.0091, "int4": 0.124}[encoding]
         assert np.linalg.norm(found - expected) <= limit * np.linalg.norm(expected)

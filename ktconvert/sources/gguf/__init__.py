@@ -49,7 +49,7 @@ def open_gguf(
 
 
 def open_gguf_experts(path: Path, rest: Decoder, text: metadata.TextSetup, mtp: bool) -> Checkpoint:
-    """For its experts alone. The model that they join gives its text and what the file omits."""
+    """Opens only the experts. The model that they join gives its text and what the file omits."""
     header, files = read_splits(path)
     family, model = read_model(header, mtp, rest)
     return Checkpoint("gguf", family, model, text, _tensors(header, model), files, "GGUF header")

@@ -56,9 +56,9 @@ def add_tower(
             "Leave out --mmproj."
         )
     settings = _settings(header) | {"image_token_id": vocabulary.tokens.index(_IMAGE_TOKEN)}
-    seeing = build_model(family, model.config.given | settings, path)
-    assert seeing.tower
-    names = dict.fromkeys(way.name for weight in seeing.tower.weights for way in weight.gguf)
+    with_tower = build_model(family, model.config.given | settings, path)
+    assert with_tower.tower
+    names = dict.fromkeys(way.name for weight in with_tower.tower.weights for way in weight.gguf)
     names |= dict.fromkeys(_FRAMES)
     for name in (*names, *header.tensors):
         if name not in names or name not in header.tensors:
@@ -68,7 +68,7 @@ def add_tower(
     frames = [tensors.pop(name) for name in _FRAMES]
     if frames[0].shape != frames[1].shape:
         raise InputError(f"{path}: {' and '.join(_FRAMES)} differ in shape. {_FIX}")
-    return seeing, tensors | {_FRAMES[0]: _Frames(frames)}
+    return with_tower, tensors | {_FRAMES[0]: _Frames(frames)}
 
 
 def _settings(header: Header) -> dict[str, Any]:

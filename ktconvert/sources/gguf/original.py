@@ -56,7 +56,7 @@ def adopt_original(
 def _generation(
     folder: Path, vocabulary: Vocabulary, text: metadata.TextSetup | None
 ) -> dict[str, Any]:
-    """The folder's settings over the GGUF's."""
+    """Lays the folder's generation settings over the GGUF's."""
     saved, path = metadata.saved_generation(folder)
     ends = generation.end_tokens(text.generation if text else metadata.read_config(folder))
     generation.kept_generation(saved, ends, path)

@@ -13,7 +13,7 @@ _FIX = "Download all the splits of one quantization again."
 
 
 def read_splits(path: Path) -> tuple[Header, list[Path]]:
-    """From any one split: the first's metadata with the tensors of all, and the files."""
+    """Takes any one split, and gives the first's metadata with all the tensors, and the files."""
     paths = [path.with_name(name) for name in set_of(path.name).files]
     if len(paths) > 1 and (missing := [each.name for each in paths if not each.is_file()]):
         raise InputError(

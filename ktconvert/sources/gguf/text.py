@@ -76,7 +76,7 @@ def read_template(
 
 
 def sampling(header: Header) -> dict[str, Any]:
-    """Spelt as generation_config.json, and not yet checked."""
+    """Gives the sampling settings, unchecked, under their names in generation_config.json."""
     values = plain_values(header, _SAMPLING_PREFIX)
     saved = {_SAMPLING_NAMES.get(key, key): value for key, value in values.items()}
     if (suppressed := header.get(f"{PREFIX}suppress_tokens", np.ndarray)) is not None:

@@ -127,7 +127,7 @@ def _added_tokens(vocabulary: Vocabulary) -> list[_Json]:
 
 
 def _added_ends(vocabulary: Vocabulary, add_bos: bool) -> _Json | None:
-    """The tokens put before and after a plain prompt."""
+    """Gives the post-processor that adds BOS and EOS to a plain prompt."""
     added: _Json = {}
     for role, default in (("bos", add_bos), ("eos", False)):
         index = vocabulary.special_id(role)

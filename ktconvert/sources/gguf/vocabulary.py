@@ -25,7 +25,7 @@ class Vocabulary:
         self.types = [TokenType.NORMAL] * len(self.tokens) if types is None else types
 
     def ids(self) -> dict[str, int]:
-        """Less the fillers that pad the list to the embedding's length."""
+        """Gives each token's id, without the tokens that pad the list to the embedding's size."""
         ids: dict[str, int] = {}
         for index, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True)):
             if token and kind != TokenType.UNUSED and ids.setdefault(token, index) != index:
@@ -53,7 +53,7 @@ class Vocabulary:
         return strings
 
     def numbers(self, name: str) -> list[float] | None:
-        """One for each token."""
+        """Reads an array that has one number for each token."""
         numbers = self.header.get(PREFIX + name, np.ndarray)
         if numbers is not None and len(numbers) != len(self.tokens):
             cause = f"{PREFIX}{name} has {len(numbers):,} items for {len(self.tokens):,} tokens"

@@ -16,7 +16,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from ktformats.errors import InputError
 from ktrt.console import notice, size_text
-from ktrt.hub import current_commit, passing_status, retried
+from ktrt.hub import current_commit, retried, transient_status
 
 _RANGE_BYTES = 1 << 20
 
@@ -28,7 +28,7 @@ class _File:
 
 
 class Repository:
-    """With no network, it is the files that the cache has."""
+    """A repository at one commit. With no network, it has only the files in the cache."""
 
     def __init__(self, name: str, revision: str) -> None:
         self.name = name
@@ -129,7 +129,7 @@ class Repository:
                 cause = "it is gated. Accept its terms on its page, then run `hf auth login`"
             elif isinstance(error, RevisionNotFoundError):
                 cause = "it has no such revision. Name one of its branches, tags or commits"
-            elif status := passing_status(error):
+            elif status := transient_status(error):
                 cause = f"the hub keeps answering {status}. Try again later; what came is kept"
             raise InputError(
                 f"{self.name} is not a folder here, and could not be downloaded: {cause}."

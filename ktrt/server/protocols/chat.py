@@ -14,8 +14,8 @@ from ktrt.inference.prompts import Prompt
 from ktrt.server.parameters import ChatDefaults
 from ktrt.server.protocols.chat_input import ChatInput
 from ktrt.server.protocols.choices import ChoiceParameters, ChoiceReply, TopLogprobs
-from ktrt.server.protocols.spelling import scored_token
-from ktrt.server.reply import Block, Exchange, Reply, text_event
+from ktrt.server.protocols.token_text import scored_token
+from ktrt.server.reply import Block, Reply, ReplyContext, text_event
 from ktrt.validation import Absent, Off, Only
 
 
@@ -39,8 +39,8 @@ class ChatParameters(ChoiceParameters, ChatInput):
         top = self.top_logprobs or self.n_probs
         return self._options(pipeline, n=self.n, logprobs=top if top or self.logprobs else None)
 
-    def reply(self, exchange: Exchange) -> Reply:
-        return _ChatReply(exchange, self)
+    def reply(self, context: ReplyContext) -> Reply:
+        return _ChatReply(context, self)
 
 
 class _ChatReply(ChoiceReply):
@@ -48,8 +48,8 @@ class _ChatReply(ChoiceReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, exchange: Exchange, parameters: ChatParameters) -> None:
-        super().__init__(exchange, parameters)
+    def __init__(self, context: ReplyContext, parameters: ChatParameters) -> None:
+        super().__init__(context, parameters)
         indexes = range(len(self.generations))
         self._content = [text_event(partial(self._text, i, "content")) for i in indexes]
         self._reasoning = [text_event(partial(self._text, i, "reasoning_content")) for i in indexes]

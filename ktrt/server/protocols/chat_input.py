@@ -5,45 +5,45 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ktformats.errors import InputError
-from ktrt.chat.messages import ChatMessages, normal_messages
+from ktrt.chat.messages import ChatMessages, template_messages
 from ktrt.inference.options import Conversation, ToolUse
 from ktrt.server.parameters import ChatDefaults
 from ktrt.server.protocols.reasoning import ReasoningParameters
 from ktrt.server.protocols.tools import Function, distinct
-from ktrt.validation import Either, Empty, Only, Other, Section
+from ktrt.validation import Empty, Only, RequestModel, Tagged, UnknownType
 
 Verbosity = Literal["low", "medium", "high"]
 
 
-class _FunctionTool(Section):
+class _FunctionTool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-class _Name(Section):
+class _Name(RequestModel):
     name: str
 
 
-class _NamedChoice(Section):
+class _NamedChoice(RequestModel):
     type: Literal["function"] = "function"
     function: _Name
 
 
-class _Allowed(Section):
+class _Allowed(RequestModel):
     mode: Literal["auto", "required"] = "auto"
     tools: list[_NamedChoice] = Field(min_length=1)
 
 
-class _AllowedChoice(Section):
+class _AllowedChoice(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: _Allowed
 
 
 class ChatInput(ReasoningParameters):
     messages: ChatMessages | None = None
-    tools: list[Annotated[_FunctionTool | Other, Either]] = Field(default_factory=list)
+    tools: list[Annotated[_FunctionTool | UnknownType, Tagged]] = Field(default_factory=list)
     tool_choice: Annotated[
-        Literal["none", "auto", "required", "any"] | _NamedChoice | _AllowedChoice, Either
+        Literal["none", "auto", "required", "any"] | _NamedChoice | _AllowedChoice, Tagged
     ] = "auto"
     parallel_tool_calls: bool = True
     verbosity: Verbosity = "medium"
@@ -55,7 +55,7 @@ class ChatInput(ReasoningParameters):
     def conversation(self, defaults: ChatDefaults) -> Conversation:
         ending: Literal["turn", "closed"] = "turn" if self.add_generation_prompt else "closed"
         conversation = Conversation(
-            normal_messages(self.messages or ()),
+            template_messages(self.messages or ()),
             self._tool_use(),
             ending="open" if self.continue_final_message else ending,
             verbosity=self.verbosity,

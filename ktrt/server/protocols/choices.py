@@ -10,8 +10,8 @@ from pydantic import AliasChoices, Field
 
 from ktrt.server.errors import ApiError
 from ktrt.server.protocols.sampling import SamplingParameters
-from ktrt.server.reply import Block, Exchange, Reply, data_event
-from ktrt.validation import Absent, Only, Section
+from ktrt.server.reply import Block, Reply, ReplyContext, data_event
+from ktrt.validation import Absent, Only, RequestModel
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -21,7 +21,7 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _DONE = "data: [DONE]\n\n"
 
 
-class _StreamOptions(Section):
+class _StreamOptions(RequestModel):
     advisory = "include_obfuscation"
 
     include_usage: bool = False
@@ -51,17 +51,17 @@ class ChoiceReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, exchange: Exchange, parameters: ChoiceParameters) -> None:
-        super().__init__(exchange)
-        self._tokenizer = exchange.pipeline.tokenizer
-        self.tells_progress = parameters.return_progress
+    def __init__(self, context: ReplyContext, parameters: ChoiceParameters) -> None:
+        super().__init__(context)
+        self._tokenizer = context.pipeline.tokenizer
+        self.reports_progress = parameters.return_progress
         self._always_timed = parameters.timings_per_token
         self._include_usage = parameters.stream_options.include_usage
-        self._scored = exchange.generations[0].request.logprobs is not None
+        self._scored = context.generations[0].request.logprobs is not None
         self._header = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": exchange.model_name,
+            "model": context.model_name,
         }
 
     def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class ChoiceReply(Reply):
 
     def _empty_chunk(self, **members: Any) -> str:
         choice = {"index": 0, "logprobs": None, "finish_reason": None} | members
-        progress = {"prompt_progress": self.timings().progress()} if self.tells_progress else {}
+        progress = {"prompt_progress": self.timings().progress()} if self.reports_progress else {}
         return self._event([choice], **progress)
 
     def _event(self, choices: list[dict[str, Any]], **others: Any) -> str:

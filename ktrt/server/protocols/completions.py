@@ -14,9 +14,9 @@ from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
 from ktrt.server.parameters import ChatDefaults, Texts, as_batch
 from ktrt.server.protocols.choices import MAX_CHOICES, ChoiceParameters, ChoiceReply, TopLogprobs
-from ktrt.server.protocols.spelling import decode, finite, speller, token_name
-from ktrt.server.reply import Block, Exchange, Reply, text_event
-from ktrt.validation import Either
+from ktrt.server.protocols.token_text import decode, finite, special_detokenizer, token_name
+from ktrt.server.reply import Block, Reply, ReplyContext, text_event
+from ktrt.validation import Tagged
 
 MAX_ECHOED_LOGPROBS = 2**21  # Each takes a few hundred bytes until the reply is sent.
 _USUAL_MAX_TOKENS = 16
@@ -28,7 +28,7 @@ class CompletionParameters(ChoiceParameters):
     add_special_tokens: bool = True
     echo: bool = False
     # Clients that also speak chat send false here, where a count belongs.
-    logprobs: Annotated[TopLogprobs | Literal[False] | None, Either] = None
+    logprobs: Annotated[TopLogprobs | Literal[False] | None, Tagged] = None
 
     def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
         batch = self.batch()
@@ -67,8 +67,8 @@ class CompletionParameters(ChoiceParameters):
             pipeline, _USUAL_MAX_TOKENS, self.echo, n=self.n, logprobs=self._top(), echo=self.echo
         )
 
-    def reply(self, exchange: Exchange) -> Reply:
-        return _CompletionReply(exchange, self)
+    def reply(self, context: ReplyContext) -> Reply:
+        return _CompletionReply(context, self)
 
     def _prompt(self, pipeline: Pipeline, given: str | list[int]) -> Prompt:
         if not self.suffix:
@@ -88,7 +88,7 @@ class _Scores:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._speller = speller(tokenizer)
+        self._detokenizer = special_detokenizer(tokenizer)
         self._offset = 0
 
     def of_prompt(self, request: Request) -> dict[str, list[Any]]:
@@ -96,36 +96,36 @@ class _Scores:
         return self._table(list(zip(request.prompt, logprobs, strict=True)))
 
     def of_reply(self, tokens: Sequence[Token]) -> dict[str, list[Any]]:
-        """With the stop token, since lm-evaluation-harness always drops the last entry."""
+        """Includes the stop token, since lm-evaluation-harness always drops the last entry."""
         return self._table([(token.id, token.logprob) for token in tokens])
 
     def _table(self, rows: list[tuple[int, Logprob | None]]) -> dict[str, list[Any]]:
         offsets = []
         for token, _ in rows:
             offsets.append(self._offset)
-            self._offset += len(self._speller.push(token))
+            self._offset += len(self._detokenizer.push(token))
         return {
             "tokens": [token_name(self._tokenizer, token) for token, _ in rows],
             "text_offset": offsets,
             "token_logprobs": [logprob and finite(logprob.value) for _, logprob in rows],
             "top_logprobs": [
-                logprob and self._likeliest(token, logprob) for token, logprob in rows
+                logprob and self._top_logprobs(token, logprob) for token, logprob in rows
             ],
         }
 
-    def _likeliest(self, chosen: int, logprob: Logprob) -> dict[str, float]:
-        likeliest: dict[str, float] = {}
+    def _top_logprobs(self, chosen: int, logprob: Logprob) -> dict[str, float]:
+        top: dict[str, float] = {}
         for token, value in (*logprob.top, (chosen, logprob.value)):
-            likeliest.setdefault(token_name(self._tokenizer, token), finite(value))
-        return likeliest
+            top.setdefault(token_name(self._tokenizer, token), finite(value))
+        return top
 
 
 class _CompletionReply(ChoiceReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, exchange: Exchange, parameters: CompletionParameters) -> None:
-        super().__init__(exchange, parameters)
+    def __init__(self, context: ReplyContext, parameters: CompletionParameters) -> None:
+        super().__init__(context, parameters)
         indexes = range(len(self.generations))
         self._text = [text_event(partial(self._text_chunk, index)) for index in indexes]
         self._scores = [_Scores(self._tokenizer) for _ in indexes]
@@ -136,7 +136,7 @@ class _CompletionReply(ChoiceReply):
 
     def heartbeat(self) -> str:
         """A load generator would take an empty chunk for the first token."""
-        return self._empty_chunk(text="") if self.tells_progress else super().heartbeat()
+        return self._empty_chunk(text="") if self.reports_progress else super().heartbeat()
 
     def step(self, index: int, parts: list[Part]) -> str:
         generation = self.generations[index]

@@ -8,13 +8,13 @@ from pydantic import Field
 from ktformats.errors import InputError
 from ktrt.chat import json_values
 from ktrt.inference.options import Format
-from ktrt.validation import Absent, Either, Off, Section, spelt
+from ktrt.validation import Absent, Off, RequestModel, Tagged, aliased
 
-_Schema = Annotated[dict[str, Any] | str | None, Either]  # Or its JSON.
+_Schema = Annotated[dict[str, Any] | str | None, Tagged]  # Or its JSON.
 _ANY_OBJECT = {"type": "object"}
 
 
-class _NamedSchema(Section):
+class _NamedSchema(RequestModel):
     advisory = "description name strict"
 
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -35,8 +35,8 @@ class ResponseFormat(_NamedSchema):
             yield Format("json_schema", schema or _ANY_OBJECT, field)
 
 
-class _StructuredOutputs(Section):
-    """vLLM's."""
+class _StructuredOutputs(RequestModel):
+    """This is vLLM's form."""
 
     definition: _Schema = Field(default=None, alias="json")
     json_object: bool = False
@@ -50,13 +50,13 @@ class _StructuredOutputs(Section):
         yield from _formats(schema, self.grammar, self.regex, self.choice, "structured_outputs")
 
 
-class FormatParameters(Section):
+class FormatParameters(RequestModel):
     advisory = "grammar_triggers guided_decoding_backend preserved_tokens"
 
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
-    json_schema: _Schema = spelt("json_schema", "guided_json")
-    grammar: str | None = spelt("grammar", "ebnf", "guided_grammar")
-    regex: str | None = spelt("regex", "guided_regex")
+    json_schema: _Schema = aliased("json_schema", "guided_json")
+    grammar: str | None = aliased("grammar", "ebnf", "guided_grammar")
+    regex: str | None = aliased("regex", "guided_regex")
     guided_choice: list[str] = Field(default_factory=list)
     structured_outputs: _StructuredOutputs | None = None
     grammar_lazy: Off = None

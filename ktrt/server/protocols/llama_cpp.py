@@ -17,10 +17,10 @@ from ktrt.server.errors import ApiError
 from ktrt.server.parameters import ChatDefaults, Texts, as_batch
 from ktrt.server.protocols.choices import MAX_CHOICES, ChoiceParameters
 from ktrt.server.protocols.sampler_order import LLAMA_CPP_ORDER, Samplers
-from ktrt.server.protocols.spelling import scored_token
-from ktrt.server.reply import Block, Exchange, Reply, data_event
+from ktrt.server.protocols.token_text import scored_token
+from ktrt.server.reply import Block, Reply, ReplyContext, data_event
 from ktrt.server.timings import Timings
-from ktrt.validation import Section
+from ktrt.validation import RequestModel
 
 _RANDOM_SEED = 2**32 - 1
 _SETTINGS = """
@@ -39,8 +39,8 @@ class _NativeParameters(ChoiceParameters):
     def options(self, pipeline: Pipeline) -> Options:
         return self._options(pipeline, may_be_empty=True, n=self.n, logprobs=self.n_probs or None)
 
-    def reply(self, exchange: Exchange) -> Reply:
-        return _NativeReply(exchange, self)
+    def reply(self, context: ReplyContext) -> Reply:
+        return _NativeReply(context, self)
 
     def _sampling(self, defaults: Sampling) -> dict[str, Any]:
         return super()._sampling(defaults) | ({"seed": None} if self.seed == _RANDOM_SEED else {})
@@ -60,7 +60,7 @@ class NativeCompletionParameters(_NativeParameters):
         return prompts
 
 
-class _Extra(Section):
+class _Extra(RequestModel):
     advisory = "time"
 
     filename: str = "tmp"
@@ -83,10 +83,10 @@ class InfillParameters(_NativeParameters):
 
 
 class _NativeReply(Reply):
-    def __init__(self, exchange: Exchange, parameters: _NativeParameters) -> None:
-        super().__init__(exchange)
-        self.tells_progress = parameters.return_progress
-        self._exchange, self._asked = exchange, parameters
+    def __init__(self, context: ReplyContext, parameters: _NativeParameters) -> None:
+        super().__init__(context)
+        self.reports_progress = parameters.return_progress
+        self._context, self._asked = context, parameters
 
     def whole(self, blocks: Sequence[list[Block]]) -> Any:
         results = []
@@ -97,7 +97,7 @@ class _NativeReply(Reply):
         return results if len(results) > 1 else results[0]
 
     def heartbeat(self) -> str:
-        if not self.tells_progress:
+        if not self.reports_progress:
             return super().heartbeat()
         return data_event(self._piece(0, "", ()) | {"prompt_progress": self.timings().progress()})
 
@@ -121,7 +121,7 @@ class _NativeReply(Reply):
     def _piece(
         self, index: int, text: str, tokens: Sequence[Token], with_ids: bool = True
     ) -> dict[str, Any]:
-        generation, tokenizer = self.generations[index], self._exchange.pipeline.tokenizer
+        generation, tokenizer = self.generations[index], self._context.pipeline.tokenizer
         piece = {
             "index": index,
             "content": text,
@@ -135,18 +135,18 @@ class _NativeReply(Reply):
         return piece
 
     def _ending(self, index: int) -> dict[str, Any]:
-        generation, exchange = self.generations[index], self._exchange
-        request, context = generation.request, exchange.pipeline.engine.max_model_len
+        generation, context = self.generations[index], self._context
+        request, max_len = generation.request, context.pipeline.engine.max_model_len
         stop_type = "word" if generation.stop_string else "eos"
-        is_full = len(request.prompt) + len(generation.tokens) >= context
+        is_full = len(request.prompt) + len(generation.tokens) >= max_len
         return {
             "stop": True,
             "stop_type": "limit" if generation.finish_reason == "length" else stop_type,
             "stopping_word": generation.stop_string or "",
-            "model": exchange.model_name,
-            "truncated": is_full or exchange.prompts[index // self._n].truncated,
+            "model": context.model_name,
+            "truncated": is_full or context.prompts[index // self._n].truncated,
             "tokens_cached": request.cached_tokens,
-            "generation_settings": _settings(request.sampling, exchange.options.max_tokens),
+            "generation_settings": _settings(request.sampling, context.options.max_tokens),
             "timings": _timings(generation),
         }
 
@@ -190,14 +190,14 @@ def _mixed_prompt(pipeline: Pipeline, pieces: Sequence[Any]) -> Prompt:
     return Prompt(token_ids)
 
 
-def _settings(rules: Sampling, max_tokens: int | None) -> dict[str, Any]:
-    return {name: getattr(rules, name) for name in _SETTINGS.split()} | {
-        "n_predict": (rules.max_new_tokens or -1) if max_tokens is None else max_tokens,
-        "seed": _RANDOM_SEED if rules.seed is None else rules.seed,
-        "samplers": LLAMA_CPP_ORDER if rules.samplers is None else rules.samplers,
-        "repeat_penalty": rules.repetition_penalty,
-        "repeat_last_n": rules.penalty_last_n,
-        "stop": [rules.stop] if isinstance(rules.stop, str) else rules.stop,
+def _settings(params: Sampling, max_tokens: int | None) -> dict[str, Any]:
+    return {name: getattr(params, name) for name in _SETTINGS.split()} | {
+        "n_predict": (params.max_new_tokens or -1) if max_tokens is None else max_tokens,
+        "seed": _RANDOM_SEED if params.seed is None else params.seed,
+        "samplers": LLAMA_CPP_ORDER if params.samplers is None else params.samplers,
+        "repeat_penalty": params.repetition_penalty,
+        "repeat_last_n": params.penalty_last_n,
+        "stop": [params.stop] if isinstance(params.stop, str) else params.stop,
     }
 
 

@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ktrt.chat.template import THINKING_SWITCHES
-from ktrt.inference.options import Conversation, ReasoningPlace
+from ktrt.inference.options import Conversation, ReasoningFormat
 from ktrt.server.parameters import ChatDefaults
-from ktrt.validation import Either, Empty, Section, spelt
+from ktrt.validation import Empty, RequestModel, Tagged, aliased
 
 # New levels keep coming, and only the template tells them apart.
 Effort = Annotated[str, Field(max_length=32, examples=["none", "low", "medium", "high"])]
 
 _OFF = ("none", "off", "disabled")
 _AS_USUAL = (None, "", "auto", "default")
-_PLACES: dict[str, ReasoningPlace] = {
+_FORMATS: dict[str, ReasoningFormat] = {
     "none": "content",
     "raw": "content",
     "deepseek-legacy": "both",
@@ -23,8 +23,8 @@ _PLACES: dict[str, ReasoningPlace] = {
 }
 
 
-class _Thinking(Section):
-    """Anthropic's, DeepSeek's and Z.ai's."""
+class _Thinking(RequestModel):
+    """This is the form of Anthropic, DeepSeek and Z.ai."""
 
     advisory = "display"
 
@@ -32,8 +32,8 @@ class _Thinking(Section):
     budget_tokens: int | None = None
 
 
-class _Reasoning(Section):
-    """OpenAI's and OpenRouter's."""
+class _Reasoning(RequestModel):
+    """This is the form of OpenAI and OpenRouter."""
 
     advisory = "context generate_summary summary"
 
@@ -43,15 +43,15 @@ class _Reasoning(Section):
     exclude: bool = False
 
 
-class ReasoningParameters(Section):
+class ReasoningParameters(RequestModel):
     advisory = "stream_reasoning"
 
     reasoning_effort: Effort | None = None
-    reasoning: Annotated[bool | _Reasoning | None, Either] = None
-    thinking: Annotated[bool | Effort | _Thinking | None, Either] = spelt(
+    reasoning: Annotated[bool | _Reasoning | None, Tagged] = None
+    thinking: Annotated[bool | Effort | _Thinking | None, Tagged] = aliased(
         "thinking", "enable_thinking", "think"
     )
-    reasoning_budget: int | None = spelt(
+    reasoning_budget: int | None = aliased(
         "reasoning_budget",
         "reasoning_budget_tokens",
         "thinking_budget",
@@ -99,7 +99,7 @@ class ReasoningParameters(Section):
             variables=variables | own,
             skip_reasoning=switch is False or budget == 0,
             reasoning_budget=budget if budget > 0 else None,
-            reasoning_place=self._place(),
+            reasoning_format=self._reasoning_format(),
         )
 
     def _asked(self, effort: str | None) -> tuple[bool | None, int | None, str | None]:
@@ -119,8 +119,9 @@ class ReasoningParameters(Section):
                     budget = given.max_tokens if budget is None else budget
         return switch, budget, effort
 
-    def _place(self) -> ReasoningPlace:
+    def _reasoning_format(self) -> ReasoningFormat:
         excluded = isinstance(self.reasoning, _Reasoning) and self.reasoning.exclude
         if excluded or not self.include_reasoning:
             return "hidden"
-        return _PLACES.get(self.reasoning_format, "apart") if self.separate_reasoning else "content"
+        asked = self.reasoning_format if self.separate_reasoning else "none"
+        return _FORMATS.get(asked, "apart")

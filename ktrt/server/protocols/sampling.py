@@ -16,7 +16,7 @@ from ktrt.inference.pipeline import Pipeline
 from ktrt.server.parameters import GenerationParameters
 from ktrt.server.protocols.formats import FormatParameters
 from ktrt.server.protocols.sampler_order import Samplers, ordered, sampler_names, unknown_samplers
-from ktrt.validation import Absent, Either, Empty, Off, Only, spelt
+from ktrt.validation import Absent, Empty, Off, Only, Tagged, aliased
 
 MAX_WORDS = 1024  # In bad_words, and as texts in logit_bias.
 MAX_WORD_LENGTH = 256
@@ -26,7 +26,7 @@ _MOST_BIAS = 100
 _SAMPLING_FIELDS = frozenset(field.name for field in fields(Sampling))
 _Word = Annotated[str, Field(max_length=MAX_WORD_LENGTH)]
 _Pair = Annotated[
-    list[Annotated[int | float | bool | _Word, Either]], Field(min_length=2, max_length=2)
+    list[Annotated[int | float | bool | _Word, Tagged]], Field(min_length=2, max_length=2)
 ]
 
 
@@ -38,30 +38,30 @@ class SamplingParameters(GenerationParameters, FormatParameters):
         n_keep priority spaces_between_special_tokens sse_ping_interval t_max_prompt_ms
     """
 
-    max_tokens: int | None = spelt(
+    max_tokens: int | None = aliased(
         "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"
     )
-    n_predict: int | None = spelt("n_predict", "num_predict")
-    min_new_tokens: int | None = spelt("min_tokens", "min_new_tokens")
-    stop: Annotated[str | list[str] | None, Either] = spelt("stop", "stop_sequences")
+    n_predict: int | None = aliased("n_predict", "num_predict")
+    min_new_tokens: int | None = aliased("min_tokens", "min_new_tokens")
+    stop: Annotated[str | list[str] | None, Tagged] = aliased("stop", "stop_sequences")
     stop_token_ids: list[int] = Field(default_factory=list)
-    include_stop_str_in_output: bool | None = spelt("include_stop_str_in_output", "no_stop_trim")
+    include_stop_str_in_output: bool | None = aliased("include_stop_str_in_output", "no_stop_trim")
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
-    seed: int | None = spelt("seed", "sampling_seed")
+    seed: int | None = aliased("seed", "sampling_seed")
     temperature: float | None = None
     top_k: int | None = Field(default=None, lt=2**31)
     top_p: float | None = None
     min_p: float | None = None
-    typical_p: float | None = spelt("typical_p", "typ_p")
+    typical_p: float | None = aliased("typical_p", "typ_p")
     top_n_sigma: float | None = None
     min_keep: int | None = None
     dynatemp_range: float | None = None
     dynatemp_exponent: float | None = None
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
-    mirostat: int | None = spelt("mirostat", "mirostat_mode")
+    mirostat: int | None = aliased("mirostat", "mirostat_mode")
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
     samplers: Samplers = None
@@ -70,14 +70,14 @@ class SamplingParameters(GenerationParameters, FormatParameters):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     repeat_penalty: float | None = None
-    penalty_last_n: int | None = spelt("repeat_last_n", "repetition_penalty_range")
+    penalty_last_n: int | None = aliased("repeat_last_n", "repetition_penalty_range")
     no_repeat_ngram_size: int | None = None
     dry_multiplier: float | None = None
     dry_base: float | None = None
     dry_allowed_length: int | None = None
     dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: Annotated[str | list[str] | None, Either] = None
-    logit_bias: Annotated[dict[str, Annotated[float | bool, Either]] | list[_Pair], Either] = Field(
+    dry_sequence_breakers: Annotated[str | list[str] | None, Tagged] = None
+    logit_bias: Annotated[dict[str, Annotated[float | bool, Tagged]] | list[_Pair], Tagged] = Field(
         default_factory=dict
     )
     bad_words: list[_Word] = Field(default_factory=list, max_length=MAX_WORDS)
@@ -101,8 +101,8 @@ class SamplingParameters(GenerationParameters, FormatParameters):
         yield from super().ignored()
         yield from (f"samplers.{n}" for n in unknown_samplers(sampler_names(self.samplers or [])))
 
-    def own_names(self) -> Mapping[str, str]:
-        names = dict(super().own_names())
+    def field_names(self) -> Mapping[str, str]:
+        names = dict(super().field_names())
         if self.n_predict is not None:
             names["max_tokens"] = names["n_predict"]
         if self.repetition_penalty is None:
@@ -132,7 +132,7 @@ class SamplingParameters(GenerationParameters, FormatParameters):
             may_be_empty=may_be_empty,
             keep_stop=bool(self.include_stop_str_in_output),
             show_special_tokens=not self.skip_special_tokens,
-            least_indent=self.n_indent,
+            min_indent=self.n_indent,
             decode_seconds=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
             **others,
         )

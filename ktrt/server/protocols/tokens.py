@@ -11,14 +11,14 @@ from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
 from ktrt.server.parameters import ChatDefaults, Query
 from ktrt.server.protocols.chat_input import ChatInput
-from ktrt.server.protocols.spelling import decode, token_bytes, token_name
-from ktrt.validation import spelt
+from ktrt.server.protocols.token_text import decode, token_bytes, token_name
+from ktrt.validation import aliased
 
 
 class TokenizeParameters(Query, ChatInput):
     prompt: str | None = None
     content: str | None = None
-    add_special_tokens: bool | None = spelt("add_special_tokens", "add_special")
+    add_special_tokens: bool | None = aliased("add_special_tokens", "add_special")
     parse_special: bool = True
     return_token_strs: bool = False
     with_pieces: bool = False

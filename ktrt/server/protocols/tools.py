@@ -9,7 +9,7 @@ from ktformats.errors import InputError
 from ktrt.chat import Tool, json_values
 from ktrt.chat.messages import ToolName
 from ktrt.chat.tools import NO_PARAMETERS
-from ktrt.validation import Section
+from ktrt.validation import RequestModel
 
 MAX_TOOLS = 2048
 MAX_TOOL_BYTES = 256 * 1024
@@ -27,7 +27,7 @@ ObjectSchema = Annotated[dict[str, Any], AfterValidator(_require_object_schema)]
 Description = Annotated[str, Field(max_length=MAX_TOOL_BYTES)]
 
 
-class Function(Section):
+class Function(RequestModel):
     advisory = "allowed_callers async output_schema"
 
     name: ToolName

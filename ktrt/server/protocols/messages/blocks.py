@@ -12,10 +12,10 @@ from ktrt.chat.messages import ToolName
 from ktrt.chat.tools import NO_PARAMETERS
 from ktrt.server.protocols.conversations import History
 from ktrt.server.protocols.tools import Description, ObjectSchema, announcement
-from ktrt.validation import Either, Other, Section
+from ktrt.validation import RequestModel, Tagged, UnknownType
 
 
-class CustomTool(Section):
+class CustomTool(RequestModel):
     advisory = "allowed_callers eager_input_streaming"
 
     type: Literal["custom"] = "custom"
@@ -32,81 +32,81 @@ class CustomTool(Section):
         return Tool(self.name, self.description, schema, self.strict, self.defer_loading)
 
 
-AnyTool = Annotated[CustomTool | Other, Either]
+AnyTool = Annotated[CustomTool | UnknownType, Tagged]
 
 
-class Text(Section):
+class Text(RequestModel):
     advisory = "citations"
 
     type: Literal["text"]
     text: str
 
 
-class _Base64(Section):
+class _Base64(RequestModel):
     advisory = "media_type"
 
     type: Literal["base64"]
     data: str
 
 
-class _Image(Section):
+class _Image(RequestModel):
     type: Literal["image"]
-    source: Annotated[_Base64 | Other, Either]
+    source: Annotated[_Base64 | UnknownType, Tagged]
 
 
-class _PlainText(Section):
+class _PlainText(RequestModel):
     advisory = "media_type"
 
     type: Literal["text"]
     data: str
 
 
-class _Blocks(Section):
+class _Blocks(RequestModel):
     type: Literal["content"]
-    content: Annotated[str | list[Annotated[Text | _Image, Either]], Either]
+    content: Annotated[str | list[Annotated[Text | _Image, Tagged]], Tagged]
 
 
-class _Document(Section):
+class _Document(RequestModel):
     type: Literal["document"]
-    source: Annotated[_PlainText | _Blocks | Other, Either]
+    source: Annotated[_PlainText | _Blocks | UnknownType, Tagged]
     title: str = ""
     context: str = ""
 
 
-class _SearchResult(Section):
+class _SearchResult(RequestModel):
     type: Literal["search_result"]
     title: str
     source: str
     content: list[Text]
 
 
-class _ToolReference(Section):
+class _ToolReference(RequestModel):
     type: Literal["tool_reference"]
     tool_name: str = ""
     name: str = ""
 
 
-class _ToolDefinition(Section):
+class _ToolDefinition(RequestModel):
     type: Literal["tool_definition"]
     definition: AnyTool
 
 
-class _ToolChange(Section):
+class _ToolChange(RequestModel):
     type: Literal["tool_addition", "tool_removal"]
-    tool: Annotated[_ToolReference | _ToolDefinition | Other, Either]
+    tool: Annotated[_ToolReference | _ToolDefinition | UnknownType, Tagged]
 
 
-_Content = Text | _Image | _Document | _SearchResult | _ToolReference | Other
+_Content = Text | _Image | _Document | _SearchResult | _ToolReference | UnknownType
 
 
-class _ToolResult(Section):
+class _ToolResult(RequestModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[str | list[Annotated[_Content, Either]], Either] = ""
+    content: Annotated[str | list[Annotated[_Content, Tagged]], Tagged] = ""
     is_error: bool = False
 
 
-class _ToolUse(Section):
+class _ToolUse(RequestModel):
     advisory = "caller"
 
     type: Literal["tool_use"]
@@ -115,14 +115,14 @@ class _ToolUse(Section):
     input: dict[str, Any]
 
 
-class _Thinking(Section):
+class _Thinking(RequestModel):
     advisory = "data signature"  # Only the model that wrote a redacted one can read it.
 
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class _Compaction(Section):
+class _Compaction(RequestModel):
     advisory = "encrypted_content signature"
 
     type: Literal["compaction"]
@@ -130,13 +130,13 @@ class _Compaction(Section):
 
 
 _Block = Annotated[
-    _Content | _ToolResult | _ToolUse | _Thinking | _ToolChange | _Compaction, Either
+    _Content | _ToolResult | _ToolUse | _Thinking | _ToolChange | _Compaction, Tagged
 ]
 
 
-class Message(Section):
+class Message(RequestModel):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[str | list[_Block], Either]
+    content: Annotated[str | list[_Block], Tagged]
 
 
 class BlockReader:
@@ -168,7 +168,7 @@ class BlockReader:
                     history.add_content(role, block.content)
                 case _Thinking():
                     history.add_content(role, "")
-                case Other() if role != "user":  # Such as the trace of a hosted tool.
+                case UnknownType() if role != "user":  # Such as the trace of a hosted tool.
                     history.add_content(role, "")
                 case _:
                     history.add_content(role, *self._parts(block, field))

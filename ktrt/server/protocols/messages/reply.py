@@ -8,7 +8,7 @@ from typing import Any
 
 from ktrt.chat import Part, json_values
 from ktrt.server.errors import ApiError
-from ktrt.server.reply import Block, BlockReply, Exchange, named_event, text_event
+from ktrt.server.reply import Block, BlockReply, ReplyContext, named_event, text_event
 
 _SIGNATURE = "unsigned"  # Some clients drop a thinking block whose signature is empty.
 _PINGS_IN_A_ROW = 16
@@ -20,16 +20,16 @@ _DELTAS = {
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange)
-        self._max_tokens = exchange.options.max_tokens
+    def __init__(self, context: ReplyContext) -> None:
+        super().__init__(context)
+        self._max_tokens = context.options.max_tokens
         self._started = False
         self._heartbeats = itertools.count(1)
         self._header = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": exchange.model_name,
+            "model": context.model_name,
         }
 
     def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class MessagesReply(BlockReply):
         return named_event(error.anthropic_body())
 
     def _start(self) -> str:
-        """As late as can be, since it tells of the cached tokens."""
+        """Starts the message as late as can be, since that event reports the cached tokens."""
         if self._started:
             return ""
         self._started = True
@@ -72,21 +72,21 @@ class MessagesReply(BlockReply):
     def _figures(self) -> dict[str, Any]:
         return {"usage": self._usage(), "timings": self.timings().reported()}
 
-    def _open_block(self, place: int) -> str:
-        block = self._blocks[place]
+    def _open_block(self, at: int) -> str:
+        block = self._blocks[at]
         kind, name = _DELTAS[block.kind]
-        self._delta = text_event(lambda text: _delta_event(place, {"type": kind, name: text}))
+        self._delta = text_event(lambda text: _delta_event(at, {"type": kind, name: text}))
         empty = _content_block(block, "")
-        return named_event({"type": "content_block_start", "index": place, "content_block": empty})
+        return named_event({"type": "content_block_start", "index": at, "content_block": empty})
 
-    def _fill_block(self, place: int, text: str) -> str:
+    def _fill_block(self, at: int, text: str) -> str:
         return self._delta(text)
 
-    def _close_block(self, place: int) -> str:
-        stop = named_event({"type": "content_block_stop", "index": place})
-        if self._blocks[place].kind != "reasoning":
+    def _close_block(self, at: int) -> str:
+        stop = named_event({"type": "content_block_stop", "index": at})
+        if self._blocks[at].kind != "reasoning":
             return stop
-        return _delta_event(place, {"type": "signature_delta", "signature": _SIGNATURE}) + stop
+        return _delta_event(at, {"type": "signature_delta", "signature": _SIGNATURE}) + stop
 
     def _ending(self) -> dict[str, str | None]:
         generation = self._generation
@@ -111,8 +111,8 @@ class MessagesReply(BlockReply):
         }
 
 
-def _delta_event(place: int, delta: dict[str, str]) -> str:
-    return named_event({"type": "content_block_delta", "index": place, "delta": delta})
+def _delta_event(at: int, delta: dict[str, str]) -> str:
+    return named_event({"type": "content_block_delta", "index": at, "delta": delta})
 
 
 def _content_block(block: Block, text: str) -> dict[str, Any]:

@@ -18,32 +18,32 @@ from ktrt.server.protocols.messages.reply import MessagesReply
 from ktrt.server.protocols.reasoning import Effort, ReasoningParameters
 from ktrt.server.protocols.sampling import SamplingParameters
 from ktrt.server.protocols.tools import distinct
-from ktrt.server.reply import Exchange, Reply
-from ktrt.validation import Absent, Either, Only, Other, Section
+from ktrt.server.reply import Reply, ReplyContext
+from ktrt.validation import Absent, Only, RequestModel, Tagged, UnknownType
 
 # Claude Code's first system block. It differs in each request, which would defeat the prefix cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-class _ToolChoice(Section):
+class _ToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _OutputConfig(Section):
+class _OutputConfig(RequestModel):
     effort: Effort | None = None
     format: ResponseFormat = Field(default_factory=ResponseFormat)
 
 
-class _ContextEdit(Other):
+class _ContextEdit(UnknownType):
     def ignored(self) -> Iterator[str]:
         """Which old thinking stays is for the model's template to say."""
         if not self.type.startswith("clear_thinking"):
             yield self.type
 
 
-class _ContextManagement(Section):
+class _ContextManagement(RequestModel):
     edits: list[_ContextEdit] = Field(default_factory=list)
 
 
@@ -57,9 +57,9 @@ class _MessagesInput(Parameters, ReasoningParameters):
     prompt_field = "messages"
 
     messages: list[Message] = Field(min_length=1)
-    system: Annotated[str | list[Text], Either] = ""
+    system: Annotated[str | list[Text], Tagged] = ""
     tools: list[AnyTool] = Field(default_factory=list)
-    mcp_servers: list[Other] = Field(default_factory=list)
+    mcp_servers: list[UnknownType] = Field(default_factory=list)
     tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: ResponseFormat = Field(default_factory=ResponseFormat)
@@ -117,8 +117,8 @@ class MessagesParameters(_MessagesInput, SamplingParameters):
     def options(self, pipeline: Pipeline) -> Options:
         return self._options(pipeline, may_be_empty=True)
 
-    def reply(self, exchange: Exchange) -> Reply:
-        return MessagesReply(exchange)
+    def reply(self, context: ReplyContext) -> Reply:
+        return MessagesReply(context)
 
     def _all_formats(self) -> Iterator[Format]:
         yield from self.output_format.formats("output_format")

@@ -12,22 +12,22 @@ from ktrt.server.protocols.conversations import History
 from ktrt.server.protocols.responses.tools import (
     SEARCH,
     AnyTool,
-    Toolbox,
+    ToolRegistry,
     custom_arguments,
     full_name,
 )
 from ktrt.server.protocols.tools import announcement
-from ktrt.validation import Either, Other, Section
+from ktrt.validation import RequestModel, Tagged, UnknownType
 
 
-class _Text(Section):
+class _Text(RequestModel):
     advisory = "annotations logprobs parsed"
 
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
 
-class _Image(Section):
+class _Image(RequestModel):
     advisory = "file_id"
 
     type: Literal["input_image"]
@@ -35,11 +35,11 @@ class _Image(Section):
     detail: Detail = "auto"
 
 
-_Part = Annotated[_Text | _Image | RefusalPart | Other, Either]
-_Content = Annotated[str | list[_Part], Either]
+_Part = Annotated[_Text | _Image | RefusalPart | UnknownType, Tagged]
+_Content = Annotated[str | list[_Part], Tagged]
 
 
-class _Item(Section):
+class _Item(RequestModel):
     advisory = "caller id status"
 
 
@@ -55,8 +55,8 @@ class _Reasoning(_Item):
     advisory = "encrypted_content"
 
     type: Literal["reasoning"]
-    content: Annotated[str | list[_Text], Either] = ""
-    summary: Annotated[str | list[_Text], Either] = ""
+    content: Annotated[str | list[_Text], Tagged] = ""
+    summary: Annotated[str | list[_Text], Tagged] = ""
 
 
 class _Call(_Item):
@@ -69,7 +69,7 @@ class _FunctionCall(_Call):
     advisory = "parsed_arguments"
 
     type: Literal["function_call"]
-    arguments: Annotated[str | dict[str, Any], Either]
+    arguments: Annotated[str | dict[str, Any], Tagged]
 
 
 class _CustomCall(_Call):
@@ -93,7 +93,7 @@ class _Searching(_Item):
 
 class _SearchCall(_Searching):
     type: Literal["tool_search_call"]
-    arguments: Annotated[str | dict[str, Any], Either] = ""
+    arguments: Annotated[str | dict[str, Any], Tagged] = ""
 
 
 class _SearchOutput(_Searching):
@@ -117,13 +117,13 @@ Item = Annotated[
     | _SearchCall
     | _SearchOutput
     | _AdditionalTools
-    | Other,
-    Either,
+    | UnknownType,
+    Tagged,
 ]
 _STORED = ("item_reference", "compaction", "compaction_trigger")
 
 
-def add_item(history: History, toolbox: Toolbox, item: Item, field: str) -> None:
+def add_item(history: History, registry: ToolRegistry, item: Item, field: str) -> None:
     match item:
         case _Message():
             role = "system" if item.role == "developer" else item.role
@@ -143,14 +143,14 @@ def add_item(history: History, toolbox: Toolbox, item: Item, field: str) -> None
         case _SearchCall(call_id=str(call_id)):
             history.add_call(call_id, SEARCH, item.arguments)
         case _SearchOutput(call_id=str(call_id)):
-            history.add_result(call_id, [announcement(toolbox.add(item.tools, late=True))])
+            history.add_result(call_id, [announcement(registry.add(item.tools, late=True))])
         case _AdditionalTools():
             late = bool(history.messages) and (
                 len(history.messages) > 1 or history.messages[0]["role"] != "system"
             )
-            if (tools := toolbox.add(item.tools, late)) and late:
+            if (tools := registry.add(item.tools, late)) and late:
                 history.add_content("system", announcement(tools))
-        case Other() if item.type in _STORED:
+        case UnknownType() if item.type in _STORED:
             raise InputError(
                 f"{field} refers to what only OpenAI's servers hold. "
                 "Send the whole conversation, with store set to false.",
@@ -172,5 +172,5 @@ def _part(part: _Part, field: str) -> ContentPart:
             return part.refusal
         case _Image():
             return ImagePart(part.image_url, f"{field}.image_url", part.detail == "low")
-        case Other():
+        case UnknownType():
             return Attachment(part.type, field)

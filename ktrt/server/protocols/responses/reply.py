@@ -8,8 +8,8 @@ from typing import Any
 
 from ktrt.chat import json_values
 from ktrt.server.errors import ApiError
-from ktrt.server.protocols.responses.tools import Callee, Toolbox, custom_input
-from ktrt.server.reply import Block, BlockReply, Exchange, named_event
+from ktrt.server.protocols.responses.tools import Callee, ToolRegistry, custom_input
+from ktrt.server.reply import Block, BlockReply, ReplyContext, named_event
 
 _ID_PREFIXES = {"content": "msg", "reasoning": "rs", "call": "fc"}
 _EVENTS = {
@@ -20,10 +20,10 @@ _EVENTS = {
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, exchange: Exchange, toolbox: Toolbox, echo: dict[str, Any]) -> None:
+    def __init__(self, context: ReplyContext, registry: ToolRegistry, echo: dict[str, Any]) -> None:
         """`echo` has the request's fields that a response repeats."""
-        super().__init__(exchange)
-        self._toolbox = toolbox
+        super().__init__(context)
+        self._registry = registry
         self._id = uuid.uuid4().hex
         self._sequence = itertools.count()
         sampling = self._generation.request.sampling
@@ -31,7 +31,7 @@ class ResponsesReply(BlockReply):
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": exchange.model_name,
+            "model": context.model_name,
             **echo,
             "store": False,
             "temperature": sampling.temperature,
@@ -69,72 +69,72 @@ class ResponsesReply(BlockReply):
         response = self._header | {"status": "failed", "error": cause, "output": self._output()}
         return self._event("response.failed", response=response)
 
-    def _open_block(self, place: int) -> str:
-        item = self._item(place, "in_progress")
-        events = self._event("response.output_item.added", output_index=place, item=item)
-        block = self._blocks[place]
+    def _open_block(self, at: int) -> str:
+        item = self._item(at, "in_progress")
+        events = self._event("response.output_item.added", output_index=at, item=item)
+        block = self._blocks[at]
         if not block.call:
             events += self._item_event(
-                "response.content_part.added", place, part=_content_part(block, "")
+                "response.content_part.added", at, part=_content_part(block, "")
             )
         return events
 
-    def _fill_block(self, place: int, text: str) -> str:
-        callee = self._callee(place)
+    def _fill_block(self, at: int, text: str) -> str:
+        callee = self._callee(at)
         if callee and callee.item != "function_call":  # Its input is known only at the end.
             return ""
-        return self._text_event("delta", place, delta=text)
+        return self._text_event("delta", at, delta=text)
 
-    def _close_block(self, place: int) -> str:
-        block, callee = self._blocks[place], self._callee(place)
+    def _close_block(self, at: int) -> str:
+        block, callee = self._blocks[at], self._callee(at)
         if callee and callee.item == "custom_tool_call":
             kind, text = "response.custom_tool_call_input", custom_input(block.text)
-            events = self._item_event(f"{kind}.delta", place, delta=text)
-            events += self._item_event(f"{kind}.done", place, input=text)
+            events = self._item_event(f"{kind}.delta", at, delta=text)
+            events += self._item_event(f"{kind}.done", at, input=text)
         elif callee and callee.item == "tool_search_call":
             events = ""
         elif callee:
-            events = self._text_event("done", place, name=callee.name, arguments=block.text)
+            events = self._text_event("done", at, name=callee.name, arguments=block.text)
         else:
-            events = self._text_event("done", place, text=block.text)
+            events = self._text_event("done", at, text=block.text)
             part = _content_part(block, block.text)
-            events += self._item_event("response.content_part.done", place, part=part)
-        item = self._item(place, self._final_status(place))
-        return events + self._event("response.output_item.done", output_index=place, item=item)
+            events += self._item_event("response.content_part.done", at, part=part)
+        item = self._item(at, self._final_status(at))
+        return events + self._event("response.output_item.done", output_index=at, item=item)
 
-    def _callee(self, place: int) -> Callee | None:
-        call = self._blocks[place].call
-        return self._toolbox.callee(call.name) if call else None
+    def _callee(self, at: int) -> Callee | None:
+        call = self._blocks[at].call
+        return self._registry.callee(call.name) if call else None
 
-    def _text_event(self, stage: str, place: int, **members: Any) -> str:
-        kind = self._blocks[place].kind
+    def _text_event(self, stage: str, at: int, **members: Any) -> str:
+        kind = self._blocks[at].kind
         if kind == "content":
             members["logprobs"] = []
-        return self._item_event(f"{_EVENTS[kind]}.{stage}", place, **members)
+        return self._item_event(f"{_EVENTS[kind]}.{stage}", at, **members)
 
-    def _item_event(self, kind: str, place: int, **members: Any) -> str:
-        if not self._blocks[place].call:
+    def _item_event(self, kind: str, at: int, **members: Any) -> str:
+        if not self._blocks[at].call:
             members["content_index"] = 0
-        return self._event(kind, item_id=self._item_id(place), output_index=place, **members)
+        return self._event(kind, item_id=self._item_id(at), output_index=at, **members)
 
     def _event(self, kind: str, **members: Any) -> str:
         return named_event({"type": kind, "sequence_number": next(self._sequence), **members})
 
     def _output(self) -> list[dict[str, Any]]:
-        return [self._item(place, self._final_status(place)) for place in range(len(self._blocks))]
+        return [self._item(at, self._final_status(at)) for at in range(len(self._blocks))]
 
-    def _final_status(self, place: int) -> str:
+    def _final_status(self, at: int) -> str:
         cut_off = self._generation.finish_reason in ("length", None)
-        return "incomplete" if cut_off and place == len(self._blocks) - 1 else "completed"
+        return "incomplete" if cut_off and at == len(self._blocks) - 1 else "completed"
 
-    def _item_id(self, place: int) -> str:
-        return f"{_ID_PREFIXES[self._blocks[place].kind]}_{self._id}_{place}"
+    def _item_id(self, at: int) -> str:
+        return f"{_ID_PREFIXES[self._blocks[at].kind]}_{self._id}_{at}"
 
-    def _item(self, place: int, status: str) -> dict[str, Any]:
-        block, empty = self._blocks[place], status == "in_progress"
-        item: dict[str, Any] = {"id": self._item_id(place), "status": status}
+    def _item(self, at: int, status: str) -> dict[str, Any]:
+        block, empty = self._blocks[at], status == "in_progress"
+        item: dict[str, Any] = {"id": self._item_id(at), "status": status}
         if block.call:
-            call = _call(self._toolbox.callee(block.call.name), "" if empty else block.text)
+            call = _call(self._registry.callee(block.call.name), "" if empty else block.text)
             return item | {"call_id": block.call.id} | call
         item["content"] = [] if empty else [_content_part(block, block.text)]
         if block.kind == "reasoning":

@@ -11,7 +11,7 @@ from ktrt.chat import Tool, json_values
 from ktrt.chat.messages import ToolName
 from ktrt.chat.tools import MAX_NAME_LENGTH, NO_PARAMETERS
 from ktrt.server.protocols.tools import Description, Function, ObjectSchema
-from ktrt.validation import Either, Other, Section
+from ktrt.validation import RequestModel, Tagged, UnknownType
 
 _Item = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
@@ -29,13 +29,13 @@ class _Function(Function):
     type: Literal["function"]
 
 
-class _InputFormat(Section):
+class _InputFormat(RequestModel):
     type: Literal["text", "grammar"] = "text"
     syntax: str = "lark"
     definition: Description = ""
 
 
-class _Custom(Section):
+class _Custom(RequestModel):
     """Its input is free text. A model knows only calls with arguments, so the text becomes one."""
 
     advisory = "allowed_callers async"
@@ -54,14 +54,14 @@ class _Custom(Section):
         return Tool(self.name, description.lstrip(), _TEXT_INPUT)
 
 
-class _Namespace(Section):
+class _Namespace(RequestModel):
     type: Literal["namespace"]
     name: ToolName
     description: Description = ""
-    tools: list[Annotated[_Function | _Custom | Other, Either]]
+    tools: list[Annotated[_Function | _Custom | UnknownType, Tagged]]
 
 
-class _Search(Section):
+class _Search(RequestModel):
     type: Literal["tool_search"]
     execution: Literal["client", "server"] = "server"
     description: Description = ""
@@ -71,7 +71,7 @@ class _Search(Section):
         return super().ignored() if self.execution == "client" else iter([self.type])
 
 
-AnyTool = Annotated[_Function | _Custom | _Namespace | _Search | Other, Either]
+AnyTool = Annotated[_Function | _Custom | _Namespace | _Search | UnknownType, Tagged]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Callee:
     namespace: str | None = None
 
 
-class Toolbox:
+class ToolRegistry:
     """The tools of one request, by the names that the model calls them."""
 
     def __init__(self, tools: Sequence[AnyTool]) -> None:

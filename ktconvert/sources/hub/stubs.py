@@ -18,8 +18,8 @@ _MAX_ROPE_FACTOR_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
-def stand_ins(model: HubModel) -> Iterator[Location]:
-    """Cached files get stand-ins too, so that a table saved twice still equals its copy."""
+def stubs(model: HubModel) -> Iterator[Location]:
+    """Cached files get stubs too, so that a table saved twice still equals its copy."""
     with tempfile.TemporaryDirectory(prefix="ktconvert-") as temporary:
         folder = Path(temporary)
         try:
@@ -39,11 +39,11 @@ def _write(model: HubModel, folder: Path, name: str) -> None:
     with model.repository.open(name) as file:
         ranges = _gguf_ranges(file, size, path) if model.format == "gguf" else _shard_ranges(file)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as stand_in:
+    with path.open("wb") as stub:
         for offset, content in ranges.items():
-            stand_in.seek(offset)
-            stand_in.write(content)
-        stand_in.truncate(size)
+            stub.seek(offset)
+            stub.write(content)
+        stub.truncate(size)
 
 
 def _shard_ranges(file: BinaryIO) -> dict[int, bytes]:

@@ -74,7 +74,7 @@ def test_a_replayed_turn_reads_back_as_the_same_calls(name):
     assert whole.startswith(prompt)
     turn, after = whole.removeprefix(prompt).split(turn_end, 1)
 
-    reasoning, content, calls = read(dialect.reader(prompt, TOOLS, True), turn)
+    reasoning, content, calls = read(dialect.parser(prompt, TOOLS, True), turn)
     assert decoded(calls) == calls_for(name)
     assert (reasoning, content) == ("Hm." if "Hm." in turn else "", "")
     assert all(f"of id{index}" in after for index in range(len(calls)))

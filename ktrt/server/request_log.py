@@ -27,20 +27,20 @@ _POLLED = ("/health", "/metrics")
 _log = logging.getLogger(__name__)
 
 
-class Record:
-    """Of one request. Routes fill it in."""
+class RequestLog:
+    """The figures of one request, which its route fills in."""
 
     def __init__(self, number: int, scope: Scope) -> None:
         self.number = number
         self.title = f"#{number} {scope['method']} {quote(scope['path'])[:_MAX_QUOTED_LENGTH]}"
-        self.arrived = self._told_at = time.perf_counter()
+        self.arrived = self._logged_at = time.perf_counter()
         self.ignored: list[str] = []
         self.reply: Reply | None = None
         self.embedded_tokens = 0
-        self._told: int | None = None
+        self._logged: int | None = None
 
     @staticmethod
-    def of(scope: Scope) -> "Record":
+    def of(scope: Scope) -> "RequestLog":
         return scope[_RECORD]
 
     def ignore(self, fields: Iterable[str]) -> None:
@@ -55,16 +55,16 @@ class Record:
                     break
         self.ignored = list(names)
 
-    def tell_progress(self) -> None:
+    def log_progress(self) -> None:
         """Logs how far a long prefill has come, now and then."""
         now = time.perf_counter()
-        if self.reply is None or now - self._told_at < PROGRESS_SECONDS:
+        if self.reply is None or now - self._logged_at < PROGRESS_SECONDS:
             return
         timings = self.reply.timings()
         done = timings.cached + timings.computed
-        if done in (self._told, timings.prompt):
+        if done in (self._logged, timings.prompt):
             return
-        self._told, self._told_at = done, now
+        self._logged, self._logged_at = done, now
         state = "waiting for its first step"
         if rate := timings.prefill_rate:
             left = duration_text((timings.prompt - done) / rate)
@@ -85,7 +85,7 @@ class Record:
         ]
 
 
-class Recorder:
+class RequestLogger:
     """Gives each request a record, and at its end a line in the log and a part in the metrics."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
@@ -98,7 +98,7 @@ class Recorder:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        scope[_RECORD] = record = Record(next(self._numbers), scope)
+        scope[_RECORD] = record = RequestLog(next(self._numbers), scope)
         status = CLIENT_LEFT
 
         async def noting(message: Message) -> None:
@@ -107,7 +107,7 @@ class Recorder:
                 status = message["status"]
                 if record.ignored:
                     MutableHeaders(scope=message)[IGNORED_HEADER] = ", ".join(record.ignored)
-                    self._tell_ignored(record)
+                    self._log_ignored(record)
             await send(message)
 
         try:
@@ -118,7 +118,7 @@ class Recorder:
         finally:
             self._finish(scope, record, status)
 
-    def _tell_ignored(self, record: Record) -> None:
+    def _log_ignored(self, record: RequestLog) -> None:
         new = [name for name in record.ignored if name not in self._known]
         if new and len(self._known) < _MAX_REMEMBERED:
             self._known.update(new)
@@ -128,7 +128,7 @@ class Recorder:
                 ", ".join(new),
             )
 
-    def _finish(self, scope: Scope, record: Record, status: int) -> None:
+    def _finish(self, scope: Scope, record: RequestLog, status: int) -> None:
         seconds = time.perf_counter() - record.arrived
         route = getattr(scope.get("route"), "path", "other")
         timings = record.reply.timings() if record.reply else None

@@ -13,7 +13,7 @@ from ktrt.chat.dialects import Dialect
 from ktrt.chat.json_values import dump
 from ktrt.chat.syntax import CallSyntax
 from ktrt.chat.tools import NO_PARAMETERS, Tool
-from ktrt.chat.turns import Message, Turns, joined, leading_system, sample_text
+from ktrt.chat.turns import Message, RoleAdapter, joined, leading_system, sample_text
 
 _QUESTION = {"role": "user", "content": "Question"}
 _SAMPLE_ID = "123456789"  # Mistral's templates take no other length.
@@ -21,7 +21,7 @@ _SAMPLE_TOOL = Tool("sample_tool", "Sample", NO_PARAMETERS)
 _SAMPLE_ARGUMENTS = {"sample_key": "sample_value"}
 
 
-class Replay:
+class TemplateAdapter:
     """`sample` renders messages, tools and perhaps a turn's opening. A refusal gives ""."""
 
     def __init__(
@@ -30,8 +30,8 @@ class Replay:
         self._dialect = dialect
         self._sample = sample
         # Some templates treat roles otherwise when there are tools.
-        self._turns = Turns(partial(self._sample_turns, ()))
-        self._turns_with_tools = Turns(partial(self._sample_turns, [_SAMPLE_TOOL]))
+        self._roles = RoleAdapter(partial(self._sample_turns, ()))
+        self._roles_with_tools = RoleAdapter(partial(self._sample_turns, [_SAMPLE_TOOL]))
 
     def fit(
         self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool
@@ -55,7 +55,7 @@ class Replay:
                 fitted = _with_ids(fitted, self._dialect.call_id)
             if self._drops_text_beside_calls:
                 fitted = [half for message in fitted for half in _text_then_calls(message)]
-        fitted = (self._turns_with_tools if tools else self._turns).fit(fitted, opens_turn)
+        fitted = (self._roles_with_tools if tools else self._roles).fit(fitted, opens_turn)
         return [self._shaped(_with_typed_parts(message)) for message in fitted]
 
     def _shaped(self, message: Message) -> Message:
@@ -153,7 +153,7 @@ def _sample_result(content: str) -> Message:
 
 
 def shown_images(messages: Sequence[Message]) -> list[ImagePart]:
-    """In the order that the template meets them."""
+    """Lists the images in the order that the template meets them."""
     contents = (message["content"] for message in _in_order_of_calls(list(messages)))
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return [part for part in parts if isinstance(part, ImagePart)]
@@ -170,7 +170,7 @@ def _with_typed_parts(message: Message) -> Message:
 
 
 def _declaration(syntax: CallSyntax, tools: Sequence[Tool]) -> str:
-    """For templates that replay calls but never list the tools, as DeepSeek's to V3.1."""
+    """Lists the tools for a template that shows calls but not tools, as DeepSeek's up to V3.1."""
     listed = "".join(
         f"\n### {tool.name}\nDescription: {tool.description}\n\n"
         f"Parameters: {dump(tool.parameters)}\n"

@@ -1,4 +1,4 @@
-"""The members that each route's answer always has, for the OpenAPI document."""
+"""The members that each route's response always has, for the OpenAPI document."""
 
 from typing import Any, Literal
 
@@ -71,7 +71,7 @@ class Response(Generated):
     usage: Usage
 
 
-class MessageAnswer(Generated):
+class AnthropicMessage(Generated):
     content: list[Typed]
     stop_reason: str
     usage: Usage
@@ -142,21 +142,21 @@ class Properties(BaseModel):
     chat_template: str
 
 
-class Fault(Typed):
+class ErrorDetail(Typed):
     message: str
 
 
-class OpenAiFault(Fault):
+class OpenAiErrorDetail(ErrorDetail):
     param: str | None
     code: str | None
 
 
 class OpenAiError(BaseModel):
-    error: OpenAiFault
+    error: OpenAiErrorDetail
 
 
 class AnthropicError(Typed):
-    error: Fault
+    error: ErrorDetail
 
 
 class OllamaError(BaseModel):
@@ -168,7 +168,7 @@ BY_PATH: dict[str, Any] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": Response,
-    "/v1/messages": MessageAnswer,
+    "/v1/messages": AnthropicMessage,
     "/v1/messages/count_tokens": TokenCount,
     "/completion": NativeCompletion | list[NativeCompletion],
     "/infill": NativeCompletion | list[NativeCompletion],

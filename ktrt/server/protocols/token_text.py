@@ -32,7 +32,7 @@ def finite(logprob: float) -> float:
 
 
 def scored_token(tokenizer: Tokenizer, token_id: int, logprob: Logprob) -> dict[str, Any]:
-    """OpenAI's form, with llama.cpp's `id`."""
+    """Gives a token's logprobs in OpenAI's form, with llama.cpp's `id`."""
 
     def entry(token: int, value: float) -> dict[str, Any]:
         name, data = token_name(tokenizer, token), token_bytes(tokenizer, token)
@@ -41,12 +41,12 @@ def scored_token(tokenizer: Tokenizer, token_id: int, logprob: Logprob) -> dict[
     return entry(token_id, logprob.value) | {"top_logprobs": [entry(*e) for e in logprob.top]}
 
 
-def speller(tokenizer: Tokenizer) -> Detokenizer:
+def special_detokenizer(tokenizer: Tokenizer) -> Detokenizer:
     return Detokenizer(tokenizer, shown=SPECIAL_TOKENS)
 
 
 def decode(tokenizer: Tokenizer, token_ids: Sequence[int], field: str) -> str:
-    detokenizer, parts, size = speller(tokenizer), [], 0
+    detokenizer, parts, size = special_detokenizer(tokenizer), [], 0
     for start in range(0, len(token_ids), _TOKENS_AT_ONCE):
         check_cancelled()
         parts.append("".join(map(detokenizer.push, token_ids[start : start + _TOKENS_AT_ONCE])))

@@ -6,14 +6,14 @@ from itertools import groupby
 from typing import Literal
 
 from ktrt.chat.calls import CallParser
-from ktrt.chat.drafts import Drafts
 from ktrt.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
+from ktrt.chat.reasoning_calls import ReasoningCalls
 from ktrt.chat.scanner import Scanner, Step
 from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax
 from ktrt.chat.tools import Tool
 
 
-class ReplyReader:
+class ReplyParser:
     """The parts, joined, do not depend on how the text was cut, and no text makes it raise.
 
     Space next to reasoning or a call belongs to the markup. All other text is passed on as it is,
@@ -24,7 +24,7 @@ class ReplyReader:
         self._scanner = Scanner()
         self._syntax = syntax or CallSyntax()
         self._calls = CallParser(self._scanner, self._syntax, tools, self._emit)
-        self._drafts = Drafts(self._scanner, self._syntax, tools, self._text)
+        self._reasoning_calls = ReasoningCalls(self._scanner, self._syntax, tools, self._text)
         self._is_cut_off = False
         self._parts: list[Part] = []
         self._kind: type[Content | Reasoning] = Content
@@ -64,11 +64,11 @@ class ReplyReader:
 
     def _reasoning(self) -> Step[None]:
         self._switch(Reasoning)
-        yield from self._drafts.read()
+        yield from self._reasoning_calls.read()
         yield from self._scanner.accept(THINK_CLOSE)
         yield from self._scanner.spaces()
         is_last = (yield from self._scanner.is_over()) and not self._is_cut_off
-        for part in self._drafts.settle(are_calls=is_last):
+        for part in self._reasoning_calls.settle(are_calls=is_last):
             self._emit(part)
         self._switch(Content)
 

@@ -1,4 +1,4 @@
-"""Calls inside reasoning, which are mere drafts unless the reply ends with that reasoning."""
+"""Calls inside reasoning, which count only if the reply ends with that reasoning."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from ktrt.chat.tools import Tool
 _MAX_HELD_THOUGHT = 512
 
 
-class Drafts:
+class ReasoningCalls:
     """Passes reasoning on to `show`, and keeps back the last run of calls in it."""
 
     def __init__(
@@ -30,17 +30,17 @@ class Drafts:
         self._has_thought_since = False
 
     def read(self) -> Step[None]:
-        """Up to the end of the reasoning."""
+        """Reads up to the end of the reasoning."""
         ends = THINK_CLOSE, *self._syntax.openers
         while (yield from self._scanner.until(ends, self._think)) not in ("", THINK_CLOSE):
             self._found.clear()
             rest = yield from self._parser.section()
             if markup := "".join(self._parser.markup):
                 self._add(markup)
-            # A draft that was abandoned may have run on into the answer.
+            # A call that was abandoned may have run on into the answer.
             thought, close, answer = rest.partition(THINK_CLOSE)
             self._think(thought)
-            self._scanner.put_back(close + answer)
+            self._scanner.unread(close + answer)
 
     def settle(self, are_calls: bool) -> list[Part]:
         if are_calls:

@@ -38,7 +38,7 @@ def test_any_reply_reads_the_same_however_it_is_cut(name, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calls, "STREAM_AFTER", data.draw(st.sampled_from([20, 512])))
         at_once, by_character, in_pieces = (
-            read(dialect(name).reader(prompt, TOOLS, True), pieces)
+            read(dialect(name).parser(prompt, TOOLS, True), pieces)
             for pieces in ([text], text, [text[i : i + size] for i in range(0, len(text), size)])
         )
     assert at_once == by_character == in_pieces
@@ -49,7 +49,7 @@ def test_a_call_cut_off_anywhere_is_whole_or_is_text(name):
     arguments = {"path": "a b", "mode": 420}
     whole = written(name, arguments)
     for length in range(len(whole)):
-        _, content, found = read(dialect(name).reader("", TOOLS, True), [whole[:length]])
+        _, content, found = read(dialect(name).parser("", TOOLS, True), [whole[:length]])
         assert decoded(found) == [("write_file", arguments)] if found else content == whole[:length]
 
 
@@ -57,15 +57,15 @@ def test_a_call_cut_off_anywhere_is_whole_or_is_text(name):
 def test_a_long_file_streams_and_is_left_open_if_cut_off(name):
     text = 'print("é")\n' * 200
     whole = written(name, {"text": text})
-    parts = dialect(name).reader("", TOOLS, True).push(whole[:1500])
+    parts = dialect(name).parser("", TOOLS, True).push(whole[:1500])
     assert sum(len(part.text) for part in parts if isinstance(part, CallArguments)) > 1300
 
-    _, content, [(_, arguments)] = read(dialect(name).reader("", TOOLS, True), [whole[:1500]])
+    _, content, [(_, arguments)] = read(dialect(name).parser("", TOOLS, True), [whole[:1500]])
     assert not content
     assert json.dumps({"text": text}, ensure_ascii=False).startswith(arguments)
     with pytest.raises(json.JSONDecodeError):
         json.loads(arguments)
-    found = read(dialect(name).reader("", TOOLS, True), whole)[2]
+    found = read(dialect(name).parser("", TOOLS, True), whole)[2]
     assert decoded(found) == [("write_file", {"text": text})]
 
 
@@ -85,7 +85,7 @@ def test_a_long_file_streams_and_is_left_open_if_cut_off(name):
 )
 def test_reasoning(prompt, reply, reasoning, content):
     for pieces in reply, [reply]:
-        assert read(HERMES.reader(prompt, TOOLS, True), pieces) == (reasoning, content, [])
+        assert read(HERMES.parser(prompt, TOOLS, True), pieces) == (reasoning, content, [])
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_reasoning(prompt, reply, reasoning, content):
 def test_a_malformed_call_is_text_and_the_next_is_read(inside):
     text = f"See \n<tool_call>{inside}"
     reply = f"{text}\n<tool_call>{NOW}</tool_call>\n"
-    assert read(HERMES.reader("", TOOLS, True), [reply]) == ("", text, [["clock.now", "{}"]])
+    assert read(HERMES.parser("", TOOLS, True), [reply]) == ("", text, [["clock.now", "{}"]])
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_malformed_call_is_text_and_the_next_is_read(inside):
     ],
 )
 def test_loose_spellings_are_read(name, reply, arguments):
-    _, content, found = read(dialect(name).reader("", TOOLS, True), reply)
+    _, content, found = read(dialect(name).parser("", TOOLS, True), reply)
     assert (content, decoded(found)) == ("", [("write_file", arguments)])
 
 
@@ -155,7 +155,7 @@ def test_loose_spellings_are_read(name, reply, arguments):
 def test_bare_values_take_the_type_in_the_schema(schema, text, value):
     tool = Tool("f", "", {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}})
     reply = f'<minimax:tool_call><invoke name="f"><parameter name="a">{text}</parameter></invoke>'
-    found = read(dialect("minimax-m2").reader("", [tool], True), [reply])[2]
+    found = read(dialect("minimax-m2").parser("", [tool], True), [reply])[2]
     assert found == [["f", json.dumps({"a": value})]]
 
 
@@ -164,16 +164,16 @@ def test_bare_values_take_the_type_in_the_schema(schema, text, value):
     [("granite-3", '[{"name": "Ada"}]'), ("granite-3", "[a](b)"), ("llama-3", '{"name": "Ada"}')],
 )
 def test_a_json_answer_is_not_a_call(name, reply):
-    assert read(dialect(name).reader("", TOOLS, True), reply) == ("", reply, [])
+    assert read(dialect(name).parser("", TOOLS, True), reply) == ("", reply, [])
 
 
 def test_calls_stay_text_when_they_are_not_asked_for():
     reply = f"<tool_call>{NOW}</tool_call>\n"
-    assert read(HERMES.reader("", TOOLS, False), reply) == ("", reply, [])
+    assert read(HERMES.parser("", TOOLS, False), reply) == ("", reply, [])
 
 
 def test_text_is_held_only_while_it_may_be_a_marker():
-    reader = HERMES.reader("<think>", TOOLS, True)
+    reader = HERMES.parser("<think>", TOOLS, True)
     assert reader.push("a </th") == [Reasoning("a")]
     assert reader.push("e></think>b<tool") == [Reasoning(" </the>"), Content("b")]
     assert reader.push("_call> is") == [Content("<tool_call> is")]
@@ -215,7 +215,7 @@ def test_work_is_linear(unit, size):
         text = unit * (length // len(unit))
         text += "<tool_call><function=write_file><parameter=text>" + text
         pieces = [text[i : i + size] for i in range(0, len(text), size)]
-        return work_of(dialect("qwen3-coder").reader("", TOOLS, True), pieces)
+        return work_of(dialect("qwen3-coder").parser("", TOOLS, True), pieces)
 
     work(100)  # Compiles the patterns.
     short, long = work(1000), work(8000)
