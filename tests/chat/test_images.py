@@ -135,6 +135,13 @@ def test_exif_orientation_is_applied_once(kind):
         np.testing.assert_array_equal(read(data), expected)
 
 
+def test_a_photo_is_turned_though_its_other_exif_cannot_be_written_again():
+    # The resolution should be a fraction, and is text.
+    tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"ab")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    np.testing.assert_array_equal(read(saved(PHOTO, exif=exif)), np.rot90(PHOTO, -1))
+
+
 def tiff_of(tags):
     """Each tag is a count of 32-bit numbers, and one of them or their place."""
     tags = {256: (1, 16), 257: (1, 16), 258: (1, 8), 262: (1, 1)} | tags

@@ -86,7 +86,7 @@ def test_a_requests_neutral_value_overrides_the_models(source):
     defaults, _ = generation_defaults(kept(with_settings(source, settings)), source)
     neutral = dict.fromkeys(settings, 0) | {"repetition_penalty": 1}
     for asked, expected in (({}, settings), (neutral, neutral)):
-        sampling = Options(sampling=asked).rules(defaults)
+        sampling = Options(sampling=asked).params(defaults)
         assert {key: getattr(sampling, key) for key in settings} == expected
 
 
