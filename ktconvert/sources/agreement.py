@@ -19,6 +19,8 @@ _COMPARED_OTHERWISE = ("rope_parameters", "tie_word_embeddings", "num_nextn_pred
 _OPTIONAL = (HAS_MTP, "vision_config", "image_token_id", "image_processor")
 # The same weights are published, and run, with several lengths of context.
 _LENGTHS = ("max_position_embeddings", CONTEXT)
+# llama.cpp's converter leaves out a window.
+_WINDOW = ("sliding_window", "use_sliding_window", "layer_types")
 _LABELS = ("the GGUF", "the config")
 
 
@@ -35,6 +37,8 @@ def differences(
     ours, theirs = converted.config.used, original.config.used
     indexed = "indexer_types" in ours
     theirs = {key: value for key, value in theirs.items() if indexed or "index" not in key}
+    if "sliding_window" in theirs and "sliding_window" not in ours:
+        theirs = {key: value for key, value in theirs.items() if key not in _WINDOW}
     fields = _differing(ours, theirs, skip=_COMPARED_OTHERWISE + _OPTIONAL + _LENGTHS)
     if converted.tower and original.tower:
         fields |= _differing(_tower_fields(ours), _tower_fields(theirs))

@@ -112,7 +112,7 @@ def _check_kernels(name: str) -> str:
         for rows in _STEPS:
             error = _errors(_product(name, matrix, x[:rows], outputs), expected[:rows]).max()
             if not error < 0.01:  # An input near half a step may round the other way.
-                raise CheckError(f"{kind.name} errs by {error:.3g} at {rows} rows. {_LOWER_ISA}")
+                raise CheckError(f"{kind.name} is off by {error:.3g} at {rows} rows. {_LOWER_ISA}")
     return f"{len(matrices)} encodings match the reference at {len(_STEPS)} batch sizes"
 
 

@@ -36,9 +36,9 @@ class Generate(Job):
         super().__init__(prompt, request.score_prompt, request.boundaries, end=end)
         self._request = request
         self._end = end
-        rules, stop_tokens = request.sampling, request.stop_tokens
-        self._samplers = SamplerChain(rules, stop_tokens, sampler)
-        self._penalties = Penalties(rules, prompt, request.dry_breakers, stop_tokens)
+        params, stop_tokens = request.sampling, request.stop_tokens
+        self._samplers = SamplerChain(params, stop_tokens, sampler)
+        self._penalties = Penalties(params, prompt, request.dry_breakers, stop_tokens)
         if request.images:
             self.images = PromptImages(request.images, len(prompt))
             self.images.mark(self.tokens)

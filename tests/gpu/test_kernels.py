@@ -13,7 +13,7 @@ from ktrt.backends.gpu.batch import BatchTable
 from ktrt.backends.gpu.interface import Assignment, Heads
 from ktrt.ops import DeltaState, Span
 
-# Rounding to float16 errs by 2^-11 / sqrt(3) at most, in RMS. A product has up to three of them.
+# Rounding to float16 is off by 2^-11 / sqrt(3) at most, in RMS. A product has up to three of them.
 HALF = 2**-11 / np.sqrt(3)
 EXPERTS, OUTPUTS = 3, 72
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ktconvert
+import llama_cpp
 import tiny_models
 from engines import FreeDrafts, submit
 from ktconvert.export.spelling import model_config
@@ -44,6 +45,14 @@ def test_the_float_backend_at_every_position(tiny, kind):
     window = model.config.sliding_window
     wider = tiny_models.build(kind, sliding_window=window + 1)
     assert row_errors(tiny_models.logits(wider, TOKENS), expected)[window:].max() > 10 * F16_CACHE
+
+
+@pytest.mark.parametrize("kind", WINDOW_KINDS)
+def test_a_gguf_takes_its_window_from_the_original_config(tiny, kind):
+    model, folder = tiny(kind)
+    source = open_source(str(llama_cpp.convert(folder)), str(folder))
+    found = source.model(ReferenceOps(source, [TOKENS])).numpy()
+    assert row_errors(found, tiny_models.logits(model, TOKENS)).max() < 1e-4
 
 
 @pytest.mark.parametrize("kind", WINDOW_KINDS)

@@ -73,7 +73,9 @@ class ScriptedEngine:
     def __init__(self, sees=False, fills=False):
         self.image_format = IMAGES if sees else None
         self.tokenizer = IMAGE_BYTES if sees else FILL_BYTES if fills else BYTES
-        self.runner = SimpleNamespace(vocab_size=self.tokenizer.get_vocab_size(), slots=4)
+        self.runner = SimpleNamespace(
+            vocab_size=self.tokenizer.get_vocab_size(), capacity=SimpleNamespace(slots=4)
+        )
         self.reset()
 
     def reset(self):

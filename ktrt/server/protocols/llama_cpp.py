@@ -170,7 +170,7 @@ def properties(model_name: str, pipeline: Pipeline) -> dict[str, Any]:
             "n_ctx": engine.max_model_len,
             "params": _settings(pipeline.sampling, None),
         },
-        "total_slots": engine.runner.slots,
+        "total_slots": engine.runner.capacity.slots,
         "model_alias": model_name,
         "model_path": model_name,
         "modalities": {"vision": engine.image_format is not None, "audio": False},
