@@ -65,7 +65,7 @@ def test_linear_and_lookup(device, tiny_pack, target):
     assert row_errors(rows, 3 * spec_reader.weights(path, up.name)[tokens[0]]).max() < 1e-6
 
 
-# Keys and values are each off by half a step: 2^-11 in f16, and about 1% of their size in int8. Scores
+# Keys and values are off by half a step: 2^-11 in f16, and about 1% of their size in int8. Scores
 # of size 3 magnify the keys' share.
 @pytest.mark.parametrize(("kv_dtype", "bound"), [("f16", 4 * 2**-11), ("int8", 4 * 0.01)])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 64), (30, 1, 20), (1, 1, 144)])
