@@ -91,14 +91,8 @@ void bind_conversion(py::module_& module) {
 
 void bind_weights(py::module_& module) {
   bind_conversion(module);
-  py::enum_<Encoding>(module, "Encoding")
-      .value("int8", kInt8)
-      .value("int4", kInt4)
-      .value("int4_exact", kExact)
-      .value("bf16", kBf16)
-      .value("f32", kF32)
-      .value("f16", kF16)
-      .value("byte", kByte);
+  py::enum_<Encoding> encodings(module, "Encoding");
+  for (int k = 0; k < kEncodingCount; ++k) encodings.value(kFormats[k].name, Encoding(k));
   py::enum_<Grouping::Offset>(module, "Offset")
       .value("centre", Grouping::kCentre)
       .value("zero", Grouping::kZero)

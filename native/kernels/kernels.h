@@ -4,8 +4,10 @@
 // or panels share its call: integer sums are exact, and float sums run in input order.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 namespace kt {
 
@@ -13,16 +15,34 @@ constexpr int kPanelOutputs = 16;  // Outputs in one panel of weights.
 constexpr int kMaxPanels = 4;      // Panels in one matmul call.
 constexpr int kTileInputs = 64;
 constexpr int kInt8TileBytes = 1024;
-constexpr int kInt4TileBytes = 512;
-constexpr int kSubscaleTileBytes = 32;
 constexpr int kGroupInputs = 32;    // Inputs that share an int4 sub-scale.
 constexpr int kMaxInputs = 131072;  // 128 * 127 * kMaxInputs fits in int32.
 constexpr int kRowSlack = 16;       // Readable rows that must follow a quantized input, for AMX.
 constexpr int kStateColumns = kMaxPanels * kPanelOutputs;  // In one block of a recurrent state.
 
-// The first three are tiles, and take quantized inputs (formats/SPEC.md). The rest have 16 adjacent
-// outputs for each input, and take float inputs; kF16 and kByte are those of the KV cache.
+// Each has a Codec in kernels/codecs/. Their order means nothing.
 enum Encoding : int { kInt8, kInt4, kExact, kBf16, kF32, kF16, kByte, kEncodingCount };
+
+// An array of what `make<encoding>()` gives for each.
+consteval auto per_encoding(auto make) {
+  return [&]<int... k>(std::integer_sequence<int, k...>) {
+    return std::array{make.template operator()<Encoding(k)>()...};
+  }(std::make_integer_sequence<int, kEncodingCount>{});
+}
+
+// All that code outside the kernels knows of an encoding.
+struct Format {
+  // Floats meet panels that have 16 adjacent outputs for each input. The other two are int8 codes,
+  // with a scale for the row or for each kGroupInputs, and meet tiles (formats/SPEC.md).
+  enum Inputs : uint8_t { kFloats, kRowScale, kGroupScales };
+  const char* name;
+  int bits;  // For each weight, scales aside.
+  Inputs inputs = kFloats;
+  int subscale_bytes = 0;  // For each tile.
+  bool grouping = false;   // Whether it has the records of a Grouping in place of sub-scales.
+  bool offsets = false;    // Whether group offsets must follow its input's codes.
+};
+extern const std::array<Format, kEncodingCount> kFormats;
 
 // How a kExact matrix scales its codes. Each panel has one record for each `inputs` of them: 16
 // scales, then what `offset` needs. formats/SPEC.md has the fields.
@@ -34,7 +54,7 @@ struct Grouping {
   int record_bytes;
 };
 
-// What follows a kExact matmul's input codes, for each kGroupInputs of them.
+// With Format::kGroupScales, one of these follows an input's codes for each kGroupInputs of them.
 struct InputGroup {
   float scale, sum;
 };
@@ -45,9 +65,9 @@ struct Panels {
   int count;                // 1 to kMaxPanels.
   int inputs;               // For tiles, a multiple of kTileInputs.
   const float* scales;      // One for each output, or null for 1.
-  const int8_t* subscales;  // kInt4's sub-scales, or kExact's records.
+  const int8_t* subscales;  // Sub-scales, or the records of `grouping`.
   size_t input_stride;      // Float encodings only: bytes from one input to the next.
-  Grouping grouping = {};   // kExact only.
+  Grouping grouping = {};
 };
 
 // What the caller will multiply next, with the same strides. Only prefetched, never read.
@@ -57,7 +77,7 @@ struct Upcoming {
 };
 
 struct Input {
-  const uint8_t* data;  // Floats; or int8 codes, then kInt4's group offsets or InputGroups.
+  const uint8_t* data;  // Floats; or int8 codes, then any group offsets or InputGroups.
   size_t stride;        // Bytes from one row to the next.
   int rows;
   const float* scales;  // One for each row, or null for 1.
@@ -76,7 +96,7 @@ struct Matmul {
   Input input;
   Output output;
   Upcoming upcoming;
-  uint8_t* scratch;  // kInt4 and kExact only: kMaxPanels * kPanelOutputs * inputs bytes.
+  uint8_t* scratch;  // For tiles of under 8 bits: kMaxPanels * kPanelOutputs * inputs bytes.
 };
 
 struct RowScale {
@@ -86,7 +106,7 @@ struct RowScale {
 
 struct Kernels {
   const char* name;
-  void (*matmul[kEncodingCount])(const Matmul&);
+  std::array<void (*)(const Matmul&), kEncodingCount> matmul;
 
   // The orthonormal Hadamard transform of each block of 64 or 128 values. `out` may be `x`.
   void (*rotate)(const float* x, int n, int block, float* out);

@@ -26,31 +26,28 @@ Matrix::Matrix(Encoding encoding, int experts, int outputs, int inputs, int rota
       inputs(inputs),
       rotation(rotation),
       grouping(grouping) {
-  require(encoding >= kInt8 && encoding <= kF32, "not an encoding of weights");
+  require(unsigned(encoding) < kEncodingCount, "not an encoding");
   require(experts > 0 && experts <= 1 << 16 && outputs > 0 && outputs <= 1 << 24 && inputs > 0 &&
               inputs <= kMaxInputs,
           "a matrix is empty or too large");
-  require((encoding == kExact) == (grouping.inputs > 0), "a grouping does not fit its encoding");
+  require(format().grouping == (grouping.inputs > 0), "a grouping does not fit its encoding");
   panels = divide_up(outputs, kPanelOutputs);
   padded_inputs = tiled() ? int(round_up(inputs, kTileInputs)) : inputs;
-  const bool row_scales = encoding < kExact;
+  const bool row_scales = format().inputs == Format::kRowScale;
   require(rotation == 0 ||
               (row_scales && (rotation == 64 || rotation == 128) && padded_inputs % rotation == 0),
           "a rotation does not fit its matrix");
-  constexpr size_t kBits[] = {8, 4, 4, 16, 32};
-  panel_bytes = padded_inputs * kBits[encoding] * kPanelOutputs / 8;
-  panel_subscale_bytes = encoding == kInt4 ? panel_bytes / 16 : 0;
-  if (encoding == kExact) {
-    panel_subscale_bytes =
-        size_t(divide_up(padded_inputs, grouping.inputs)) * grouping.record_bytes;
-  }
+  panel_bytes = size_t(padded_inputs) * format().bits * kPanelOutputs / 8;
+  panel_subscale_bytes = format().grouping
+                             ? divide_up(padded_inputs, grouping.inputs) * grouping.record_bytes
+                             : padded_inputs / kTileInputs * format().subscale_bytes;
   const size_t all_panels = size_t(experts) * panels;
   require(
       parts.codes.size() == all_panels * panel_bytes &&
           parts.scales.size() == (row_scales ? all_panels * kPanelOutputs * sizeof(float) : 0) &&
           parts.subscales.size() == all_panels * panel_subscale_bytes &&
           (parts.order.empty() ||
-           (encoding == kExact && parts.order.size() == size_t(experts) * inputs)) &&
+           (format().grouping && parts.order.size() == size_t(experts) * inputs)) &&
           uintptr_t(parts.scales.data()) % alignof(float) == 0,
       "a part of a matrix has the wrong size");
   require(std::ranges::all_of(parts.order, [&](int32_t k) { return k >= 0 && k < inputs; }),
@@ -86,9 +83,7 @@ PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, i
     : machine_(machine), inputs_(matrices.front().inputs), capacity_(round_up(capacity, 16)) {
   for (const Matrix& matrix : matrices) {
     require(matrix.inputs == inputs_, "matrices that share an input differ in width");
-    const Form::Kind kind = !matrix.tiled()             ? Form::kFloats
-                            : matrix.encoding == kExact ? Form::kGroupScales
-                                                        : Form::kRowScale;
+    const Format::Inputs kind = matrix.format().inputs;
     auto form = std::find_if(forms_.begin(), forms_.end(), [&](const Form& other) {
       return other.kind == kind && other.rotation == matrix.rotation && other.order == matrix.order;
     });
@@ -96,20 +91,20 @@ PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, i
       form = forms_.insert(
           form, {kind, false, matrix.rotation, matrix.padded_inputs, matrix.order, 0, nullptr});
     }
-    form->with_offsets |= matrix.encoding == kInt4;
+    form->with_offsets |= matrix.format().offsets;
     form_of_.push_back(int(form - forms_.begin()));
-    if (matrix.subscales) {
-      machine.reserve_scratch(Machine::kKernel, kMaxPanels * 2 * matrix.panel_bytes);
+    if (matrix.format().bits < 8) {
+      machine.reserve_scratch(Machine::kKernel, kMaxPanels * kPanelOutputs * matrix.padded_inputs);
     }
   }
   int region = kPreparedRegion;
   for (Form& form : forms_) {
     const size_t n = form.padded_inputs;
-    const size_t group_bytes = form.kind == Form::kGroupScales ? sizeof(InputGroup)
-                               : form.with_offsets             ? sizeof(int32_t)
-                                                               : 0;
+    const size_t group_bytes = form.kind == Format::kGroupScales ? sizeof(InputGroup)
+                               : form.with_offsets               ? sizeof(int32_t)
+                                                                 : 0;
     const size_t bytes =
-        form.kind == Form::kFloats ? n * sizeof(float) : n + n / kGroupInputs * group_bytes;
+        form.kind == Format::kFloats ? n * sizeof(float) : n + n / kGroupInputs * group_bytes;
     form.stride = round_up(bytes, 64) | 64;  // An odd number of lines spreads over the cache sets.
     Memory& memory = machine.shared(region++);
     memory.reserve(capacity_ * 8 + (capacity_ + kRowSlack) * form.stride);
@@ -120,7 +115,7 @@ PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, i
 
 RowScale PreparedRows::prepare(const Form& form, const float* x, int expert, uint8_t* out,
                                int worker) const {
-  if (form.kind == Form::kFloats) {
+  if (form.kind == Format::kFloats) {
     std::memcpy(out, x, inputs_ * sizeof(float));
     return {1, 0};
   }
@@ -142,7 +137,7 @@ RowScale PreparedRows::prepare(const Form& form, const float* x, int expert, uin
     x = work;
   }
   int8_t* codes = reinterpret_cast<int8_t*>(out);
-  if (form.kind == Form::kGroupScales) {
+  if (form.kind == Format::kGroupScales) {
     kernels.quantize_groups(x, n, codes, reinterpret_cast<InputGroup*>(out + n));
     return {1, 0};
   }

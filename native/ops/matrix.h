@@ -10,7 +10,7 @@ namespace kt {
 
 // Those that an encoding lacks are empty.
 struct MatrixParts {
-  std::span<const uint8_t> codes, scales, subscales;  // kExact's records count as sub-scales.
+  std::span<const uint8_t> codes, scales, subscales;  // A grouping's records count as sub-scales.
   std::span<const int32_t> order;
 };
 
@@ -21,7 +21,8 @@ struct Matrix {
   Matrix(Encoding encoding, int experts, int outputs, int inputs, int rotation,
          const MatrixParts& parts, Grouping grouping = {});
 
-  bool tiled() const { return encoding <= kExact; }
+  const Format& format() const { return kFormats[encoding]; }
+  bool tiled() const { return format().inputs != Format::kFloats; }
   Panels slice(int expert, int first_panel, int count) const;
   // Writes the `padded_inputs` weights of one output as stored, so still rotated, but
   // in the order of the inputs.
@@ -55,7 +56,7 @@ class PreparedRows {
 
  private:
   struct Form {
-    enum Kind { kFloats, kRowScale, kGroupScales } kind;
+    Format::Inputs kind;
     bool with_offsets;
     int rotation, padded_inputs;
     const int32_t* order;

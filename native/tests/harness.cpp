@@ -16,9 +16,10 @@ std::span<const uint8_t> raw(const std::vector<T>& values) {
 
 TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme)
     : encoding(encoding), panels(panels), inputs(inputs), values(size_t(panels) * 16 * inputs) {
-  constexpr size_t kBits[] = {8, 4, 4, 16, 32, 16, 8};
-  bytes.resize(values.size() * kBits[encoding] / 8);
-  if (encoding < kExact || encoding > kF32) scales = random_floats(panels * 16, 0x1p-9f);
+  bytes.resize(values.size() * kFormats[encoding].bits / 8);
+  if (kFormats[encoding].inputs == Format::kRowScale || encoding == kF16 || encoding == kByte) {
+    scales = random_floats(panels * 16, 0x1p-9f);
+  }
   if (encoding == kInt4) subscales.resize(values.size() / 32);
   for (size_t i = 0; i < subscales.size(); ++i) {
     subscales[i] = int8_t(!extreme ? random_int(-15, 16) : i / 2 % 2 ? 16 : -15);
@@ -52,6 +53,7 @@ TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme
                 (code < 0 ? -1 : 1);
         put(uint16_t((code < 0) << 15 | exponent << 10 | fraction));
       } else {
+        CHECK(encoding == kByte);
         put(int8_t(code));
       }
     }
@@ -114,7 +116,7 @@ Panels TestWeights::all() const {
 }
 
 Matrix TestWeights::matrix(int experts, int outputs, int logical_inputs) const {
-  const int rotation = encoding > kInt4 ? 0 : inputs % 128 ? 64 : 128;
+  const int rotation = kFormats[encoding].inputs != Format::kRowScale ? 0 : inputs % 128 ? 64 : 128;
   return {encoding,       experts,  outputs,
           logical_inputs, rotation, {bytes, raw(scales), raw(subscales), order},
           grouping};

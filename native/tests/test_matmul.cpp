@@ -9,8 +9,9 @@ namespace {
 
 struct TestInput {
   TestInput(const Kernels& kernels, Encoding encoding, int rows, int inputs, bool extreme)
-      : quantized(encoding <= kExact),
-        stride(quantized ? inputs + inputs / (encoding == kExact ? 4 : 8) : inputs * 4),
+      : quantized(kFormats[encoding].inputs != Format::kFloats),
+        grouped(kFormats[encoding].inputs == Format::kGroupScales),
+        stride(quantized ? inputs + inputs / (grouped ? 4 : 8) : inputs * 4),
         bytes((rows + (quantized ? kRowSlack : 0)) * stride),
         values(random_floats(size_t(rows) * inputs)),
         scales(random_floats(rows)),
@@ -24,7 +25,7 @@ struct TestInput {
         sums[m] += codes[k];
       }
       kernels.group_offsets(codes, inputs, reinterpret_cast<int32_t*>(codes + inputs));
-      for (int first = 0; encoding == kExact && first < inputs; first += kGroupInputs) {
+      for (int first = 0; grouped && first < inputs; first += kGroupInputs) {
         InputGroup group = {float(random_int(1, 999)), 0};
         for (int k = first; k < first + kGroupInputs; ++k) {
           group.sum += codes[k];
@@ -39,7 +40,7 @@ struct TestInput {
     return {&bytes[first * stride], stride, count, &scales[first], &sums[first]};
   }
 
-  bool quantized;
+  bool quantized, grouped;
   size_t stride;
   std::vector<uint8_t> bytes;
   std::vector<float> values, scales;
@@ -51,7 +52,7 @@ void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int 
   const TestWeights weights(encoding, panels, inputs, extreme);
   const TestInput input(kernels, encoding, rows, inputs, extreme);
   const size_t width = panels * 16;
-  std::vector<uint8_t> scratch(encoding == kInt4 || encoding == kExact ? width * inputs : 0);
+  std::vector<uint8_t> scratch(kFormats[encoding].bits < 8 ? width * inputs : 0);
   const auto run = [&](const Kernels& table, int first, int count, std::vector<float> out,
                        const int32_t* add_into) {
     table.matmul[encoding]({weights.all(),
@@ -69,13 +70,13 @@ void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int 
       for (int k = 0; k < inputs; ++k) {
         const double x = input.values[size_t(m) * inputs + k];
         sum += x * weights.values[n * inputs + k];
-        size += std::abs(x * (encoding == kExact ? weights.sizes : weights.values)[n * inputs + k]);
+        size += std::abs(x * (input.grouped ? weights.sizes : weights.values)[n * inputs + k]);
       }
       const float scale = (weights.scales.empty() ? 1 : weights.scales[n]) * input.scales[m];
-      // Integer sums are exact. A float sum errs by at most one rounding for each operation.
-      const int roundings = encoding < kExact    ? 0
-                            : encoding == kExact ? inputs / kGroupInputs + 6
-                                                 : 2 * inputs + 2;
+      // Integer sums are exact. A float sum is off by at most one rounding for each operation.
+      const int roundings = input.grouped     ? inputs / kGroupInputs + 6
+                            : input.quantized ? 0
+                                              : 2 * inputs + 2;
       const double allowed = roundings * kEpsilon * size * std::abs(scale);
       CHECK(std::abs(out[m * width + n] - float(sum) * scale) <= allowed);
     }
@@ -100,11 +101,12 @@ void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int 
 void test_matmul(const Kernels& kernels) {
   for (int index = 0; index < kEncodingCount; ++index) {
     const auto encoding = Encoding(index);
-    const bool quantized = encoding <= kExact;
+    const bool quantized = kFormats[encoding].inputs != Format::kFloats;
     for (int panels = 1; panels <= kMaxPanels; ++panels) {
       for (int rows : {1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 32, 33}) {
         check(kernels, encoding, rows, panels,
-              quantized ? 64 * random_int(1, encoding == kExact ? 9 : 3) : random_int(1, 70));
+              quantized ? 64 * random_int(1, kFormats[encoding].grouping ? 9 : 3)
+                        : random_int(1, 70));
       }
     }
     if (!quantized) continue;

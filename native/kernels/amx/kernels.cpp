@@ -6,7 +6,7 @@
 // (code + 128) as they are, and the bias comes out as it does for VNNI, to the same integers.
 #include "kernels/avx512/primitives.h"
 
-#include "kernels/vector/table.h"
+#include "kernels/vector/all.h"
 
 // Assembly, because GCC's intrinsics hide their memory operands from the optimizer.
 #define KT_TILE_MOVE(instruction, address, stride) \
@@ -27,7 +27,7 @@ constexpr int kAmxFromRows = 7;  // Up to six rows are one VNNI pass, which memo
 constexpr int kCacheRows = 128;
 constexpr int kCacheTiles = 16;
 
-constexpr int kExactFromRows = 12;
+constexpr int kGroupsFromRows = 12;
 
 struct alignas(64) TileConfig {
   uint8_t palette = 1;
@@ -132,23 +132,14 @@ void multiply_tiles(const Matmul& job, size_t stored_stride) {
   }
 }
 
-void amx_int8(const Matmul& job) {
-  if (job.input.rows < kAmxFromRows) return matmul_int8(job);
-  multiply_tiles(job, job.weights.stride);
-}
-
-void amx_int4(const Matmul& job) {
-  if (job.input.rows < kAmxFromRows) return matmul_int4(job);
-  multiply_tiles(expand_int4(job), job.weights.stride);
-}
-
 // Up to 16 rows by one panel. Each group's sums leave their tile for the vector units, which scale
 // them while the tile unit multiplies the next group.
+template <class Codec>
 void multiply_groups(const Matmul& job, int row, int panel, SpreadPrefetch& ahead) {
   const int inputs = job.weights.inputs, rows = smaller(16, job.input.rows - row);
   const size_t x_stride = job.input.stride;
   const uint8_t* x = job.input.data + row * x_stride;
-  GroupScales scales(job.weights, panel);
+  typename Codec::Scales scales(job.weights, panel);
   I32 sums[2][16];
   F32 totals[16][1] = {};
   const auto add = [&](int group, const I32* products) {
@@ -179,21 +170,27 @@ void multiply_groups(const Matmul& job, int row, int panel, SpreadPrefetch& ahea
   for (int r = 0; r < rows; ++r) finish_row(job, row + r, panel * kPanelOutputs, totals[r]);
 }
 
-void amx_exact(const Matmul& job) {
+template <class Codec>
+void multiply_group_tiles(const Matmul& job) {
   const int panels = job.weights.count, rows = job.input.rows;
-  if (rows < kExactFromRows) return matmul_exact(job);
   const size_t steps = size_t(rows + 15) / 16 * panels * job.weights.inputs / kTileInputs;
   SpreadPrefetch ahead = spread(job, panels * job.weights.stride, steps);
   const TileScope scope(kGroupTiles);
   for (int panel = 0; panel < panels; ++panel) {
-    const uint8_t* w = job.weights.data + panel * job.weights.stride;
-    for (int line = 0; line < job.weights.inputs / 8; ++line) {
-      const I32 pairs = load<I32>(w + line * 64);
-      store(job.scratch + line * 128, low_nibbles(pairs));
-      store(job.scratch + line * 128 + 64, high_nibbles(pairs));
-    }
-    for (int row = 0; row < rows; row += 16) multiply_groups(job, row, panel, ahead);
+    unpack_panel<Codec>(job, panel, job.scratch);
+    for (int row = 0; row < rows; row += 16) multiply_groups<Codec>(job, row, panel, ahead);
   }
+}
+
+template <class Codec>
+void amx_matmul(const Matmul& job) {
+  if constexpr (Codec::kFormat.inputs == Format::kRowScale) {
+    if (job.input.rows >= kAmxFromRows)
+      return multiply_tiles(as_int8<Codec>(job), job.weights.stride);
+  } else if constexpr (Codec::kFormat.inputs == Format::kGroupScales) {
+    if (job.input.rows >= kGroupsFromRows) return multiply_group_tiles<Codec>(job);
+  }
+  matmul<Codec>(job);
 }
 
 int64_t amx_peak(int rounds) {
@@ -210,6 +207,6 @@ int64_t amx_peak(int rounds) {
 }  // namespace
 
 constinit const Kernels kAmxKernels =
-    vector_kernels("amx", amx_int8, amx_int4, amx_exact, amx_peak);
+    make_kernels("amx", per_encoding([]<Encoding e> { return &amx_matmul<Codec<e>>; }), amx_peak);
 
 }  // namespace kt

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int kInt8Rows = 4;
 constexpr int kInt4Rows = 4;
-constexpr int kExactRows = 3;
-constexpr int kExpandInt4From = 0;  // Never: int4 multiplies faster than int8 here.
+constexpr int kGroupRows = 3;
+constexpr int kUnpackInt4From = 0;  // Never: int4 multiplies faster than int8 here.
 constexpr int kWeightBias = 0;
 
 struct Weights {
@@ -51,6 +51,6 @@ KT_INLINE I32 group_sum(I32 partial) {
 }  // namespace
 }  // namespace kt
 
-#include "kernels/vector/table.h"
+#include "kernels/vector/all.h"
 
-constinit const kt::Kernels kt::kAvx2Kernels = vector_kernels("avx2");
+constinit const kt::Kernels kt::kAvx2Kernels = make_kernels("avx2");

@@ -1,5 +1,5 @@
 #include "kernels/avx512/primitives.h"
 
-#include "kernels/vector/table.h"
+#include "kernels/vector/all.h"
 
-constinit const kt::Kernels kt::kAvx512Kernels = vector_kernels("avx512");
+constinit const kt::Kernels kt::kAvx512Kernels = make_kernels("avx512");

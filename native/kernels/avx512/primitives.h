@@ -12,8 +12,8 @@ namespace {
 constexpr int kAccumulators = 24;
 constexpr int kInt8Rows = 6;
 constexpr int kInt4Rows = 3;
-constexpr int kExactRows = 6;
-constexpr int kExpandInt4From = 7;  // Rows from which expanding int4 to int8 pays.
+constexpr int kGroupRows = 6;
+constexpr int kUnpackInt4From = 7;  // Rows from which unpacking int4 to int8 pays.
 constexpr int kWeightBias = 128;    // What dot() leaves in each weight.
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

@@ -6,8 +6,8 @@ namespace {
 
 constexpr int kInt8Rows = 6;
 constexpr int kInt4Rows = 3;
-constexpr int kExactRows = 3;
-constexpr int kExpandInt4From = 7;
+constexpr int kGroupRows = 3;
+constexpr int kUnpackInt4From = 7;
 constexpr int kWeightBias = 128;
 
 using Weights = I32;
@@ -29,6 +29,6 @@ KT_INLINE I32 group_sum(I32 partial) { return partial; }
 }  // namespace
 }  // namespace kt
 
-#include "kernels/vector/table.h"
+#include "kernels/vector/all.h"
 
-constinit const kt::Kernels kt::kAvxVnniKernels = vector_kernels("avxvnni");
+constinit const kt::Kernels kt::kAvxVnniKernels = make_kernels("avxvnni");

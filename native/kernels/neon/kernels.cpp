@@ -10,8 +10,8 @@ namespace {
 constexpr int kAccumulators = 24;
 constexpr int kInt8Rows = 6;
 constexpr int kInt4Rows = 3;
-constexpr int kExactRows = 3;
-constexpr int kExpandInt4From = 7;
+constexpr int kGroupRows = 3;
+constexpr int kUnpackInt4From = 7;
 constexpr int kWeightBias = 0;
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
@@ -45,6 +45,6 @@ KT_INLINE I32 group_sum(I32 partial) { return partial; }
 }  // namespace
 }  // namespace kt
 
-#include "kernels/vector/table.h"
+#include "kernels/vector/all.h"
 
-constinit const kt::Kernels kt::kNeonKernels = vector_kernels("neon");
+constinit const kt::Kernels kt::kNeonKernels = make_kernels("neon");

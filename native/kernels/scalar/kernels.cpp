@@ -2,115 +2,57 @@
 #include "kernels/kernels.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
+
+#include "kernels/codecs/all.h"
 
 namespace kt {
 namespace {
 
-template <class T>
-T element(const uint8_t* data, size_t index) {
-  T value;
-  std::memcpy(&value, data + index * sizeof(T), sizeof(T));
-  return value;
-}
-
-float half_value(uint16_t bits) {
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                     : exponent == 0
-                         ? fraction * 0x1p-24f
-                         : std::bit_cast<float>((exponent + 112) << 23 | fraction << 13);
-  return bits >> 15 ? -size : size;
-}
-
-int nibble(const Panels& weights, int n, int k) {
-  const int pair = weights.data[n / 16 * weights.stride + k / 8 * 64 + n % 16 * 4 + k % 4];
-  return k & 4 ? pair >> 4 : pair & 15;
-}
-
-int tile_weight(Encoding encoding, const Panels& weights, int n, int k) {
-  const int panel = n / 16, lane = n % 16, tile = k / 64, row = k % 64 / 4;
-  const uint8_t* data = weights.data + panel * weights.stride;
-  if (encoding == kInt8) return data[tile * kInt8TileBytes + row * 64 + lane * 4 + k % 4] - 128;
-  const int code = nibble(weights, n, k) - 8;
-  const int tile_index = panel * (weights.inputs / kTileInputs) + tile;
-  return code * weights.subscales[tile_index * kSubscaleTileBytes + lane * 2 + row / 8];
-}
-
-float float_at(Encoding encoding, const uint8_t* data, size_t index) {
-  switch (encoding) {
-    case kBf16:
-      return std::bit_cast<float>(uint32_t(element<uint16_t>(data, index)) << 16);
-    case kF16:
-      return half_value(element<uint16_t>(data, index));
-    case kByte:
-      return element<int8_t>(data, index);
-    default:
-      return element<float>(data, index);
-  }
-}
-
-float panel_weight(Encoding encoding, const Panels& weights, int n, int k) {
-  return float_at(encoding, weights.data + n / 16 * weights.stride + k * weights.input_stride,
-                  n % 16);
-}
-
-// A kExact weight is scale * code + base.
-std::pair<float, float> scale_and_base(const Panels& weights, int n, int k) {
-  const Grouping& grouping = weights.grouping;
-  const size_t records = (weights.inputs + grouping.inputs - 1) / grouping.inputs;
-  const uint8_t* record = reinterpret_cast<const uint8_t*>(weights.subscales) +
-                          (n / 16 * records + k / grouping.inputs) * grouping.record_bytes;
-  const uint8_t* rest = record + (grouping.scale == kF32 ? 64 : 32);
-  const int lane = n % 16, level = k % grouping.inputs / kGroupInputs * 16 + lane;
-  const float scale = float_at(grouping.scale, record, lane);
-  switch (grouping.offset) {
-    case Grouping::kCentre:
-      return {scale, scale * -8};
-    case Grouping::kZero:
-      return {scale, -scale * rest[lane]};
-    case Grouping::kMinimum:
-      return {scale, float_at(kF16, rest, lane)};
-    default:
-      return {scale * rest[32 + level], -float_at(kF16, rest, lane) * rest[160 + level]};
-  }
-}
-
-float exact_sum(const Panels& weights, int n, const uint8_t* x) {
-  float total = 0;
-  for (int first = 0; first < weights.inputs; first += kGroupInputs) {
-    const auto input = element<InputGroup>(x + weights.inputs, first / kGroupInputs);
-    const auto [scale, base] = scale_and_base(weights, n, first);
+template <class Codec>
+float dot(const Panels& weights, int n, const uint8_t* x) {
+  const auto integer_sum = [&](int first, int count) {
     int32_t sum = 0;
-    for (int k = first; k < first + kGroupInputs; ++k) sum += int8_t(x[k]) * nibble(weights, n, k);
-    total = std::fma(std::fma(float(sum), scale, base * input.sum), input.scale, total);
+    for (int k = first; k < first + count; ++k) sum += int8_t(x[k]) * Codec::code(weights, n, k);
+    return float(sum);
+  };
+  float total = 0;
+  if constexpr (Codec::kFormat.inputs == Format::kRowScale) {
+    total = integer_sum(0, weights.inputs);
+  } else if constexpr (Codec::kFormat.inputs == Format::kGroupScales) {
+    for (int first = 0; first < weights.inputs; first += kGroupInputs) {
+      const auto input = element<InputGroup>(x + weights.inputs, first / kGroupInputs);
+      const auto [scale, base] = Codec::terms(weights, n, first);
+      const float sum = integer_sum(first, kGroupInputs);
+      total = std::fma(std::fma(sum, scale, base * input.sum), input.scale, total);
+    }
+  } else {
+    for (int k = 0; k < weights.inputs; ++k) {
+      total += element<float>(x, k) * Codec::code(weights, n, k);
+    }
   }
   return total;
 }
 
-template <Encoding kEncoding>
+template <class Codec>
+float weight(const Panels& weights, int n, int k) {
+  const float code = Codec::code(weights, n, k);
+  if constexpr (Codec::kFormat.inputs == Format::kGroupScales) {
+    const auto [scale, base] = Codec::terms(weights, n, k);
+    return std::fma(scale, code, base);
+  }
+  return weights.scales ? code * weights.scales[n] : code;
+}
+
+template <class Codec>
 void matmul(const Matmul& job) {
   const auto& [weights, input, output, upcoming, scratch] = job;
   for (int m = 0; m < input.rows; ++m) {
     const uint8_t* x = input.data + m * input.stride;
     float* out = output.data + (output.add_into ? output.add_into[m] : m) * output.stride;
     for (int n = 0; n < weights.count * kPanelOutputs; ++n) {
-      float sum = 0;
-      if constexpr (kEncoding == kInt8 || kEncoding == kInt4) {
-        int32_t exact = 0;
-        for (int k = 0; k < weights.inputs; ++k) {
-          exact += int8_t(x[k]) * tile_weight(kEncoding, weights, n, k);
-        }
-        sum = float(exact);
-      } else if constexpr (kEncoding == kExact) {
-        sum = exact_sum(weights, n, x);
-      } else {
-        for (int k = 0; k < weights.inputs; ++k) {
-          sum += element<float>(x, k) * panel_weight(kEncoding, weights, n, k);
-        }
-      }
+      const float sum = dot<Codec>(weights, n, x);
       const float scale =
           (weights.scales ? weights.scales[n] : 1.0f) * (input.scales ? input.scales[m] : 1.0f);
       out[n] = output.add_into ? out[n] + sum * scale : sum * scale;
@@ -253,36 +195,15 @@ int64_t int8_peak(int rounds) {
 }  // namespace
 
 float stored_weight(Encoding encoding, const Panels& weights, int n, int k) {
-  if (encoding == kExact) {
-    const auto [scale, base] = scale_and_base(weights, n, k);
-    return std::fma(scale, float(nibble(weights, n, k)), base);
-  }
-  if (encoding > kExact) return panel_weight(encoding, weights, n, k);
-  return tile_weight(encoding, weights, n, k) * weights.scales[n];
+  static constexpr auto kReaders = per_encoding([]<Encoding e> { return &weight<Codec<e>>; });
+  return kReaders[encoding](weights, n, k);
 }
 
-const Kernels kScalarKernels = {
-    "scalar",
-    {matmul<kInt8>, matmul<kInt4>, matmul<kExact>, matmul<kBf16>, matmul<kF32>, matmul<kF16>,
-     matmul<kByte>},
-    rotate,
-    quantize,
-    quantize_groups,
-    group_offsets,
-    to_f16,
-    from_f16,
-    delta_step,
-    rms_norm,
-    swiglu,
-    sigmoid,
-    relu_dot,
-    combine,
-    multiply,
-    rope,
-    maximum,
-    exp_sum,
-    read_streams,
-    int8_peak,
-};
+constinit const std::array<Format, kEncodingCount> kFormats =
+    per_encoding([]<Encoding e> { return Codec<e>::kFormat; });
 
 }  // namespace kt
+
+#include "kernels/table.h"
+
+constinit const kt::Kernels kt::kScalarKernels = make_kernels("scalar");

@@ -60,7 +60,7 @@ constexpr uint32_t kLeadBytes = 4 << 10;  // How far a narrow pass fetches ahead
 
 struct Pass {
   const Matmul& job;
-  size_t panel_bytes;  // As the weights lie in memory, before any expansion.
+  size_t panel_bytes;  // As the weights lie in memory, before any unpacking.
   int row, index, count;
   bool narrow;
 

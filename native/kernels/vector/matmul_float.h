@@ -6,21 +6,14 @@
 namespace kt {
 namespace {
 
-template <Encoding kEncoding>
+template <class Codec>
 struct FloatKernel {
   static constexpr int kNarrowRows = 0;  // One panel would be one chain of additions.
   static constexpr int kLineInputs = 1;
   static constexpr int kMaxRows = 6;
   static constexpr int kRegisters = kAccumulators;
-  static constexpr int kElementBytes = kEncoding == kF32 ? 4 : kEncoding == kByte ? 1 : 2;
+  static constexpr int kElementBytes = Codec::kFormat.bits / 8;
   static constexpr int kLineBytes = kPanelOutputs * kElementBytes;
-
-  static KT_INLINE F32 widen(const uint8_t* from) {
-    if constexpr (kEncoding == kBf16) return F32(U32(load_u16(from)) << 16);
-    if constexpr (kEncoding == kF16) return load_f16(from);
-    if constexpr (kEncoding == kByte) return to_float(load_i8(from));
-    return load<F32>(from);
-  }
 
   template <int kRows, int kPanels>
   __attribute__((noinline)) static void block(const Matmul& job, int row, int panel,
@@ -38,8 +31,8 @@ struct FloatKernel {
       outer_product(
           sums,
           [&](int v) {
-            return widen(w + v / kPanelVectors * w_stride +
-                         v % kPanelVectors * kLanes * kElementBytes);
+            return Codec::widen(w + v / kPanelVectors * w_stride +
+                                v % kPanelVectors * kLanes * kElementBytes);
           },
           [&](int r) { return splat(load<float>(x + r * x_stride)); },
           [](F32 sum, F32 weights, F32 input) { return fma(weights, input, sum); });
@@ -50,11 +43,6 @@ struct FloatKernel {
     }
   }
 };
-
-template <Encoding kEncoding>
-void matmul_float(const Matmul& job) {
-  run_blocks<FloatKernel<kEncoding>>(job, job.weights.inputs * FloatKernel<kEncoding>::kLineBytes);
-}
 
 }  // namespace
 }  // namespace kt

@@ -40,7 +40,39 @@ struct Int8Kernel {
   }
 };
 
-inline void matmul_int8(const Matmul& job) { run_blocks<Int8Kernel>(job, job.weights.stride); }
+// Writes one of the job's panels to `out` as whole bytes.
+template <class Codec>
+KT_INLINE void unpack_panel(const Matmul& job, int panel, uint8_t* out) {
+  constexpr size_t kSubscaleBytes = Codec::kFormat.subscale_bytes;
+  const int tiles = job.weights.inputs / kTileInputs;
+  const uint8_t* w = job.weights.data + panel * job.weights.stride;
+  const int8_t* s = job.weights.subscales + panel * tiles * kSubscaleBytes;
+  uintptr_t next_subscales = uintptr_t(job.upcoming.subscales) + panel * tiles * kSubscaleBytes;
+  for (int tile = 0; tile < tiles; ++tile) {
+    if (kSubscaleBytes) prefetch(next_subscales);
+    Codec::unpack(w, s, out);
+    w += kInt8TileBytes / 8 * Codec::kFormat.bits, out += kInt8TileBytes;
+    s += kSubscaleBytes, next_subscales += kSubscaleBytes;
+  }
+}
+
+// The same job on int8 tiles, which are unpacked into its scratch.
+template <class Codec>
+Matmul as_int8(const Matmul& job) {
+  Matmul unpacked = job;
+  unpacked.weights.data = job.scratch;
+  unpacked.weights.stride = size_t(job.weights.inputs) * kPanelOutputs;
+  for (int panel = 0; panel < job.weights.count; ++panel) {
+    unpack_panel<Codec>(job, panel, job.scratch + panel * unpacked.weights.stride);
+  }
+  return unpacked;
+}
+
+template <class Codec>
+  requires(Codec::kFormat.bits == 8)
+const Matmul& as_int8(const Matmul& job) {
+  return job;
+}
 
 }  // namespace
 }  // namespace kt

@@ -1,0 +1,6 @@
+#pragma once
+
+#include "kernels/codecs/floats.h"
+#include "kernels/codecs/int4.h"
+#include "kernels/codecs/int4_exact.h"
+#include "kernels/codecs/int8.h"
