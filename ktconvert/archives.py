@@ -135,7 +135,7 @@ def _read_manifest(
 
 
 def _size_limits(manifest: Manifest) -> dict[str, int]:
-    """For each file that the pack may have, in the archive's order."""
+    """The largest size of each file that the pack may have, in the archive's order."""
     small = [MANIFEST_FILE, *manifest.files, *REPORT_FILES]
     limits = dict.fromkeys(small, MAX_TEXT_BYTES)
     for entry in manifest.tensors.values():

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ktconvert import texts
+from ktconvert.export.ktransformers import parse_numa_nodes
 from ktconvert.packing.cluster import Cluster, Site
 from ktconvert.packing.journal import Journal, repr_digest
 from ktconvert.packing.packer import Packer
@@ -28,14 +29,7 @@ from ktconvert.sources import Source, open_headers, open_source
 from ktconvert.sources.completeness import require_complete
 from ktconvert.sources.locate import is_hub_id, source_name
 from ktconvert.sources.source import DamagedTensorError
-from ktconvert.targets import (
-    AUTO,
-    CALIBRATION_TOKENS,
-    PARITY_TOKENS,
-    TARGETS,
-    parse_numa_nodes,
-    parse_target,
-)
+from ktconvert.targets import AUTO, CALIBRATION_TOKENS, PARITY_TOKENS, TARGETS, parse_target
 from ktformats.destination import check_destination, publish_pack
 from ktformats.errors import InputError
 from ktformats.files import stamp
@@ -214,8 +208,7 @@ class Conversion:
         path = Path(chosen or texts.CALIBRATION)
         sequences = texts.load_sequences(path, self._source, self._options.calibration_tokens)
         # Unrotated, the sink's one huge input meets a single weight of each row.
-        unrotated = TARGETS[self._choices.target].layout in ("kt", "marlin")
-        if unrotated and not self._source.text.tokenizer.encode(""):
+        if not TARGETS[self._choices.target].rotates and not self._source.text.tokenizer.encode(""):
             sequences += texts.openings(sequences)
         return sequences
 

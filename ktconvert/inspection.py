@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,18 +41,21 @@ def _source_facts(source: Source) -> dict[str, Any]:
         "name": source.location.name,
         "family": source.family,
         "bytes": source.nbytes,
-        "pack_bytes": dict(_pack_sizes(source)),
+        "pack_bytes": _pack_sizes(source),
         **_facts(source.model, {w.name: source.kind(w).lower() for w in source.model.weights}),
     }
 
 
-def _pack_sizes(source: Source) -> Iterator[tuple[str, int]]:
-    for name, target in TARGETS.items():
+def _pack_sizes(source: Source) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for name in TARGETS:
         try:
-            yield name, sum(s.nbytes for s in storages(plan_files(source, Choices(name))).values())
+            planned = storages(plan_files(source, Choices(name)))
+            sizes[name] = sum(each.nbytes for each in planned.values())
         except InputError:
-            if target.layout != "kt":  # Which alone refuses some models.
+            if not sizes:  # The first target suits any model that can be packed at all.
                 raise
+    return sizes
 
 
 def _facts(model: Decoder, encodings: dict[str, str]) -> dict[str, Any]:

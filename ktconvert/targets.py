@@ -1,11 +1,8 @@
-"""What `--to` and `--set` accept. Routers and vectors always stay in float."""
+"""What `--to` accepts. Routers and vectors always stay in float."""
 
 from typing import NamedTuple
 
 from ktformats.errors import InputError
-from ktformats.files import is_count
-
-ENCODINGS = ("int4", "int8", "bf16")  # Narrowest first.
 
 CALIBRATION_TOKENS = 16384
 PARITY_TOKENS = 8192  # At most.
@@ -17,6 +14,10 @@ class Target(NamedTuple):
     dense: str
     expert: str
     layout: str = "tile"
+
+    @property
+    def rotates(self) -> bool:
+        return self.layout.startswith("tile")
 
 
 AUTO = "auto"  # amxint4 for a 4-bit source, otherwise amxint8.
@@ -37,15 +38,3 @@ def parse_target(name: str) -> str:
     if name.lower() not in (*TARGETS, AUTO):
         raise InputError(f"The target {name!r} is unknown. Use {', '.join(TARGETS)} or {AUTO}.")
     return name.lower()
-
-
-def parse_numa_nodes(given: int | None, target: str) -> int:
-    if given is None:
-        return KT_NUMA_NODES
-    if TARGETS[target].layout != "kt":
-        raise InputError(
-            f"--numa-nodes is for kt-int8 and kt-int4. Leave it out: {target} suits any machine."
-        )
-    if not is_count(given, 1):
-        raise InputError(f"--numa-nodes must be a whole number, 1 or more, not {given!r}.")
-    return given

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,15 +63,13 @@ def read_header(path: Path) -> dict[str, Placed]:
 
 
 def plan_header(
-    arrays: Mapping[str, Array], cut: Mapping[str, Mapping[str, Array]] | None = None
-) -> tuple[bytes, dict[str, Placed], int]:
-    """A header that starts each array on a page; where they then lie; and the file's size.
+    runs: Mapping[str, Iterable[tuple[str, Array]]], alignment: int = PAGE_BYTES, **extra: object
+) -> tuple[bytes, dict[str, int], int]:
+    """Lays out runs of arrays, each from a multiple of `alignment`.
 
-    An array in `cut` is listed as those smaller ones, end to end.
+    Returns the header, where each run starts in the file, and the file's size.
     """
-    entries: dict[str, object] = {}
-    offsets = {}
-    end = 0
+    entries, starts, end = dict(extra), {}, 0
 
     def append(name: str, array: Array) -> None:
         nonlocal end
@@ -79,17 +77,16 @@ def plan_header(
         entries[name] = {"dtype": array.dtype, "shape": array.shape, "data_offsets": span}
         end += array.nbytes
 
-    for name, array in arrays.items():
-        if gap := -end % PAGE_BYTES:  # Safetensors forbids gaps.
+    for key, run in runs.items():
+        if gap := -end % alignment:  # Safetensors forbids gaps.
             append(f"__padding__.{len(entries)}", Array("U8", (gap,)))
-        offsets[name] = end
-        for listed in (cut or {}).get(name, {name: array}).items():
-            append(*listed)
+        starts[key] = end
+        for name, array in run:
+            append(name, array)
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-(len(text) + 8) % PAGE_BYTES)
+    text += b" " * (-(len(text) + 8) % max(alignment, 8))
     header = len(text).to_bytes(8, "little") + text
-    placed = {name: Placed(arrays[name], len(header) + at) for name, at in offsets.items()}
-    return header, placed, len(header) + end
+    return header, {key: len(header) + at for key, at in starts.items()}, len(header) + end
 
 
 def _place(path: Path, name: str, entry: object, data_start: int) -> Placed:

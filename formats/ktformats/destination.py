@@ -24,7 +24,7 @@ def replaced_files(
     noun: str,
     own_files: Callable[[Path], set[str]],
 ) -> set[str]:
-    """Those that output with the `new` names would replace. Refuses to touch anybody else's."""
+    """The files that output with the `new` names would replace. Refuses anybody else's."""
     recover(destination)
     if not os.path.lexists(destination):
         return set()
@@ -55,7 +55,7 @@ def pack_files(folder: Path) -> set[str]:
 
 
 def check_destination(destination: Path, force: bool, new: Collection[str] = ()) -> set[str]:
-    """For a pack."""
+    """The files that a new pack would replace."""
     return replaced_files(destination, force, new, "a pack", pack_files)
 
 
@@ -73,7 +73,7 @@ def publish_pack(staging: Staging, pack: Path, force: bool) -> None:
 
 
 def remove_pack(folder: Path) -> None:
-    """And any unfinished conversion into it, unless that is still running."""
+    """Also removes any unfinished conversion into it, unless that is still running."""
     with Staging(folder):
         # The manifest goes last, so that what a crash leaves is still known as ours.
         for name in sorted(pack_files(folder), key=MANIFEST_FILE.__eq__):

@@ -1,5 +1,7 @@
 """The two kinds of failure that commands report without a traceback."""
 
+from collections.abc import Container
+
 
 class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause and the fix.
@@ -14,3 +16,8 @@ class InputError(ValueError):
 
 class CheckError(RuntimeError):
     """A numerical check failed: a parity verdict, the probe, or a non-finite result."""
+
+
+def require_known(kind: str, name: str, known: Container[str]) -> None:
+    if name not in known:
+        raise InputError(f"the {kind} {name!r} is unknown to this version; upgrade ktrt")

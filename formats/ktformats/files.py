@@ -30,11 +30,10 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows writes, with or without a BOM; lines end in \\n."""
+    """Reads UTF-8, or the UTF-16 that Windows writes. Lines then end in \\n."""
     content = read_bytes(path)
-    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
@@ -45,9 +44,9 @@ def parse_object(text: str | bytes, where: object) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not valid JSON ({error}). Restore or mend it.") from None
+        raise InputError(f"{where} is not valid JSON ({error}). Restore or fix it.") from None
     if not isinstance(value, dict):
-        raise InputError(f"{where} must hold a JSON object. Restore or mend it.")
+        raise InputError(f"{where} must hold a JSON object. Restore or fix it.")
     return value
 
 

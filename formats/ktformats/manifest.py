@@ -11,7 +11,8 @@ import xxhash
 
 from ktformats.errors import InputError
 from ktformats.files import is_count, read_object
-from ktformats.storage import Grouping, Storage
+from ktformats.groups import Grouping
+from ktformats.storage import Storage
 
 FORMAT = "ktpack"
 VERSION = 2

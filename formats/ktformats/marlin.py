@@ -8,17 +8,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ktformats import tiles
+from ktformats.container import Array
 from ktformats.errors import InputError
-from ktformats.storage import MARLIN_INPUTS, MARLIN_OUTPUTS, Storage, round_up
+from ktformats.sizes import MARLIN_INPUTS, MARLIN_OUTPUTS, round_up
 
 _BLOCK_INPUTS = 16
 _BLOCK_CODES = _BLOCK_INPUTS * MARLIN_OUTPUTS
 
 
 def pack(codes: np.ndarray, scales: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Unsigned codes [K, N] and scales [groups, N], to int32 words [K/16, N·bits/2] and the scales
-    in Marlin's order. Both may lead with an axis of experts."""
+    """Turns unsigned codes [K, N] and scales [groups, N] into int32 words [K/16, N·bits/2] and
+    scales in Marlin's order. Both may lead with an axis of experts."""
     codes, scales = np.asarray(codes), np.asarray(scales)
     _require_bits(bits)
     if codes.ndim < 2 or not codes.size or codes.dtype.kind not in "iu":
@@ -37,13 +37,13 @@ def pack(codes: np.ndarray, scales: np.ndarray, bits: int) -> tuple[np.ndarray, 
         )
     if codes.min() < 0 or codes.max() >> bits:
         raise InputError(f"{bits}-bit codes must be in 0..{(1 << bits) - 1}. Add the offset.")
-    return _words(codes.astype(np.uint8).swapaxes(-1, -2), bits), _reordered(scales)
+    return _words(codes.astype(np.uint8).swapaxes(-1, -2), bits), reorder_scales(scales)
 
 
 def unpack(words: np.ndarray, scales: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of `pack`; the codes are uint8."""
     _require_bits(bits)
-    return _codes(words, bits).swapaxes(-1, -2), _reordered(scales)
+    return _codes(words, bits).swapaxes(-1, -2), reorder_scales(scales)
 
 
 def stack_experts(
@@ -59,47 +59,41 @@ def stack_experts(
     }
 
 
-def pack_rows(codes: np.ndarray, scales: np.ndarray, storage: Storage) -> dict[str, np.ndarray]:
-    """The parts for a run of outputs: uint8 codes [outputs, inputs], scales [outputs, groups]."""
-    padded = np.zeros(
-        (storage.parts["scales"].shape[1], round_up(len(codes), MARLIN_OUTPUTS)), "f2"
-    )
-    padded[: scales.shape[1], : len(scales)] = scales.T
-    return {"words": _words(_padded(codes, storage), storage.bits), "scales": _reordered(padded)}
+def padded_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The outputs and inputs that a matrix's words hold."""
+    return round_up(shape[-2], MARLIN_OUTPUTS), round_up(shape[-1], MARLIN_INPUTS)
 
 
-def unpack_rows(
-    parts: Mapping[str, np.ndarray], storage: Storage, expert: int, rows: slice
-) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse of `pack_rows`, for rows that start at a multiple of 64. Inputs stay padded."""
-    scales = parts["scales"][expert, :, rows.start : round_up(rows.stop, MARLIN_OUTPUTS)]
-    codes = unpack_words(parts["words"][expert], storage.bits, rows)
-    return codes, _reordered(scales).T[: len(codes)]
+def words_part(experts: int, shape: tuple[int, ...], bits: int) -> Array:
+    outputs, inputs = padded_shape(shape)
+    return Array("I32", (experts, inputs // _BLOCK_INPUTS, outputs * bits // 2))
+
+
+def runs(part: Array, shape: tuple[int, ...], first_row: int, nbytes: int) -> list[tuple[int, int]]:
+    """Where some rows go within one expert's words or scales, of which they are columns."""
+    room, lines, outputs = part.nbytes // part.shape[0], part.shape[1], padded_shape(shape)[0]
+    if nbytes >= room:
+        return [(first_row * room // outputs, nbytes)]
+    skipped = first_row * (room // lines) // outputs
+    return [(line + skipped, nbytes // lines) for line in range(0, room, room // lines)]
+
+
+def pack_words(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Takes uint8 [rows, inputs], and pads it with weights of zero."""
+    (rows, inputs), (height, width) = codes.shape, padded_shape(codes.shape)
+    padding = (0, height - rows), (0, width - inputs)
+    return _words(np.pad(codes, padding, constant_values=1 << bits - 1), bits)
 
 
 def unpack_words(words: np.ndarray, bits: int, rows: slice) -> np.ndarray:
-    """uint8 [rows, padded inputs] of one matrix."""
+    """Returns uint8 [rows, padded inputs] of one matrix."""
     run = words[:, rows.start * bits // 2 : round_up(rows.stop, MARLIN_OUTPUTS) * bits // 2]
     return _codes(run, bits)[: rows.stop - rows.start]
-
-
-def words_of_tiles(codes: np.ndarray, storage: Storage) -> np.ndarray:
-    """The same codes as a run of one matrix's panels holds."""
-    return _words(_padded(tiles.unsigned_codes(codes), storage), storage.bits)
 
 
 def _require_bits(bits: int) -> None:
     if bits not in (4, 8):
         raise InputError(f"Marlin holds codes of 4 or 8 bits, not {bits}.")
-
-
-def _padded(codes: np.ndarray, storage: Storage) -> np.ndarray:
-    shape = round_up(len(codes), MARLIN_OUTPUTS), storage.marlin_shape[1]
-    if codes.shape == shape:
-        return codes
-    padded = np.full(shape, 1 << storage.bits - 1, np.uint8)
-    padded[: len(codes), : codes.shape[1]] = codes
-    return padded
 
 
 @functools.cache
@@ -115,7 +109,7 @@ def _places(bits: int) -> np.ndarray:
 
 
 def _words(rows: np.ndarray, bits: int) -> np.ndarray:
-    """From [..., outputs, inputs]. Sixteen inputs move as one item."""
+    """Takes [..., outputs, inputs]. Sixteen inputs move as one item."""
     runs = np.ascontiguousarray(rows).view(f"V{_BLOCK_INPUTS}").swapaxes(-1, -2)
     blocks = np.ascontiguousarray(runs).view(np.uint8).reshape(-1, _BLOCK_CODES)
     placed: np.ndarray = blocks.take(np.argsort(_places(bits)), axis=1, mode="wrap")
@@ -135,7 +129,7 @@ def _codes(words: np.ndarray, bits: int) -> np.ndarray:
     return np.ascontiguousarray(runs.swapaxes(-1, -2)).view(np.uint8)
 
 
-def _reordered(scales: np.ndarray) -> np.ndarray:
-    """Its own inverse. A lone row of scales has an order of its own."""
+def reorder_scales(scales: np.ndarray) -> np.ndarray:
+    """This is its own inverse. A lone row of scales has an order of its own."""
     runs = (8, 8, 1) if scales.shape[-2] > 1 else (4, 4, 2)
     return scales.reshape(*scales.shape[:-1], -1, *runs).swapaxes(-2, -3).reshape(scales.shape)

@@ -3,13 +3,12 @@
 import mmap
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ktformats import ktransformers
 from ktformats.container import Array, Placed, read_header
 from ktformats.errors import CheckError, InputError
 from ktformats.files import Stamp, is_count, read_bytes, read_object, stamp
@@ -56,11 +55,11 @@ class Pack:
 
     @property
     def nbytes(self) -> int:
-        """Of the files that hold tensors."""
+        """The size of the files that hold tensors."""
         return sum(len(mapping) for mapping in self.mappings.values())
 
     def stamps(self) -> dict[str, Stamp]:
-        """Of the mapped files, as they are now."""
+        """The stamps of the mapped files, as they are now."""
         return {file: stamp(descriptor) for file, descriptor in self._descriptors.items()}
 
     def release(self) -> None:
@@ -86,7 +85,7 @@ class Pack:
                 )
 
     def verify_small_files(self) -> None:
-        """The manifest, and the files that it lists."""
+        """Checks the manifest, and the files that it lists."""
         if not self.manifest.intact:
             raise InputError(
                 f"{self.path / MANIFEST_FILE} does not match its checksum: it was edited or is "
@@ -137,12 +136,10 @@ class Pack:
         entry = self.manifest.tensors[name]
         views = {}
         for part, array in entry.storage.parts.items():
-            placed = header.get(f"{name}.{part}")
-            if entry.storage.layout == "kt" and array.shape[0] * array.shape[1] <= len(header):
-                placed = _joined(array, ktransformers.arrays(name, part, entry.storage), header)
-            if placed is None or placed.array != array or placed.offset % _ALIGNMENT:
+            start = _start(entry.storage.codec.listing(name, part), header)
+            if start is None or start % _ALIGNMENT:
                 raise self.damaged(entry.file, f"{name}.{part} is not as the manifest describes")
-            views[part] = view(self.mappings[entry.file], placed)
+            views[part] = view(self.mappings[entry.file], Placed(array, start))
         return views
 
     def damaged(self, file: str, cause: str) -> InputError:
@@ -151,15 +148,15 @@ class Pack:
         )
 
 
-def _joined(whole: Array, cut: Mapping[str, Array], header: Mapping[str, Placed]) -> Placed | None:
-    """Where the arrays lie, if they lie end to end."""
-    first = header.get(next(iter(cut)))
-    if first and all(
-        header.get(name) == Placed(array, first.offset + index * array.nbytes)
-        for index, (name, array) in enumerate(cut.items())
-    ):
-        return Placed(whole, first.offset)
-    return None
+def _start(listing: Iterable[tuple[str, Array]], header: Mapping[str, Placed]) -> int | None:
+    """Where the arrays start, if they lie end to end."""
+    start = None
+    for index, (name, array) in enumerate(listing):
+        if start is None and name in header:
+            start = header[name].offset
+        if start is None or header.get(name) != Placed(array, start + index * array.nbytes):
+            return None
+    return start
 
 
 def _report(folder: Path, manifest: Manifest) -> dict[str, Any] | None:

@@ -25,7 +25,7 @@ _OWN_NAME = re.compile(
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk that holds, or would hold, the path."""
+    """The room on the disk that holds, or would hold, the path."""
     whole = path.resolve()
     return shutil.disk_usage(next(p for p in (whole, *whole.parents) if p.exists())).free
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from ktformats import ktransformers
-from ktformats.container import Placed, plan_header
+from ktformats.container import plan_header
 from ktformats.errors import InputError
 from ktformats.manifest import Description, Manifest, TensorEntry, checksum
 from ktformats.storage import Storage
@@ -49,9 +48,9 @@ class PackWriter:
         with self._open(file) as descriptor:
             for part, array in storage.parts.items():
                 room = array.nbytes // storage.experts
-                start = self._plans[file][1][f"{name}.{part}"].offset + expert * room
+                start = self._plans[file][1][f"{name}.{part}"] + expert * room
                 rest = np.ascontiguousarray(parts[part]).data.cast("B")
-                for at, size in _runs(storage, part, first_row, len(rest)):
+                for at, size in storage.codec.runs(part, first_row, len(rest)):
                     if at + size > room or expert >= storage.experts:
                         raise ValueError(f"{name}.{part} does not fit its place")
                     write_at(descriptor, rest[:size], start + at)
@@ -62,11 +61,12 @@ class PackWriter:
         file = self._file_of[name]
         with self._open(file) as descriptor:
             os.fsync(descriptor)
-            placed = (self._plans[file][1][f"{name}.{part}"] for part in self.storage(name).parts)
+            starts, parts = self._plans[file][1], self.storage(name).parts
+            spans = ((starts[f"{name}.{part}"], array.nbytes) for part, array in parts.items())
             return checksum(
-                os.pread(descriptor, min(_READ_BYTES, part.array.nbytes - at), part.offset + at)
-                for part in placed
-                for at in range(0, part.array.nbytes, _READ_BYTES)
+                os.pread(descriptor, min(_READ_BYTES, size - at), start + at)
+                for start, size in spans
+                for at in range(0, size, _READ_BYTES)
             )
 
     def add_file(self, name: str, content: bytes, listed: bool = True) -> None:
@@ -101,28 +101,9 @@ class PackWriter:
             ) from None
 
 
-def _plan(tensors: Mapping[str, Storage]) -> tuple[bytes, dict[str, Placed], int]:
-    parts = [(name, part, storage) for name, storage in tensors.items() for part in storage.parts]
-    return plan_header(
-        {f"{name}.{part}": storage.parts[part] for name, part, storage in parts},
-        {f"{n}.{p}": ktransformers.arrays(n, p, s) for n, p, s in parts if s.layout == "kt"},
-    )
-
-
-def _runs(storage: Storage, part: str, first_row: int, nbytes: int) -> Iterable[tuple[int, int]]:
-    """Where the bytes of some rows go within one expert's part: offsets and sizes."""
-    array = storage.parts[part]
-    room = array.nbytes // storage.experts
-    if storage.layout == "plain" or part == "order":
-        return [(0, nbytes)]
-    if storage.layout == "kt":
-        rows = slice(first_row, first_row + nbytes * storage.shape[-2] // room)
-        return ktransformers.runs(storage, part, rows)
-    if (part == "words" or storage.layout == "marlin") and nbytes < room:  # Rows are columns.
-        lines = array.shape[1]
-        skipped = first_row * (room // lines) // storage.marlin_shape[0]
-        return [(line + skipped, nbytes // lines) for line in range(0, room, room // lines)]
-    return [(first_row * room // storage.padded_shape[-2], nbytes)]
+def _plan(tensors: Mapping[str, Storage]) -> tuple[bytes, dict[str, int], int]:
+    parts = [(name, part, each.codec) for name, each in tensors.items() for part in each.parts]
+    return plan_header({f"{name}.{part}": codec.listing(name, part) for name, part, codec in parts})
 
 
 def write_at(descriptor: int, content: bytes | memoryview, offset: int) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ktformats.codecs.marlin import Marlin
 from ktformats.container import Array
 from ktformats.reader import Pack
 from ktformats.storage import Storage
@@ -45,7 +46,7 @@ class Exported:
     shape: tuple[int, ...]
     members: list[Member] = field(default_factory=list)
     scheme: Scheme | None = None
-    dtype: str = "BF16"  # With no scheme.
+    dtype: str = "BF16"  # This applies where there is no scheme.
 
     @property
     def module(self) -> str:
@@ -57,7 +58,7 @@ class Exported:
 
     @property
     def fused_module(self) -> str:
-        """Alternatives for its last part are joined by |."""
+        """The fused module's name, with the alternatives for its last part joined by |."""
         if match := _ROUTED.fullmatch(self.module):
             return match[1]
         parent, _, last = self.module.rpartition(".")
@@ -102,9 +103,9 @@ def plan_tensors(pack: Pack, model: Decoder, own_names: str) -> list[Exported]:
         schemes = set(map(_scheme, storages))
         meant_float = model.head in weights or _ALWAYS_FLOAT in together[0].name
         scheme = schemes.pop() if len(schemes) == 1 and not meant_float else None
-        if not (scheme or meant_float) and any(storage.grouped for storage in storages):
+        if not (scheme or meant_float) and any(storage.grouping for storage in storages):
             widened.append(together[0].module)
-        dtype = "F32" if any(storage.encoding == "f32" for storage in storages) else "BF16"
+        dtype = "F32" if any(storage.codec.bits == 32 for storage in storages) else "BF16"
         for tensor in together:
             tensor.scheme, tensor.dtype = scheme, dtype
     if widened:
@@ -122,7 +123,6 @@ def _way(weight: Weight, own_names: str) -> Stored:
 
 
 def _scheme(storage: Storage) -> Scheme | None:
-    if storage.layout != "marlin" or not storage.grouping:
+    if not isinstance(codec := storage.codec, Marlin) or storage.shape[-1] % codec.grouping.inputs:
         return None
-    group = storage.grouping.inputs
-    return None if storage.shape[-1] % group else Scheme(storage.bits, group)
+    return Scheme(codec.bits, codec.grouping.inputs)

@@ -10,7 +10,7 @@ _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)\.([^.]+)")
 
 
 def quantization_config(tensors: list[Exported]) -> dict[str, Any] | None:
-    """None if nothing is quantized."""
+    """Returns None if nothing is quantized."""
     by_scheme: dict[Scheme | None, list[Exported]] = defaultdict(list)
     for tensor in tensors:
         if len(tensor.shape) == 2:
@@ -45,8 +45,8 @@ def quantization_config(tensors: list[Exported]) -> dict[str, Any] | None:
 
 
 def _patterns(tensors: list[Exported]) -> list[str]:
-    """For the modules in layers, under their fused names too: vLLM tries "Linear" before it looks
-    at the parts of a fused module."""
+    """These match the modules in layers, by their fused names too: vLLM tries "Linear" before it
+    looks at the parts of a fused module."""
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for tensor in tensors:
         if not (match := _IN_LAYER.fullmatch(tensor.module)):

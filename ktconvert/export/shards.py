@@ -9,10 +9,10 @@ import numpy as np
 from ktconvert.export.layout import Exported, Member
 from ktconvert.sources.safetensors.shards import INDEX_FILE
 from ktconvert.workers import Workers
-from ktformats import grouped, panels
-from ktformats.container import Array
+from ktformats.bfloat16 import round_to_bf16
+from ktformats.codecs.marlin import Marlin
+from ktformats.container import ITEM_BYTES, plan_header
 from ktformats.reader import Pack
-from ktformats.storage import PANEL_OUTPUTS
 from ktformats.writer import write_at
 from ktrt.console import progress
 
@@ -51,20 +51,6 @@ def _size(tensor: Exported) -> int:
     return sum(array.nbytes for array in tensor.arrays.values())
 
 
-def _header(arrays: dict[str, Array]) -> tuple[bytes, dict[str, int]]:
-    """With no padding arrays, which loaders would refuse. Wide types go first, so all align."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    starts, end = {}, 0
-    for name, array in sorted(arrays.items(), key=lambda item: -Array(item[1].dtype, ()).nbytes):
-        starts[name], end = end, end + array.nbytes
-        span = [starts[name], end]
-        entries[name] = {"dtype": array.dtype, "shape": array.shape, "data_offsets": span}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    header = len(text).to_bytes(8, "little") + text
-    return header, {name: len(header) + start for name, start in starts.items()}
-
-
 def _write_shard(
     pack: Pack,
     path: Path,
@@ -72,7 +58,11 @@ def _write_shard(
     workers: Workers,
     advance: Callable[[int], None],
 ) -> None:
-    header, starts = _header({name: a for tensor in tensors for name, a in tensor.arrays.items()})
+    # Loaders would refuse padding arrays, so wide types go first, and then all align.
+    arrays = [each for tensor in tensors for each in tensor.arrays.items()]
+    arrays.sort(key=lambda each: -ITEM_BYTES[each[1].dtype])
+    runs = {name: [(name, array)] for name, array in arrays}
+    header, starts, _ = plan_header(runs, alignment=1, __metadata__={"format": "pt"})
 
     def write(tensor: Exported) -> int:
         with path.open("r+b") as file:
@@ -99,31 +89,27 @@ def _contents(
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """An array's name, some of its rows, and their values."""
     (weight, expert, way), places = member, tensor.places(member)
-    storage, parts = pack.storage(weight.name), pack.parts(weight.name)
-    if storage.layout == "plain":
+    codec, parts = pack.storage(weight.name).codec, pack.parts(weight.name)
+    if len(weight.shape) == 1:
         yield tensor.name, places, _before(way.adjust, parts["values"])
         return
     inputs = weight.shape[-1]
     for rows in [slice(0, weight.shape[-2])] if way.transposed else weight.row_blocks():
-        if not storage.grouped:
-            span = slice(rows.start // PANEL_OUTPUTS, -(-rows.stop // PANEL_OUTPUTS))
-            values = panels.unpack({"values": parts["values"][expert, span]})
+        if tensor.scheme:
+            assert isinstance(codec, Marlin)
+            codes, scales = codec.unpack(parts, expert, rows)
+            codes, scales = codes[:, :inputs], scales[:, : inputs // tensor.scheme.group]
+            packed = codes if codec.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
+            yield f"{tensor.name}_packed", places[rows], packed
+            yield f"{tensor.name}_scale", places[rows], scales
+            continue
+        values = codec.decode(parts, expert, rows)[: rows.stop - rows.start, :inputs]
+        values = _before(way.adjust, values)
+        values = round_to_bf16(values) if tensor.dtype == "BF16" else values
+        if way.transposed:
+            yield tensor.name, places, values.T
         else:
-            codes, scales = grouped.unpack(parts, storage, expert, rows)
-            if tensor.scheme:
-                codes, scales = codes[:, :inputs], scales[:, : inputs // tensor.scheme.group]
-                packed = codes if storage.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
-                yield f"{tensor.name}_packed", places[rows], packed
-                yield f"{tensor.name}_scale", places[rows], scales
-                continue
-            values = grouped.decode(codes, scales, storage.bits)
-        values = _before(way.adjust, values[: rows.stop - rows.start, :inputs])
-        values = panels.round_to_bf16(values) if tensor.dtype == "BF16" else values
-        yield (
-            (tensor.name, places, values.T)
-            if way.transposed
-            else (tensor.name, places[rows], values)
-        )
+            yield tensor.name, places[rows], values
 
 
 def _before(adjust: Callable[[np.ndarray], np.ndarray] | None, values: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ class Journal:
             self._staging.keep = True
 
     def save_hidden(self, layer: int, hidden: np.ndarray) -> None:
-        """The calibration text's hidden state before that layer, in place of any earlier one."""
+        """Saves the calibration text's hidden state before that layer, over any earlier one."""
         latest = self.scratch / f"hidden-{layer}"
         write_whole(latest, checksum([hidden]).encode(), hidden.data)
         for earlier in set(self.scratch.glob("hidden-*")) - {latest}:

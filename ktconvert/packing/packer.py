@@ -4,12 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from ktconvert.quantize.encode import ErrorModel, encode
-from ktconvert.quantize.grids import regroup
 from ktconvert.sources import Source
-from ktformats import grouped, int4_exact, marlin
+from ktformats.codecs.base import Parts
 from ktformats.errors import InputError
 from ktformats.storage import Storage
 from ktformats.writer import PackWriter
@@ -29,27 +26,19 @@ class Packer:
             raise InputError(
                 f"Tensor {name} cannot be packed: {error}. Pass --set '{name}=bf16'."
             ) from None
-        if storage.layout == "tile+marlin":
-            parts["words"] = marlin.words_of_tiles(parts["codes"], storage)
         self.writer.write(name, parts, piece.expert, piece.rows.start)
 
     def coarsest(self, weights: Iterable[Weight]) -> Storage:
-        """Of matrices with one input, the storage whose error model suits them all."""
+        """The storage whose error model suits all these matrices, which have one input."""
         storages = (self.writer.storage(weight.name) for weight in weights)
         return max(storages, key=lambda each: each.grouping.inputs if each.grouping else 0)
 
-    def _encode(
-        self, piece: "Piece", storage: Storage, errors: ErrorModel | None
-    ) -> dict[str, np.ndarray]:
+    def _encode(self, piece: "Piece", storage: Storage, errors: ErrorModel | None) -> Parts:
         where = piece.weight, piece.expert, piece.rows
-        if storage.encoding == "int4-exact":
-            return int4_exact.pack(self.source.read_codes(*where), storage)
-        if storage.source_codes:
+        if storage.codec.keeps_codes:
             exact = self.source.exact_storage(piece.weight)
             assert exact
-            assert exact.grouping
-            kept = regroup(self.source.read_codes(*where), exact.grouping, storage)
-            return grouped.pack(*kept, storage)
+            return storage.codec.keep(self.source.read_codes(*where), exact.codec.grouping)
         return encode(self.source.read(*where), storage, errors)
 
 

@@ -4,9 +4,8 @@ Everything is drawn here, as HTML and SVG. The page's only script is the heat ma
 """
 
 import base64
+import io
 import math
-import struct
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -15,6 +14,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from PIL import Image
 
 Record = dict[str, Any]
 
@@ -232,17 +232,7 @@ def _readout(layer: Record) -> Record:
 
 def _png(pixels: np.ndarray, palette: np.ndarray) -> bytes:
     """Encode uint8 pixels [height, width] that index a uint8 palette [colours, 3]."""
-
-    def chunk(kind: bytes, body: bytes) -> bytes:
-        checksum = zlib.crc32(kind + body)
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", checksum)
-
-    height, width = pixels.shape
-    scanlines = np.pad(pixels, ((0, 0), (1, 0)))  # Each starts with its filter type, 0 for none.
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0))
-        + chunk(b"PLTE", palette.tobytes())
-        + chunk(b"IDAT", zlib.compress(scanlines.tobytes()))
-        + chunk(b"IEND", b"")
-    )
+    image, file = Image.fromarray(pixels), io.BytesIO()
+    image.putpalette(palette.tobytes())
+    image.save(file, "PNG")
+    return file.getvalue()

@@ -12,20 +12,18 @@ from ktconvert.parity.rounding import Rounding
 from ktconvert.quantize.encode import rotated
 from ktconvert.sources import Source
 from ktconvert.workers import Workers
-from ktformats import grouped, int4_exact, marlin, panels, tiles
 from ktformats.reader import Pack
-from ktformats.storage import PANEL_OUTPUTS, round_up
 from ktrt.ops import Weight
 
 _WORST_ROWS = 3
-_FLOAT_ERROR = 2.0**-22  # Of decoding in float32.
+_FLOAT_ERROR = 2.0**-22  # Decoding in float32 adds this.
 
 
 @dataclass(frozen=True)
 class _Compared:
     squares: tuple[float, float, float]  # Summed: of the errors, those to expect, and the weights.
     worst_rows: list[tuple[float, float, float, int, int]]  # ratio, error, explained, expert, row
-    largest_steps: float  # int8 only: the largest error of one weight, in its row's steps.
+    largest_steps: float  # The largest error of one weight, in the codec's `nearest_steps`.
     misread: bool
 
 
@@ -81,33 +79,9 @@ def _compare(source: Source, pack: Pack, rounding: Rounding, piece: Piece) -> _C
     again = source.read_again(weight, expert, rows)
     misread = again is not None and not np.array_equal(expected, again)
 
-    steps = None
-    if storage.layout == "plain":
-        found, expected = parts["values"][None].copy(), expected[None]
-    elif storage.grouped:
-        found = grouped.decode(*grouped.unpack(parts, storage, expert, rows), storage.bits)
-        found = found[:, : expected.shape[1]]
-    else:
-        span = slice(
-            rows.start // PANEL_OUTPUTS, round_up(rows.stop, PANEL_OUTPUTS) // PANEL_OUTPUTS
-        )
-        own = {name: part[expert, span] for name, part in parts.items()}
-        if storage.grouping:
-            found = int4_exact.unpack(own, storage.grouping).decode(storage.grouping)
-            found = found[: len(expected), : expected.shape[1]]
-            expected = expected[:, parts["order"][expert]] if storage.permuted else expected
-        elif storage.layout == "panel":
-            found = panels.unpack(own)[: len(expected)].copy()
-        else:
-            expected = rotated(expected, storage)
-            codes, steps = (array[: len(expected)] for array in tiles.unpack(own))
-            found = codes.astype(np.float32)
-            found *= steps[:, None]
-        if "words" in parts:  # A row whose two layouts differ has no one value.
-            in_tiles = tiles.unsigned_codes(own["codes"])[: len(found)]
-            in_words = marlin.unpack_words(parts["words"][expert], storage.bits, rows)
-            found[(in_words[:, : in_tiles.shape[1]] != in_tiles).any(axis=1)] = np.inf
-
+    expected = rotated(expected, storage) if storage.block else np.atleast_2d(expected)
+    expected = expected[:, parts["order"][expert]] if storage.permuted else expected
+    found = storage.codec.decode(parts, expert, rows)[: len(expected), : expected.shape[1]]
     explained = rounding.squared_errors(weight, expected)
     with np.errstate(all="ignore"):
         found -= expected
@@ -118,7 +92,7 @@ def _compare(source: Source, pack: Pack, rounding: Rounding, piece: Piece) -> _C
         relative = np.nan_to_num(np.sqrt(errors / judged), nan=np.inf, posinf=np.inf)
         allowed = np.sqrt(explained / judged)
         largest_steps = 0.0
-        if steps is not None and storage.encoding == "int8":
+        if (steps := storage.codec.nearest_steps(parts, expert, rows)) is not None:
             peaks = np.maximum(found.max(axis=1), -found.min(axis=1))
             largest_steps = float(np.max(peaks / np.maximum(np.abs(steps), 1e-29)))
     worst = [

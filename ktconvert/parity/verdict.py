@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ktconvert.targets import ENCODINGS
 from ktformats.reader import Pack
 from ktrt.models import FAMILIES
 from ktrt.models.decoder import Decoder
@@ -23,10 +22,9 @@ OUTPUTS_FACTOR = 2.0
 EXPERT_FACTOR = 2.9  # One expert is measured on few tokens, and may gain nothing from calibration.
 KL_FACTOR = 2.5
 WARN_SHARE = 0.75
-INT8_STEPS = 0.501  # Rounding to nearest errs by half a step.
+NEAREST_STEPS = 0.501  # Rounding to nearest is off by half a step.
 ABSURD_PERPLEXITY = 100.0
 ABSURD_KL = 0.4  # Even where rounding explains it, this is no longer the same model.
-LARGE_INPUT_ROUNDING = {8: 0.3, 4: 0.6}  # By the bits of the experts that suffer it.
 
 _FLOAT_ERROR = 2e-4  # Sums in another order, and the kernels' own exponentials.
 _STRAY_KL = 0.5  # In all: the least difference can send a token to other experts.
@@ -111,7 +109,7 @@ class Judge:
                 f"is off by {worst['error']:.3g} in {row}, where the limit is {row_limit:.3g}",
             ),
             (
-                None if entry["largest_steps"] <= INT8_STEPS or not self._own_source else "fail",
+                None if entry["largest_steps"] <= NEAREST_STEPS or not self._own_source else "fail",
                 f"has a weight {entry['largest_steps']:.3g} steps off, where the limit is half",
             ),
         ]
@@ -139,7 +137,7 @@ class Judge:
     def _experts(
         self, entry: Entry, weights: list[Weight], place: str, layer: int | None
     ) -> Iterator[Entry]:
-        """The worst against its limit, and the worst that KTransformers' inputs spoil."""
+        """Finds the worst expert against its limit, and the worst that rounded inputs spoil."""
         errors, expected = entry["expert_errors"], entry["expert_expected"]
         usual = statistics.median(expected or [0.0])
         limits = entry["expert_limits"] = [_limit(max(e, usual), EXPERT_FACTOR) for e in expected]
@@ -148,8 +146,8 @@ class Judge:
             what = f"the expert numbered {worst} of {place}"
             yield from self._block(what, errors[worst], limits[worst], weights, layer)
         rounding = entry.get("input_rounding_errors")
-        bits = (self._pack.storage(each.name).bits for each in weights if each.role == "expert")
-        if rounding and max(rounding) > LARGE_INPUT_ROUNDING[min(bits)]:
+        limit = max(self._pack.storage(each.name).codec.unrotated_input_limit for each in weights)
+        if rounding and max(rounding) > limit:
             worst = rounding.index(max(rounding))
             message = (
                 f"The error of the expert numbered {worst} of {place} is {errors[worst]:.3g}. "
@@ -235,14 +233,6 @@ class Judge:
         return max(errors, key=lambda name: _nan_as_infinity(errors[name]))
 
     def _fix(self, pattern: str, tensor: str) -> str:
-        storage = self._pack.storage(tensor)
-        encoding = storage.encoding.removesuffix("-grouped")
         if not self._own_source:
             return "The loss may be that of the pack's own source. Convert this one instead."
-        if storage.layout == "kt" and storage.bits == 4:
-            return "KTransformers has one encoding for all experts. Convert --to kt-int8."
-        if encoding == "int4-exact" or storage.source_codes:  # Only its inputs are rounded.
-            return f"Convert again with --set '{pattern}=bf16'."
-        if encoding not in ENCODINGS[:-1] or storage.layout == "kt":
-            return "No wider encoding helps. Check the source, and convert again."
-        return f"Convert again with --set '{pattern}={ENCODINGS[ENCODINGS.index(encoding) + 1]}'."
+        return self._pack.storage(tensor).codec.fix(pattern)

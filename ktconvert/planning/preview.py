@@ -2,12 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
+from ktconvert.export import ktransformers
 from ktconvert.planning.costs import Costs
 from ktconvert.planning.encodings import Choices, Files, is_four_bit, storages
 from ktconvert.sources import Source
 from ktconvert.targets import TARGETS
+from ktformats.codecs import settable
 from ktrt.console import duration_text, size_text
+
+_REQUANTIZE = "--requantize gives rotated int4 experts: smaller, faster on AMX, less accurate."
 
 
 def encoding_table(source: Source, files: Files) -> str:
@@ -28,35 +33,26 @@ def encoding_table(source: Source, files: Files) -> str:
     )
 
 
-def advice(source: Source, choices: Choices, files: Files) -> list[str]:
-    if TARGETS[choices.target].layout != "kt":
-        return _for_rounded_source(source, choices, files)
-    method = choices.target.replace("kt-", "amx").upper()
-    return [
-        f"Give it to KTransformers as --kt-weight-path, with --kt-method {method} "
-        f"--kt-threadpool-count {choices.numa_nodes}.",
-        *_for_rounded_source(source, choices, files),
-    ]
-
-
-def _for_rounded_source(source: Source, choices: Choices, files: Files) -> list[str]:
-    encodings = {storage.encoding for storage in storages(files).values()}
-    if not any(map(source.code_bits, source.model.main_weights)):
-        return ["The source has no integer codes: --requantize is unused."] * choices.requantize
+def advice(source: Source, choices: Choices, files: Files) -> Iterator[str]:
+    if for_kt := ktransformers.is_target(choices.target):
+        yield ktransformers.advice(choices.target, choices.numa_nodes)
     target = TARGETS[choices.target]
-    kept = any(storage.source_codes for storage in storages(files).values())
-    if target.layout == "kt" or (target.layout == "marlin" and target.expert == "int4"):
-        again = "Rounding again adds an error to the source's own. The parity report shows it."
-        return ["Marlin keeps the source's symmetric 4-bit codes." if kept else again]
-    if target.expert != "int4":
-        wasted = "The source has about 4 bits a weight, so the extra bits buy no accuracy."
-        return [f"{wasted} --to amxint4 is as accurate, and smaller."] * is_four_bit(source)
-    if choices.requantize:
-        return ["Rounding again adds an error to the source's own. The parity report shows it."]
-    exact = "int4-exact keeps the source's codes. " if "int4-exact" in encodings else ""
-    return [
-        f"{exact}--requantize gives rotated int4 experts: smaller, faster on AMX, less accurate."
-    ]
+    narrow = settable()[target.expert].bits <= 4
+    kept = next((s.encoding for s in storages(files).values() if s.codec.keeps_codes), None)
+    if not any(map(source.code_bits, source.model.main_weights)):
+        if choices.requantize:
+            yield "The source has no integer codes: --requantize is unused."
+    elif not narrow and not for_kt:
+        if is_four_bit(source):
+            wasted = "The source has about 4 bits a weight, so the extra bits buy no accuracy."
+            yield f"{wasted} --to amxint4 is as accurate, and smaller."
+    elif any(storage.source_codes for storage in storages(files).values()):
+        yield "Marlin keeps the source's symmetric 4-bit codes."
+    elif choices.requantize or not target.rotates:
+        yield "Rounding again adds an error to the source's own. The parity report shows it."
+    else:
+        exact = f"{kept} keeps the source's codes. " if kept else ""
+        yield f"{exact}{_REQUANTIZE}"
 
 
 def cost_lines(costs: Costs, threads: int, disk: int, free: int) -> dict[str, str]:

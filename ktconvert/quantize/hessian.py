@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ktconvert.quantize.encode import ErrorModel, rotated
-from ktconvert.quantize.grids import input_order
 from ktformats.errors import CheckError
 from ktformats.storage import Storage
 from ktrt.backends.reference import pad_rows, product
@@ -21,7 +20,7 @@ _SAMPLE_BLOCK = 2048
 _DAMPING = 0.06
 _DIAGONAL_PRIOR = 2.0  # What a prior counts for, in samples for each input.
 _POOLED_PRIOR = 1.0
-_FLAT_SHARE = 0.3  # Of the diagonal prior, for inputs that the text never excites.
+_FLAT_SHARE = 0.3  # So much of the diagonal prior is for inputs that the text never excites.
 _LARGEST_SAMPLE = 100  # Times the median.
 
 
@@ -79,9 +78,7 @@ def shrink(moments: Tensor, samples: float, prior: Tensor | None = None) -> Tens
 def error_model(hessian: Tensor, storage: Storage) -> ErrorModel:
     # One name, so that no more than two of these large matrices live at once.
     matrix = torch.from_numpy(rotated(rotated(hessian.numpy(), storage).T, storage))
-    order = None
-    if storage.grouped:
-        order = input_order(matrix.diagonal().numpy(), storage)
+    if (order := storage.codec.input_order(matrix.diagonal().numpy())) is not None:
         matrix = matrix[order[:, None], order]
     matrix.diagonal().add_(_DAMPING)
     # H = R Rᵀ with R upper triangular: a Cholesky factor, taken from the last input backwards.

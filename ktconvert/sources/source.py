@@ -11,8 +11,9 @@ import numpy as np
 from ktconvert.sources.agreement import differences
 from ktconvert.sources.checkpoint import Checkpoint, Extent, Tensor
 from ktconvert.sources.locate import Location
+from ktformats.codecs import Int4Exact
 from ktformats.errors import InputError
-from ktformats.int4_exact import Codes
+from ktformats.groups import Codes
 from ktformats.storage import Storage
 from ktrt.models import FAMILIES
 from ktrt.models.decoder import LEFT_OUT_MTP
@@ -39,7 +40,7 @@ class _Place:
         return self.tensors[expert if len(self.tensors) > 1 else 0]
 
     def rows(self, expert: int) -> np.ndarray:
-        """Those of the tensor that make up one matrix."""
+        """The rows of the tensor that make up one matrix."""
         shape = self.tensor(expert).shape[: 1 if self.way.flattened else -1]
         numbered = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
         picked = self.way.rows(numbered) if self.way.rows else numbered
@@ -100,7 +101,7 @@ class Source:
         return len(self._tensors)
 
     def take_experts_from(self, other: "Source") -> None:
-        """The routed ones, or a dense model's MLPs."""
+        """Takes the routed experts, or a dense model's MLPs."""
         labels = str(other.location.path), str(self.location.path)
         if found := differences(other.model, self.model, labels):
             raise InputError(f"The experts are not this model's: {'; '.join(found)}.")
@@ -118,7 +119,7 @@ class Source:
         return "+".join(dict.fromkeys(t.kind for t in self._places[weight.name].tensors))
 
     def code_bits(self, weight: Weight) -> float | None:
-        """For each weight, if the checkpoint holds integer codes."""
+        """The bits for each weight, if the checkpoint holds integer codes."""
         bits = [tensor.code_bits for tensor in self._places[weight.name].tensors]
         return max(filter(None, bits)) if all(bits) else None
 
@@ -139,7 +140,7 @@ class Source:
             return None
         permuted = place.way.columns or any(tensor.permuted for tensor in place.tensors)
         rotation = "permutation" if permuted else "none"
-        return Storage(weight.shape, "int4-exact", rotation, "tile", grouping)
+        return Storage(weight.shape, Int4Exact.encoding, rotation, "tile", grouping)
 
     def read(self, weight: Weight, expert: int = 0, rows: slice = slice(None)) -> np.ndarray:
         """A float32 vector, or some rows of one matrix. Safe from any thread."""
@@ -152,7 +153,7 @@ class Source:
         return self._places[weight.name].read(lambda t, a, b: t.read_again(a, b), expert, rows)
 
     def read_codes(self, weight: Weight, expert: int, rows: slice) -> Codes:
-        """Only for a weight with an `exact_storage`."""
+        """The weight must have an `exact_storage`."""
         place = self._places[weight.name]
         tensor, wanted = place.tensor(expert), place.rows(expert)[rows]
         first, stop = int(wanted.min()), int(wanted.max()) + 1

@@ -14,7 +14,6 @@ from ktconvert import texts
 from ktconvert.quantize.encode import encode
 from ktconvert.quantize.hessian import error_model
 from ktconvert.sources import open_source
-from ktformats import tiles
 from ktformats.errors import InputError
 from ktformats.storage import Storage
 from ktrt import _native
@@ -24,8 +23,8 @@ from tiny_models import row_errors
 
 def decoded(weights, errors=None):
     storage = Storage.usual(weights.shape, "int4")
-    codes, scales = tiles.unpack(encode(weights, storage, errors))
-    turned = codes * scales[:, None].astype(np.float64)
+    parts = {name: part[None] for name, part in encode(weights, storage, errors).items()}
+    turned = storage.codec.decode(parts, 0, slice(0, len(weights))).astype(np.float64)
     return spec_reader.turn(turned, storage.rotation)[: weights.shape[0], : weights.shape[1]]
 
 

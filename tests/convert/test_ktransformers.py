@@ -22,7 +22,6 @@ from ktconvert.parity.report import measure
 from ktconvert.quantize.encode import encode
 from ktconvert.sources import open_source
 from ktconvert.sources.metadata import read_model
-from ktformats import grouped
 from ktformats.reader import Pack
 from ktformats.storage import Grouping, Storage
 from ktformats.writer import PackWriter
@@ -54,7 +53,7 @@ def written(folder, which, weights, bits, nodes):
     arrays = load_file(folder / "file")
     keys = [f"blk.3.ffn_{which}_exps.0.numa.{node}" for node in range(nodes)]
     parts = {p: np.stack([arrays[f"{key}.{p}"] for key in keys])[None] for p in ("weight", "scale")}
-    return parts, grouped.decode(*grouped.unpack(parts, storage, 0, slice(0, len(weights))), bits)
+    return parts, storage.codec.decode(parts, 0, slice(0, len(weights)))
 
 
 @pytest.mark.skipif(not GOLDEN.exists(), reason=f"{GOLDEN} is absent")

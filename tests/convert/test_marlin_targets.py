@@ -61,7 +61,7 @@ def test_weights_are_near_the_source_and_padded_with_zeros(tiny, tiny_pack, kind
         expected[:, :outputs, :inputs] = [source.read(weight, e) for e in range(weight.experts)]
         assert not stored[:, outputs:].any()
         assert not stored[:, :, inputs:].any()
-        # Uniform rounding errs by step / √12, and a group peaks within 3 sigma.
+        # Uniform rounding is off by step / √12, and a group peaks within 3 sigma.
         limit = 3 / (7 if narrow else 127) / 12**0.5
         assert np.linalg.norm(stored - expected) < limit * np.linalg.norm(expected)
 
@@ -198,8 +198,8 @@ def test_routing_counts_are_empty_without_a_sound_report(pack):
 
 
 def test_parity_notices_words_that_differ_from_the_tiles(tiny, tmp_path, monkeypatch):
-    sound = marlin.words_of_tiles
-    monkeypatch.setattr(marlin, "words_of_tiles", lambda *given: sound(*given) ^ 1)
+    sound = marlin.pack_words
+    monkeypatch.setattr(marlin, "pack_words", lambda *given: sound(*given) ^ 1)
     with pytest.raises(ktrt.CheckError, match=r"attention\.q"):
         ktconvert.convert(
             tiny("llama")[1], "amxint8+marlin", tmp_path / "pack", allow_high_perplexity=True
@@ -210,7 +210,7 @@ def test_an_interrupted_conversion_resumes_to_the_same_bytes(command, tiny, tmp_
     arguments = [tiny("granitemoe")[1], "--to", "marlin", "--parity", "off"]
     arguments += ["--calibration-tokens", 600]
     command("ktconvert", *arguments, "-o", "whole", "--threads", 1)
-    sound = marlin.pack_rows
+    sound = marlin.pack_words
     calls = iter(range(1000))
 
     def interrupted(*given):
@@ -218,7 +218,7 @@ def test_an_interrupted_conversion_resumes_to_the_same_bytes(command, tiny, tmp_
             raise KeyboardInterrupt
         return sound(*given)
 
-    monkeypatch.setattr(marlin, "pack_rows", interrupted)
+    monkeypatch.setattr(marlin, "pack_words", interrupted)
     assert command("ktconvert", *arguments, "-o", "resumed").status != 0
     assert "Resuming" in command("ktconvert", *arguments, "-o", "resumed").err
     assert files(tmp_path / "resumed") == files(tmp_path / "whole")

@@ -51,7 +51,7 @@ def parts_of(command, path):
     return facts["mtp"], facts["vision"]
 
 
-# Uniform rounding errs by step / √12, for rows that peak within 4 sigma and groups within 3.
+# Uniform rounding is off by step / √12, for rows that peak within 4 sigma and groups within 3.
 LIMITS = {"bf16": 0, "int8": 4 / 127 / 12**0.5, "int4": 3 / 7 / 12**0.5}
 
 

@@ -15,9 +15,9 @@ import ktconvert
 import ktrt
 import spec_reader
 import tiny_models
-from ktformats import panels, tiles
 from ktformats.container import read_header
 from ktformats.errors import CheckError, InputError
+from ktformats.storage import Storage
 from quantized_models import FORMATS, rewrite
 from tiny_models import row_errors
 
@@ -59,26 +59,28 @@ def test_checksums_and_alignment_are_as_specified(tiny_pack):
     assert xxhash.xxh3_64_hexdigest(covered.encode()) == own
 
 
+def stored_and_read(encoding, matrix, *scales):
+    codec = Storage.usual(matrix.shape, encoding).codec
+    parts = {name: part[None] for name, part in codec.pack(matrix, *scales).items()}
+    return codec.decode(parts, 0, slice(0, len(matrix)))
+
+
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(0, 99))
 def test_tiles_unpack_to_what_was_packed(panel_count, tile_count, seed):
     rng, shape = np.random.default_rng(seed), (16 * panel_count, 64 * tile_count)
     scales = rng.standard_normal(shape[0], np.float32)
     wide, narrow = rng.integers(-127, 128, shape, np.int8), rng.integers(-8, 8, shape, np.int8)
     subscales = rng.integers(-15, 17, (shape[0], shape[1] // 32), np.int8)
-    for parts, expected in (
-        (tiles.pack_int8(wide, scales), wide),
-        (tiles.pack_int4(narrow, subscales, scales), narrow.astype(int) * subscales.repeat(32, 1)),
-    ):
-        codes, found_scales = tiles.unpack(parts)
-        assert np.array_equal(codes, expected)
-        assert np.array_equal(found_scales, scales)
+    assert np.array_equal(stored_and_read("int8", wide, scales), wide * scales[:, None])
+    expected = narrow * subscales.repeat(32, 1) * scales[:, None]
+    assert np.array_equal(stored_and_read("int4", narrow, subscales, scales), expected)
 
 
 @given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=16, max_size=16))
 def test_bf16_rounds_as_torch_does(values):
     column = np.array(values, np.float32)[:, None]
     expected = torch.from_numpy(column).bfloat16().float().numpy()
-    assert np.array_equal(panels.unpack(panels.pack(column, "bf16")), expected)
+    assert np.array_equal(stored_and_read("bf16", column), expected)
 
 
 def leaves(value, path=()):

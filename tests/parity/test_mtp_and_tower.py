@@ -33,7 +33,7 @@ def test_each_part_is_within_its_rounding(command, tiny, tmp_path, kind):
     assert 0 < mtp["projection_error"] < 1.2 * INT8_PRODUCT * 2**0.5  # And the embedding's.
     assert 0 < mtp["attention_error"] < 1.2 * INT8_PRODUCT * 19**0.5
     assert INT8_PRODUCT < mtp["experts_error"] < 1.2 * INT4_PRODUCT * 4.25**0.5
-    # Logits of about 1 that err by a share e diverge by about e² / 2.
+    # Logits of about 1 that are off by a share e diverge by about e² / 2.
     assert 0.1 < mtp["logits"]["kl_mean"] / (mtp["drift"] ** 2 / 2) < 3
     assert f"MTP layer        KL {mtp['logits']['kl_mean']:.4f}" in outcome.err
     assert f"{mtp['logits']['kl_mean']:.3g}" in page.partition("The MTP layer</h2>")[2]

@@ -1,14 +1,14 @@
 """The parity page, read back with an HTML parser."""
 
 import base64
+import io
 import json
 import random
 import re
-import struct
-import zlib
 from html.parser import HTMLParser
 
 import pytest
+from PIL import Image
 
 from ktconvert.parity.page import NO_EXPERT, NOT_FINITE, PAST_LIMIT, render_page
 
@@ -103,13 +103,8 @@ class Page(HTMLParser):
 
     def colour(self, layer, expert):
         (source,) = [attrs["src"] for tag, attrs in self.tags if tag == "img"]
-        png, chunks = base64.b64decode(source.partition(",")[2])[8:], {}
-        while png:
-            size, kind = struct.unpack_from(">I4s", png)
-            chunks[kind], png = png[8 : 8 + size], png[12 + size :]
-        (width,) = struct.unpack_from(">I", chunks[b"IHDR"])
-        index = zlib.decompress(chunks[b"IDAT"])[layer * (width + 1) + 1 + expert]
-        return tuple(chunks[b"PLTE"][3 * index : 3 * index + 3])
+        image = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2])))
+        return image.convert("RGB").getpixel((expert, layer))
 
 
 def replace(value, kind, new):

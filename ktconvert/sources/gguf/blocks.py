@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
-from ktformats.int4_exact import Codes
-from ktformats.panels import widen_bf16
-from ktformats.storage import Grouping
+from ktformats.bfloat16 import widen_bf16
+from ktformats.groups import Codes, Grouping
 
 GROUPINGS = {
     "Q4_0": Grouping(32, "f16", "centre"),
@@ -42,7 +41,7 @@ def _signs(blocks: np.ndarray) -> np.ndarray:
     return np.unpackbits(blocks, axis=1, bitorder="little").astype(np.float32) * 2 - 1
 
 
-# Those that the gguf package lists and does not decode. Each takes bytes [blocks, block].
+# The gguf package lists these types and does not decode them. Each takes bytes [blocks, block].
 _DECODERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Q8_1": lambda blocks: _scale(blocks, "<f2").astype(np.float32) * blocks[:, 4:].view("i1"),
     "Q8_K": lambda blocks: _scale(blocks, "<f4") * blocks[:, 4:260].view("i1"),
@@ -52,7 +51,7 @@ _PLAIN = {f"F{8 * n}": f"<f{n}" for n in (2, 4, 8)} | {f"I{8 * n}": f"<i{n}" for
 
 
 def decode(data: np.ndarray, kind: BlockType) -> np.ndarray:
-    """Bytes [rows, blocks × block] to float32 [rows, inputs], which may share their memory."""
+    """Turns bytes [rows, blocks × block] into float32 [rows, inputs], maybe in their memory."""
     if kind.name == "BF16":
         return widen_bf16(data.view("<u2"))
     if kind.name in _PLAIN:
@@ -74,7 +73,7 @@ def _decode_run(blocks: np.ndarray, kind: BlockType) -> np.ndarray:
 
 
 def split_codes(data: np.ndarray, kind: BlockType) -> Codes:
-    """Bytes [rows, blocks × block] of a type in GROUPINGS."""
+    """Takes bytes [rows, blocks × block] of a type in GROUPINGS."""
     rows, blocks = len(data), data.reshape(-1, kind.nbytes)
     fields = {"scale": _scale(blocks, "<f2").reshape(rows, -1)}
     if kind.name != "Q4_0":
@@ -91,7 +90,7 @@ def split_codes(data: np.ndarray, kind: BlockType) -> Codes:
 
 
 def _six_bit_levels(packed: np.ndarray) -> np.ndarray:
-    """Q4_K's 12 bytes to [2, blocks, 8]: the subscales, then the subminimums.
+    """Turns Q4_K's 12 bytes into [2, blocks, 8]: the subscales, then the subminimums.
 
     The first four of each fill the low six bits of four bytes. The other four have their high two
     bits above those, and their low four in a nibble of the last four bytes.

@@ -7,7 +7,7 @@ import numpy as np
 
 from ktconvert.sources.checkpoint import Extent, Tensor, read_array
 from ktconvert.sources.gguf import blocks
-from ktformats.int4_exact import Codes
+from ktformats.groups import Codes
 
 
 class GgufTensor(Tensor):

@@ -9,9 +9,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ktconvert.sources.checkpoint import Extent, read_array
+from ktformats.bfloat16 import widen_bf16
 from ktformats.container import ITEM_BYTES
 from ktformats.errors import InputError
-from ktformats.panels import widen_bf16
 
 if TYPE_CHECKING:
     import torch
@@ -59,7 +59,7 @@ class FileArray:
         return self.flat(start * width, stop * width).reshape(-1, width)
 
     def columns(self, start: int, stop: int) -> np.ndarray:
-        """Of a matrix, as rows: [stop - start, shape[0]]. It is never in memory whole."""
+        """Returns columns as rows, [stop - start, shape[0]], and never holds the whole matrix."""
         height = self.shape[0]
         step = max(1, _BAND_BYTES * height // self.nbytes)
         bands = [

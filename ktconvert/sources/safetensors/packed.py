@@ -13,8 +13,8 @@ from ktconvert.sources.safetensors.quantization import COMPRESSED, Packing
 from ktconvert.sources.safetensors.scaled import multiply_runs
 from ktconvert.sources.safetensors.words import LAYOUTS, Layout
 from ktformats.errors import InputError
-from ktformats.int4_exact import Codes
-from ktformats.storage import GROUP_INPUTS, TILE_INPUTS, Grouping, round_up
+from ktformats.groups import Codes, Grouping
+from ktformats.sizes import GROUP_INPUTS, TILE_INPUTS, round_up
 
 _INTEGER_TYPES = ("I32", "I64")
 
@@ -113,7 +113,7 @@ class PackedTensor(Tensor):
         return codes, scales, self._zeros(start, stop), order
 
     def _zeros_layout(self) -> tuple[Layout, int]:
-        """With what to add to the stored numbers, modulo the number of codes."""
+        """Also returns what to add to the stored numbers, modulo the number of codes."""
         if self._parts["zeros"].dtype == "I8":
             return self._layouts.scales, self._middle
         return self._layouts.zeros, self._zeros_shift

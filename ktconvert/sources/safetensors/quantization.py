@@ -66,7 +66,7 @@ class _Section:
 
     def __init__(self, values: object, path: Path, name: str = "") -> None:
         if not isinstance(values, dict):
-            raise InputError(f"{path}: {name} must be an object. Restore or mend it.")
+            raise InputError(f"{path}: {name} must be an object. Restore or fix it.")
         self.values, self._path, self._prefix = values, path, name and f"{name}."
         self.typed = Config(values, path, self._prefix)
 
@@ -74,7 +74,7 @@ class _Section:
         return _Section(self.values.get(key), self._path, self._prefix + key)
 
     def variants(self, key: str, quantized: Callable[[str, Any], bool]) -> list["_Section"]:
-        """Itself, and itself as each rule under `key` changes it for some layers."""
+        """This section, and what each rule under `key` makes of it for some layers."""
         if not self.values.get(key):
             return [self]
         rules = self.within(key)
@@ -86,7 +86,7 @@ class _Section:
         return [self, *chosen.values()]
 
     def choice(self, key: str, *supported: Any, required: bool = False) -> Any:
-        """The first is the default."""
+        """The first choice is the default."""
         value = self.values.get(key)
         if value is None and not required:
             return supported[0]

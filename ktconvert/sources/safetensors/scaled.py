@@ -95,7 +95,7 @@ class ScaledTensor(Tensor):
 
 
 def multiply_runs(values: np.ndarray, factors: np.ndarray, run: int) -> None:
-    """In place, each `run` columns by one column of `factors`. The last run may be short."""
+    """Multiplies each `run` columns, in place, by one of `factors`. The last run may be short."""
     whole = values.shape[1] // run
     runs = values[:, : whole * run].reshape(len(values), whole, run)
     runs *= factors[:, :whole, None]

@@ -72,7 +72,7 @@ def _indexed(folder: Path, index: dict[str, str], shards: list[str]) -> dict[str
 
 
 def _files_without_index(folder: Path) -> list[Path]:
-    """Those named as transformers names them, or else all."""
+    """The files named as transformers names them, or else all."""
     present = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
     sets = defaultdict(list)
     for file in present:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Layout:
-    """Of an array that means [outputs, width], where the width counts inputs or groups."""
+    """How an array holds [outputs, width], where the width counts inputs or groups."""
 
     transposed: bool
     packed: Literal["outputs", "width", None] = None  # The axis whose neighbours share a word.
@@ -28,7 +28,7 @@ class Layout:
         return (width, outputs) if self.transposed else (outputs, width)
 
     def read(self, array: FileArray, start: int, stop: int, bits: int) -> np.ndarray:
-        """[stop - start, width or more], as uint8 if it was packed."""
+        """Returns [stop - start, width or more], as uint8 if it was packed."""
         lines = array.columns if self.transposed else array.rows
         if self.packed is None:
             return lines(start, stop)
@@ -44,7 +44,7 @@ class Layout:
         return codes.reshape(-1, words.shape[1])[start % count :][: stop - start]
 
     def read_again(self, array: FileArray, start: int, stop: int, bits: int) -> "torch.Tensor":
-        """The same numbers, by way of the safetensors library and torch."""
+        """Reads the same numbers by way of the safetensors library and torch."""
         import torch
 
         count = 32 // bits
@@ -77,7 +77,7 @@ LAYOUTS = {
 
 
 def _nibbles(octets: np.ndarray) -> np.ndarray:
-    """The low one of each byte, then the high one."""
+    """Returns the low nibble of each byte, then the high one."""
     pairs = octets.astype("<u2")
     pairs |= pairs << 4
     pairs &= 0x0F0F

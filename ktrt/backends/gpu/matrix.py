@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ktformats.errors import InputError
+from ktformats.groups import Grouping
 from ktformats.reader import Pack
-from ktformats.storage import GROUP_INPUTS, PANEL_OUTPUTS, TILE_INPUTS, Grouping, Storage, round_up
+from ktformats.sizes import GROUP_INPUTS, PANEL_OUTPUTS, TILE_INPUTS, round_up
+from ktformats.storage import Storage
 
 TILE_OUTPUTS = 64
 RUN_BYTES = 1 << 27  # About as much of a stack as is sent and repacked at once.
@@ -63,14 +65,14 @@ def needed_parts(storage: Storage) -> list[str]:
 
 
 def sent_bytes(storage: Storage) -> int:
-    """Of the parts of one matrix of the stack."""
+    """The size of the parts that are sent for one matrix of the stack."""
     return sum(storage.parts[name].nbytes for name in needed_parts(storage)) // storage.experts
 
 
 @cache
 def device_bytes(storage: Storage) -> int:
-    """Of one matrix of the stack, once repacked."""
-    if storage.layout == "plain":
+    """The size of one matrix of the stack, once repacked."""
+    if len(storage.shape) == 1:
         return storage.nbytes
     parts = {
         name: torch.empty((1, *part.shape[1:]), dtype=PART_TYPES[part.dtype], device="meta")
@@ -109,24 +111,22 @@ def upload(
 
 def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
     """Keeps the codes. It runs where the parts are, and never waits for the device."""
-    outputs, inputs = storage.shape[-2:]
-    if storage.layout == "panel":
+    (outputs, inputs), bits = storage.shape[-2:], storage.codec.bits
+    if "values" in parts:
         values = parts["values"].transpose(1, 2).flatten(2)
         padding = (0, -values.shape[2] % TILE_OUTPUTS, 0, -inputs % TILE_INPUTS)
         values = functional.pad(values, padding).contiguous()
-        return Matrix(outputs, inputs, 8 * values.element_size(), values)
-    bits = 8 if storage.encoding.startswith("int8") else 4
+        return Matrix(outputs, inputs, bits, values)
     words = parts["words"] if "words" in parts else _words_of_tiles(parts["codes"], bits)
     offsets = None
-    if storage.layout == "marlin":
-        assert storage.grouping
+    if storage.grouping and "scales" in parts:
         scales, group = parts["scales"], storage.grouping.inputs
         if scales.shape[1] == 1:  # Marlin orders a single group in another way.
             natural = scales.unflatten(2, (-1, 4, 4, 2)).transpose(3, 4)
             scales = _marlin_order(natural.reshape(len(scales), -1, 1, PANEL_OUTPUTS))
     elif storage.grouping:
         scales, offsets, group = _exact_factors(parts["groups"], storage.grouping)
-    elif bits == 4:
+    elif "subscales" in parts:
         subscales = parts["subscales"].transpose(3, 4).flatten(2, 3)
         scales, group = _marlin_order(parts["scales"][:, :, None] * subscales), GROUP_INPUTS
     else:
@@ -140,7 +140,7 @@ def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
 
 
 def _whole_tiles(panels: Tensor) -> Tensor:
-    """[E, panels, ...] to [E, N′/64, 4, ...]."""
+    """Turns [E, panels, ...] into [E, N′/64, 4, ...]."""
     if missing := round_up(panels.shape[1], 4) - panels.shape[1]:
         panels = functional.pad(panels, (0, 0) * (panels.ndim - 2) + (0, missing))
     return panels.unflatten(1, (-1, 4))
@@ -165,7 +165,7 @@ def _words_of_tiles(codes: Tensor, bits: int) -> Tensor:
 
 
 def _marlin_order(factors: Tensor) -> Tensor:
-    """[E, panels, groups, 16] to [E, groups, N′]."""
+    """Turns [E, panels, groups, 16] into [E, groups, N′]."""
     split = _whole_tiles(factors).unflatten(4, (2, 8))
     return split.permute(0, 3, 1, 5, 2, 4).flatten(2).contiguous()
 
@@ -195,8 +195,8 @@ def _exact_factors(records: Tensor, grouping: Grouping) -> tuple[Tensor, Tensor 
 
 
 def require_readable(pack: Pack) -> None:
-    if any(pack.storage(name).layout == "kt" for name in pack.manifest.tensors):
+    if owner := max(pack.storage(name).codec.only_for for name in pack.manifest.tensors):
         raise InputError(
-            f"{pack.path} is laid out for KTransformers, which our GPU kernels do not read. "
+            f"{pack.path} is laid out for {owner}, and our GPU kernels do not read it. "
             "Convert with --to amxint4+marlin, or use --device cpu."
         )

@@ -13,12 +13,12 @@ def mapped_matrix(pack: Pack, name: str, node: int = 0) -> _native.Matrix:
         grouping = _native.Grouping(given.inputs, getattr(_native.Encoding, given.scale), offset)
     try:
         return _native.Matrix(
-            getattr(_native.Encoding, storage.encoding.replace("-", "_")),
+            getattr(_native.Encoding, storage.codec.kernel),
             storage.experts,
             storage.shape[-2],
             storage.shape[-1],
             storage.block,
-            parts["codes" if storage.tiled else "values"],
+            parts["codes" if "codes" in parts else "values"],
             parts.get("scales"),
             parts.get("groups" if grouping else "subscales"),
             parts.get("order"),
@@ -29,5 +29,5 @@ def mapped_matrix(pack: Pack, name: str, node: int = 0) -> _native.Matrix:
 
 
 def mapped_slices(pack: Pack, name: str) -> list[_native.Matrix]:
-    """KTransformers cuts each expert into narrower ones, whose outputs add."""
-    return [mapped_matrix(pack, name, node) for node in range(pack.storage(name).numa_nodes or 1)]
+    """A layout may cut each expert into narrower ones, whose outputs add."""
+    return [mapped_matrix(pack, name, node) for node in range(pack.storage(name).slices)]

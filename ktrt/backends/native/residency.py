@@ -91,7 +91,7 @@ class Placement:
 
 def place(pack: Pack, device: Device, move: bool) -> Placement:
     """Finds where the weights are, after moving each slice to its node if asked."""
-    names = [name for name in pack.manifest.tensors if pack.storage(name).layout != "plain"]
+    names = [name for name in pack.manifest.tensors if len(pack.storage(name).shape) > 1]
 
     def place_one(name: str) -> Counter[tuple[int, int]]:
         return Counter(device.machine.place(mapped_matrix(pack, name), device.nodes, move))

@@ -23,7 +23,7 @@ _LEAST_SPLIT = 256  # Inputs.
 
 @triton.jit
 def _load_eight(first, live):
-    """As two loads of four, which Triton leaves within one lane."""
+    """Makes two loads of four, which Triton leaves within one lane."""
     pointers = first + tl.arange(0, 4)[None, None, :]
     halves = tl.join(tl.load(pointers, live, 0), tl.load(pointers + 4, live, 0))
     return tl.reshape(tl.permute(halves, (0, 1, 3, 2)), [first.shape[0], 32, 8])
@@ -127,7 +127,7 @@ def _decode_block(
     GROUP: tl.constexpr,
     BITS: tl.constexpr,
 ):
-    """float16 [64 inputs, 64 outputs]."""
+    """Returns float16 [64 inputs, 64 outputs]."""
     tile = first // 16 + tl.arange(0, 4)[:, None, None]
     live = tile >= 0
     loaded = _load_words(words, tile, live, OUTPUTS, BITS)
