@@ -143,9 +143,9 @@ class Program:
     def latent_attention(
         self,
         query: Tensor,
-        turned_query: Tensor,
+        q_rope: Tensor,
         latent: Tensor,
-        turned_key: Tensor,
+        k_rope: Tensor,
         selected: Tensor | None,
         cache: RowCache,
         scale: float,
@@ -162,13 +162,15 @@ class Program:
         first_scores: Tensor | None,
         /,
     ) -> None: ...
-    def convolve(self, x: Tensor, taps: np.ndarray, states: SlotStates, out: Tensor, /) -> None: ...
+    def convolve(
+        self, x: Tensor, kernel: np.ndarray, states: SlotStates, out: Tensor, /
+    ) -> None: ...
     def delta_rule(
         self,
         mixed: Tensor,
         decays: Tensor,
-        strengths: Tensor,
-        rates: np.ndarray,
+        beta: Tensor,
+        decay_rates: np.ndarray,
         bias: np.ndarray,
         key_dim: int,
         states: SlotStates,

@@ -138,8 +138,8 @@ def product(pack, name, x, expert=0):
     """x times the matrix, with the input rounded as the specification says."""
     entry = entry_of(pack, name)
     padded = np.pad(x.astype(np.float64), ((0, 0), (0, entry["padded_shape"][-1] - x.shape[1])))
-    turned = turn(padded, entry["rotation"])
+    rotated = turn(padded, entry["rotation"])
     if entry["layout"].startswith("tile"):
-        step = np.abs(turned).max(axis=1, keepdims=True) / 127
-        turned = np.rint(turned / step) * step
-    return (turned @ stored_weights(pack, name)[expert].T)[:, : entry["shape"][-2]]
+        step = np.abs(rotated).max(axis=1, keepdims=True) / 127
+        rotated = np.rint(rotated / step) * step
+    return (rotated @ stored_weights(pack, name)[expert].T)[:, : entry["shape"][-2]]

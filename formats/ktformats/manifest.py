@@ -69,7 +69,7 @@ class Manifest:
     description: Description
     tensors: dict[str, TensorEntry]
     files: dict[str, str]  # The checksums of the files that hold no tensors.
-    verdict: str | None = None  # Of the parity check at conversion.
+    verdict: str | None = None  # The parity check at conversion gave this.
     version: int = VERSION
     intact: bool = True  # Whether it matched its own checksum when it was read.
 

@@ -114,7 +114,7 @@ class Pack:
         return _report(self.path, self.manifest)
 
     def routing_counts(self) -> dict[int, list[int]]:
-        """For each layer with routed experts, how many of the parity text's tokens chose each."""
+        """How many of the parity text's tokens chose each routed expert, layer by layer."""
         layers = (self.report() or {}).get("layers")
         entries = layers if isinstance(layers, list) else []
         recorded = [e.get("expert_tokens") if isinstance(e, dict) else None for e in entries]

@@ -109,7 +109,7 @@ def generation_config(kept: Settings) -> Settings:
 
 
 def _rope(kept: Settings) -> Settings:
-    """As before transformers 5, which every version reads."""
+    """Spells it as before transformers 5, which every version reads."""
     if not kept:
         return {}
     if kept["rope_type"] == "factors":
@@ -118,7 +118,7 @@ def _rope(kept: Settings) -> Settings:
             "Convert the GGUF again with --config and the original model."
         )
     outer = {key: kept[key] for key in ("rope_theta", "partial_rotary_factor")}
-    # A strength of zero means that none was given.
+    # An mscale of zero means that none was given.
     scaling = {k: v for k, v in kept.items() if k not in outer and (v or "mscale" not in k)}
     if kept["rope_type"] == "default":
         return outer

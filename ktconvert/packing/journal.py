@@ -28,7 +28,7 @@ class Journal:
         self.pack = staging.folder / f"pack-{digest(self._identity)}"
         self.scratch = staging.folder / f"scratch-{digest(self._identity)}"
         earlier = self._read()
-        self.checksums: dict[str, str] = {}  # Of the finished tensors.
+        self.checksums: dict[str, str] = {}  # Only finished tensors have one.
         if earlier.get("identity") == self._identity:
             self.checksums = earlier["checksums"]
         else:

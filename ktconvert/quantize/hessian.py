@@ -26,7 +26,7 @@ _LARGEST_SAMPLE = 100  # Times the median.
 
 def second_moments(
     x: np.ndarray,
-    shares: Tensor | None = None,
+    weights: Tensor | None = None,
     rows: np.ndarray | None = None,
     spread: Callable[..., Iterator[None]] = map,
 ) -> tuple[Tensor, float]:
@@ -34,9 +34,9 @@ def second_moments(
     worth. `spread` is a `map` that may use threads."""
     chosen, width = np.arange(len(x)) if rows is None else rows, x.shape[1]
     blocks = [slice(at, at + _SAMPLE_BLOCK) for at in range(0, len(chosen), _SAMPLE_BLOCK)]
-    shares = torch.ones(len(chosen)) if shares is None else shares
+    weights = torch.ones(len(chosen)) if weights is None else weights
     sizes = torch.cat([torch.from_numpy(x[chosen[at]]).norm(dim=1) for at in blocks])
-    energy = sizes.square() * shares
+    energy = sizes.square() * weights
     if not torch.isfinite(energy).all():
         raise CheckError("The source's own activations are not finite on the calibration text.")
     # One huge sample, such as an attention sink, must not drown the others.
@@ -44,7 +44,7 @@ def second_moments(
     if not capped.sum() > 0:
         return torch.eye(width), 0.0
     capped /= capped.sum()
-    factors = (shares * capped / energy.clamp_min(1e-30) * width).sqrt()
+    factors = (weights * capped / energy.clamp_min(1e-30) * width).sqrt()
 
     moments, bands = torch.zeros(width, width), range(0, width, _BAND)
 

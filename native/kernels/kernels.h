@@ -81,7 +81,7 @@ struct Input {
   size_t stride;        // Bytes from one row to the next.
   int rows;
   const float* scales;  // One for each row, or null for 1.
-  const int32_t* sums;  // Of each row's codes.
+  const int32_t* sums;  // The sum of each row's codes.
 };
 
 struct Output {
@@ -122,7 +122,7 @@ struct Kernels {
   // One token of the gated delta rule (ops/recurrent.cpp) on state[key_dim][kStateColumns].
   // `values` has one for each column, and is replaced by the output.
   void (*delta_step)(float* state, int key_dim, const float* query, const float* key, float decay,
-                     float strength, float* values);
+                     float beta, float* values);
 
   // These take any n, and `out` may be an input.
   void (*rms_norm)(const float* x, const float* weight, float eps, int n, float* out);

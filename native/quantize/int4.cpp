@@ -26,7 +26,7 @@ struct alignas(64) Group {
   Lanes targets[kGroupInputs];  // The weights, plus what earlier groups' errors ask of them.
   Lanes errors[kGroupInputs], codes[kGroupInputs];
   Lanes step, loss;
-  float lowest, highest;  // Of a code.
+  float lowest, highest;  // The range of a code.
   float feedback[kGroupInputs][kGroupInputs], importance[kGroupInputs];
   bool with_feedback;
 };
@@ -169,11 +169,11 @@ class Strip {
     }
     if (!g.with_feedback || start == 0) return;
     const auto* panels = reinterpret_cast<const uint8_t*>(errors_.data());
-    const auto* shares =
+    const auto* feedback =
         reinterpret_cast<const uint8_t*>(model_.feedback + size_t(start) * inputs_);
     kernels_.matmul[kF32]({{panels, panel_floats_ * sizeof(float), kMaxPanels, start, nullptr,
                             nullptr, kPanelOutputs * sizeof(float)},
-                           {shares, inputs_ * sizeof(float), kGroupInputs, nullptr, nullptr},
+                           {feedback, inputs_ * sizeof(float), kGroupInputs, nullptr, nullptr},
                            {g.targets[0], kStrip, same_row_.data()},
                            {panels, nullptr},
                            nullptr});

@@ -24,8 +24,8 @@ from tiny_models import row_errors
 def decoded(weights, errors=None):
     storage = Storage.usual(weights.shape, "int4")
     parts = {name: part[None] for name, part in encode(weights, storage, errors).items()}
-    turned = storage.codec.decode(parts, 0, slice(0, len(weights))).astype(np.float64)
-    return spec_reader.turn(turned, storage.rotation)[: weights.shape[0], : weights.shape[1]]
+    rotated = storage.codec.decode(parts, 0, slice(0, len(weights))).astype(np.float64)
+    return spec_reader.turn(rotated, storage.rotation)[: weights.shape[0], : weights.shape[1]]
 
 
 def output_error(found, weights, x):
@@ -56,15 +56,15 @@ def test_the_scale_search_beats_scaling_by_the_peak():
 def test_error_feedback_comes_near_the_bound_that_theory_gives():
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((100, 256), np.float32)
-    basis, strengths = np.linalg.qr(rng.standard_normal((256, 256)))[0], np.geomspace(1, 0.1, 256)
-    x = strengths[:, None] * basis  # Its xᵀx is the Hessian.
-    hessian = torch.from_numpy(x.T @ x / np.mean(strengths**2)).float()
+    basis, spectrum = np.linalg.qr(rng.standard_normal((256, 256)))[0], np.geomspace(1, 0.1, 256)
+    x = spectrum[:, None] * basis  # Its xᵀx is the Hessian.
+    hessian = torch.from_numpy(x.T @ x / np.mean(spectrum**2)).float()
     errors = error_model(hessian, Storage.usual(weights.shape, "int4"))
     gain = output_error(decoded(weights, errors), weights, x) / output_error(
         decoded(weights), weights, x
     )
     # Feedback turns the eigenvalues' mean into, at best, their geometric mean.
-    best = np.sqrt(np.exp(np.mean(np.log(strengths**2))) / np.mean(strengths**2))
+    best = np.sqrt(np.exp(np.mean(np.log(spectrum**2))) / np.mean(spectrum**2))
     assert 0.95 * best < gain < 1.15 * best
 
 

@@ -23,7 +23,7 @@ _EXPERTS = re.compile(r"layers\.(\d+)\.experts\.(gate|up|down)")
 
 
 class Kt(Grouped):
-    """Without AMX, KTransformers negates weights as bytes, so the lowest code is never used."""
+    """Without AMX, KTransformers negates weights as bytes, so no weight may be −128."""
 
     layouts, fields, only_for = ("kt",), ("grouping", "numa_nodes"), "KTransformers"
 

@@ -131,7 +131,7 @@ def _tensor(parts: Parts, shape: tuple[int, ...], schemes: list[Scheme]) -> Tens
         raise _misfit(parts, shape, schemes, bool(blocks))
     packings = [s for s in schemes if isinstance(s, Packing) and PackedTensor.fits(parts, s, shape)]
     if len({(p.bits, min(p.group, shape[-1])) for p in packings}) == 1:
-        # Of those that differ in nothing else, the one that assumes least.
+        # Of those that differ in nothing else, take the one that assumes least.
         return PackedTensor(parts, min(packings, key=lambda p: p.symmetric), shape)
     raise _misfit(parts, shape, schemes, bool(packings))
 

@@ -129,5 +129,5 @@ def _fp8_values(dtype: str) -> np.ndarray:
 
 @functools.cache
 def _fp8_pairs(dtype: str) -> np.ndarray:
-    """For each two bytes, both floats in one 64-bit entry. That halves the look-ups."""
+    """Each two bytes give both their floats in one 64-bit entry, which halves the look-ups."""
     return _fp8_values(dtype)[np.arange(1 << 16, dtype="<u2").view(np.uint8)].view("u8")

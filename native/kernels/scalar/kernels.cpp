@@ -115,12 +115,12 @@ void to_f16(const float* x, int n, uint16_t* out) {
 void from_f16(const uint16_t* x, int n, float* out) { std::transform(x, x + n, out, half_value); }
 
 void delta_step(float* state, int key_dim, const float* query, const float* key, float decay,
-                float strength, float* values) {
+                float beta, float* values) {
   for (int column = 0; column < kStateColumns; ++column) {
     const auto at = [&](int d) -> float& { return state[d * kStateColumns + column]; };
     float recalled = 0, output = 0;
     for (int d = 0; d < key_dim; ++d) recalled += (at(d) *= decay) * key[d];
-    const float delta = strength * (values[column] - recalled);
+    const float delta = beta * (values[column] - recalled);
     for (int d = 0; d < key_dim; ++d) output += (at(d) += key[d] * delta) * query[d];
     values[column] = output;
   }

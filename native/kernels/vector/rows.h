@@ -138,7 +138,7 @@ inline void from_f16(const uint16_t* x, int n, float* out) {
 
 // The second pass finds the state in L1, and meanwhile fetches the next block.
 inline void delta_step(float* state, int key_dim, const float* query, const float* key, float decay,
-                       float strength, float* values) {
+                       float beta, float* values) {
   constexpr int kVectors = smaller(8, kStateColumns / kLanes);
   for (int first = 0; first < kStateColumns; first += kVectors * kLanes) {
     const auto at = [&](int d, int v) { return state + d * kStateColumns + first + v * kLanes; };
@@ -148,7 +148,7 @@ inline void delta_step(float* state, int key_dim, const float* query, const floa
           fma(load<F32>(at(d, v)), splat(key[d]), deltas[v]);
     }
     KT_UNROLL for (int v = 0; v < kVectors; ++v) {
-      deltas[v] = (load<F32>(values + first + v * kLanes) - deltas[v] * decay) * strength;
+      deltas[v] = (load<F32>(values + first + v * kLanes) - deltas[v] * decay) * beta;
     }
     for (int d = 0; d < key_dim; ++d) {
       KT_UNROLL for (int v = 0; v < kVectors; ++v) {

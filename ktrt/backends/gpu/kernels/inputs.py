@@ -58,8 +58,8 @@ def _round_kernel(
             part = tl.load(x + k, inside, 0.0)
         rounded = (part * (PEAK / peak)[:, None]).to(tl.float16)
         if ROTATION:
-            turned = tl.dot(tl.reshape(rounded, [ROWS * WIDTH // ROTATION, ROTATION]), signs)
-            rounded = tl.reshape(turned * ROTATION**-0.5, [ROWS, WIDTH]).to(tl.float16)
+            rotated = tl.dot(tl.reshape(rounded, [ROWS * WIDTH // ROTATION, ROTATION]), signs)
+            rounded = tl.reshape(rotated * ROTATION**-0.5, [ROWS, WIDTH]).to(tl.float16)
         tl.store(values + row[:, None] * PADDED + k, rounded, live & (k < PADDED))
 
 
