@@ -59,11 +59,11 @@ def _pack_sizes(source: Source) -> dict[str, int]:
 
 
 def _facts(model: Decoder, encodings: dict[str, str]) -> dict[str, Any]:
-    routed = [layer.moe for layer in model.layers if layer.moe]
+    routed = [layer.routed for layer in model.layers if layer.routed]
     return {
         "parameters": sum(math.prod(weight.shape) for weight in model.weights),
         "layers": len(model.layers),
-        "experts": max((moe.gated.gate.experts for moe in routed), default=1),
+        "experts": max((each.gate.experts for each in routed), default=1),
         "experts_per_token": model.top_k,
         "context": model.context,
         "mtp": bool(model.mtp),

@@ -17,14 +17,14 @@ def _as_kept(config: Settings, model: Decoder) -> Settings:
 
 
 def _qwen(config: Settings, model: Decoder) -> Settings:
-    dense = [index for index, layer in enumerate(model.layers) if not layer.moe]
+    dense = [index for index, layer in enumerate(model.layers) if not layer.routed]
     own = {"num_experts": config.pop("num_local_experts", 0), "mlp_only_layers": dense}
     width = config.get("intermediate_size", config.get("moe_intermediate_size"))
     return own | {"decoder_sparse_step": 1, "intermediate_size": width}
 
 
 def _deepseek(config: Settings, model: Decoder) -> Settings:
-    routed = [layer.moe is not None for layer in model.layers]
+    routed = [layer.routed is not None for layer in model.layers]
     if routed != sorted(routed):
         raise InputError(
             "This model has a dense layer after a routed one, which vLLM's and SGLang's config "

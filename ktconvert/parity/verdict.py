@@ -122,17 +122,15 @@ class Judge:
 
     def _layer(self, entry: Entry, layer: Layer, index: int | None) -> Iterator[Entry]:
         """With no `index`, it is the MTP layer."""
-        attention, mlp = layer.attention.block.weights, layer.mlp.block.weights
         place = "the MTP layer" if index is None else f"layer {index}"
-        for key, what, weights in (
-            ("attention", "attention", attention),
-            ("indexer", "indexer", attention),
-            ("experts", "experts" if entry["expert_errors"] else "MLP", mlp),
-        ):
-            if (error := entry.get(f"{key}_error")) is not None:
-                limit = entry[f"{key}_limit"] = _limit(entry[f"{key}_expected"])
-                yield from self._block(f"the {what} of {place}", error, limit, weights, index)
-        yield from self._experts(entry, mlp, place, index)
+        for sublayer in layer.sublayers:
+            block, parts = sublayer.block, {sublayer.kind: sublayer.label}
+            for key, what in (parts | ({"indexer": "indexer"} if block.selects else {})).items():
+                error, limit = entry[f"{key}_error"], _limit(entry[f"{key}_expected"])
+                entry[f"{key}_limit"] = limit
+                yield from self._block(f"the {what} of {place}", error, limit, block.weights, index)
+        routed = [w for each in layer.sublayers if each.block.routed for w in each.block.weights]
+        yield from self._experts(entry, routed, place, index)
 
     def _experts(
         self, entry: Entry, weights: list[Weight], place: str, layer: int | None

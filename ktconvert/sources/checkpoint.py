@@ -8,8 +8,7 @@ import numpy as np
 
 from ktconvert.sources.metadata import TextSetup
 from ktformats.errors import InputError
-from ktformats.int4_exact import Codes
-from ktformats.storage import Grouping
+from ktformats.groups import Codes, Grouping
 from ktrt.models.decoder import Decoder
 
 

@@ -59,8 +59,7 @@ class Layer:
         self.sublayers = sublayers
         self.weights = [weight for sublayer in sublayers for weight in sublayer.weights]
         self.states = [state for block in blocks for state in block.states]
-        self.moe = next((block for block in blocks if block.routed), None)
-        self.attention, self.mlp = sublayers[0], sublayers[-1]
+        self.routed = next((block.routed for block in blocks if block.routed), None)
         self.reuses_selection = any(block.reuses_selection for block in blocks)
 
     def __call__(self, ops: Ops[Value], x: Residual[Value]) -> Residual[Value]:

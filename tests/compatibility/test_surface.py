@@ -14,8 +14,9 @@ import ktconvert
 import ktconvert.cli
 import ktrt
 import ktrt.cli
-from ktconvert.targets import AUTO, ENCODINGS, TARGETS
+from ktconvert.targets import AUTO, TARGETS
 from ktformats import marlin
+from ktformats.codecs import settable
 from ktrt.inference import Model
 from ktrt.server.app import create_app
 
@@ -47,7 +48,7 @@ def parameters_of(function):
 @pytest.fixture(scope="module")
 def surface(tiny_pack):
     found = {name: list(flags_of(command)) for name, command in COMMANDS.items()}
-    found |= {"--to": [*TARGETS, AUTO], "--set": list(ENCODINGS)}
+    found |= {"--to": [*TARGETS, AUTO], "--set": list(settable())}
     with ktrt.load(tiny_pack()) as model:
         found["Model"] = [name for name in dir(model) if not name.startswith("_")]
         for route in create_app(model).routes:

@@ -88,7 +88,7 @@ def test_long_ragged_slices_follow_the_index_formula(tmp_path, bits):
 @pytest.mark.parametrize("target", ["kt-int8", "kt-int4"])
 def test_we_measure_with_their_arithmetic(wide, tmp_path, target, nodes):
     pack = ktconvert.convert(wide, target, tmp_path / "pack", numa_nodes=nodes, **PLAINLY)
-    weights = read_model(wide)[1].layers[1].moe.gated
+    weights = read_model(wide)[1].layers[1].routed
     x = np.random.default_rng(0).standard_normal((6, 128), np.float32)
 
     def part(ops):
@@ -99,7 +99,7 @@ def test_we_measure_with_their_arithmetic(wide, tmp_path, target, nodes):
         step = np.abs(rows).max(1, keepdims=True) / 127
         return np.rint(rows / step) * step
 
-    gate, up, down = (spec_reader.weights(pack, weight.name)[4] for weight in weights)
+    gate, up, down = (spec_reader.weights(pack, weight.name)[4] for weight in weights.matrices)
     gated = rounded(x) @ gate.T
     gated = gated / (1 + np.exp(-gated)) * (rounded(x) @ up.T)
     expected = np.hstack([rounded(own) for own in np.hsplit(gated, nodes)]) @ down.T
@@ -109,7 +109,7 @@ def test_we_measure_with_their_arithmetic(wide, tmp_path, target, nodes):
 
 @pytest.mark.parametrize("form", ["fp8-block", "int4", "awq", "gguf"])
 def test_every_source_converts(wide, tmp_path, form):
-    source, weight = open_source(str(wide)), read_model(wide)[1].layers[1].moe.gated.down
+    source, weight = open_source(str(wide)), read_model(wide)[1].layers[1].routed.down
     if form == "gguf":
         path, expected = llama_cpp.convert(wide), source.read(weight, 5)
     else:

@@ -146,7 +146,7 @@ def test_experts_from_a_source_that_has_the_layer(tiny, ocr):
     edit_tensors(ocr, lambda tensors: tensors[name].fill_(2))
     source = open_source(str(tiny(OCR)[1]))
     source.take_experts_from(open_source(str(ocr)))
-    assert (source.read(source.model.mtp.layer.mlp.block.gated.down) == 2).all()
+    assert (source.read(source.model.mtp.layer.sublayers[1].block.gated.down) == 2).all()
 
 
 def test_verify_says_what_only_one_side_has(command, tiny, tiny_pack, tmp_path, short_parity):

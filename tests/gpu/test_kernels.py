@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ktformats import int4_exact, marlin, panels, tiles
-from ktformats.storage import Grouping, Storage
+from ktformats import marlin
+from ktformats.groups import Codes, Grouping
+from ktformats.storage import Storage
 from ktrt.backends.gpu import matrix as matrices
 from ktrt.backends.gpu.batch import BatchTable
 from ktrt.backends.gpu.interface import Assignment, Heads
@@ -37,12 +38,13 @@ def hadamard(size):
 def random_matrix(storage, noise):
     """The parts of one matrix, and its weights by the formulas of the specification."""
     (height, width), inputs = storage.padded_shape[-2:], storage.shape[-1]
+    codec = storage.codec
     if storage.layout == "panel":
         weights = torch.from_numpy(noise.standard_normal((height, width), "f4")).bfloat16().float()
-        return panels.pack(weights.numpy(), storage.encoding), weights.double().numpy()[:OUTPUTS]
-    codes = noise.integers(int(storage.bits == 8), 1 << storage.bits, (height, width))
+        return codec.pack(weights.numpy()), weights.double().numpy()[:OUTPUTS]
+    codes = noise.integers(int(codec.bits == 8), 1 << codec.bits, (height, width))
     centred, scales = (
-        codes - (1 << storage.bits - 1),
+        codes - (1 << codec.bits - 1),
         noise.uniform(-0.02, 0.02, height).astype("f4"),
     )
     run = storage.grouping.inputs if storage.grouping else 32
@@ -52,7 +54,7 @@ def random_matrix(storage, noise):
 
     if storage.layout == "marlin":
         scales = noise.uniform(-0.02, 0.02, (height, width // run)).astype("f2")
-        parts = dict(zip(storage.parts, marlin.pack(codes.T, scales.T, storage.bits), strict=True))
+        parts = dict(zip(storage.parts, marlin.pack(codes.T, scales.T, codec.bits), strict=True))
         return parts, (centred * spread(scales))[:OUTPUTS, :inputs]
     order = noise.permutation(inputs) if storage.permuted else np.arange(inputs)
     if grouping := storage.grouping:
@@ -73,15 +75,13 @@ def random_matrix(storage, noise):
         fields["scale"] = {"bf16": bits, "f16": scale.astype("f2"), "f32": scale.astype("f4")}[
             grouping.scale
         ]
-        parts = int4_exact.pack(int4_exact.Codes(codes.astype("u1"), fields, order), storage)
-    elif storage.bits == 8:
-        parts, stored = tiles.pack_int8(centred.astype("i1"), scales), centred * scales[:, None]
+        parts = codec.keep(Codes(codes.astype("u1"), fields, order), grouping)
+    elif codec.bits == 8:
+        parts, stored = codec.pack(centred.astype("i1"), scales), centred * scales[:, None]
     else:
         subscales = noise.integers(-15, 17, (height, width // 32)).astype("i1")
-        parts = tiles.pack_int4(centred.astype("i1"), subscales, scales)
+        parts = codec.pack(centred.astype("i1"), subscales, scales)
         stored = centred * spread(subscales) * scales[:, None]
-    if storage.layout == "tile+marlin":
-        parts["words"] = marlin.words_of_tiles(parts["codes"], storage)
     if storage.block:
         stored = (stored.reshape(-1, storage.block) @ hadamard(storage.block)).reshape(height, -1)
     return parts, stored[:OUTPUTS, :inputs][:, np.argsort(order)]
@@ -186,7 +186,7 @@ def test_tiles_are_repacked_to_marlins_words(gpu, name):
     repacked = matrices.upload(dataclasses.replace(both, layout="tile"), parts, range(3), gpu)
     scales = np.ones((3, 1, 128), "f2")
     found, expected = (
-        marlin.unpack(words, scales, both.bits)[0][:, :192, :80]
+        marlin.unpack(words, scales, both.codec.bits)[0][:, :192, :80]
         for words in (repacked.words.cpu().numpy(), parts["words"])
     )
     assert np.array_equal(found, expected)

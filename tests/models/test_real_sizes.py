@@ -62,7 +62,7 @@ def test_a_source_tensor_longer_than_4_gib(tmp_path):
             file.seek(read_header(path)[name].offset + (expert << 22) + (1 << 22) - 2)
             file.write(bits.to_bytes(2, "little"))
     source = open_source(str(folder))
-    up = source.model.layers[0].moe.gated.up
+    up = source.model.layers[0].routed.up
     for expert, value in zip(experts, (1, 2), strict=True):
         for found in (source.read(up, expert), source.read_again(up, expert, slice(None))):
             assert (found[-1, -1], found.sum()) == (value, value)

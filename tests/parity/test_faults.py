@@ -148,7 +148,7 @@ def test_a_fault_that_only_the_kernels_show(command, source, monkeypatch):
     experts = NativeOps.experts
 
     def crossed(self, x, weights, routing):
-        wrong = weights._replace(gate=weights.up, up=weights.gate)
+        wrong = dataclasses.replace(weights, gate=weights.up, up=weights.gate)
         return experts(self, x, wrong if weights.gate.name == GATE else weights, routing)
 
     monkeypatch.setattr(NativeOps, "experts", crossed)

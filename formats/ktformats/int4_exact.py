@@ -1,3 +1,0 @@
-from ktformats.groups import Codes
-
-__all__ = ["Codes"]
