@@ -144,8 +144,8 @@ class Judge:
             what = f"the expert numbered {worst} of {place}"
             yield from self._block(what, errors[worst], limits[worst], weights, layer)
         rounding = entry.get("input_rounding_errors")
-        limit = max(self._pack.storage(each.name).codec.unrotated_input_limit for each in weights)
-        if rounding and max(rounding) > limit:
+        codecs = (self._pack.storage(each.name).codec for each in weights)
+        if rounding and max(rounding) > max(codec.unrotated_input_limit for codec in codecs):
             worst = rounding.index(max(rounding))
             message = (
                 f"The error of the expert numbered {worst} of {place} is {errors[worst]:.3g}. "
