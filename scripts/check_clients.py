@@ -86,7 +86,7 @@ def guidellm(arguments: argparse.Namespace, root: str) -> None:
 
 
 def write_task(text: Path, folder: Path) -> None:
-    """As in LAMBADA: the last word of each line's first sentence, given the rest of it."""
+    """As in LAMBADA, the task is to give the last word of each line's first sentence."""
     sentence = re.compile(r"^ *([^.\n]{40,}?)( [a-z]+) ?\.", re.MULTILINE)
     found = sentence.findall(text.read_text("utf-8"))[:TASK_ITEMS]
     items = [{"context": context, "target": target} for context, target in found]

@@ -86,7 +86,7 @@ class Server:
         return json.loads(self.read(route, body))
 
     def text(self, route: str, body: dict[str, Any]) -> str:
-        """What the model said, in any API, whole or streamed."""
+        """Gives what the model said, in any API, whole or streamed."""
         content = self.read(route, body)
         if not body.get("stream"):
             return _texts(json.loads(content))

@@ -72,12 +72,12 @@ class PromptImages:
             tokens[image.start : image.end] = [own] * (image.end - image.start)
 
     def missing(self, span: Span) -> Image | None:
-        """One that must be encoded first. The MTP layer also wants the token after the span."""
+        """Finds one to encode first. The MTP layer also wants the token after the span."""
         needed = self._within(span.start, span.length + 1)
         return next((image for image in needed if image not in self.encoded), None)
 
     def completed(self, span: Span, ahead: int = 0) -> Span:
-        """With its coordinates, and the rows of the tokens that lie `ahead` of its own."""
+        """Adds its coordinates, and the rows of the tokens that lie `ahead` of its own."""
         start, stop, first = span.start, span.start + span.length, span.start + ahead
         self.encoded = {image: rows for image, rows in self.encoded.items() if image.end > start}
         later = np.arange(max(start, len(self._coordinates)), stop) - self._saved

@@ -28,7 +28,7 @@ class Job(Sequence, ABC):
     def fail(self, message: str) -> None: ...
 
     def note_step(self, started: float) -> None:
-        """After each step that it was in, and before `take`."""
+        """It is called after each step that it was in, and before `take`."""
 
 
 class Generate(Job):

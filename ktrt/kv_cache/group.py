@@ -48,19 +48,18 @@ class CachedSequence:
     marks: set[int] = field(default_factory=set)  # Where a later prompt may want to resume.
 
 
+@dataclass
 class CacheGroup(ABC):
     """By default a sequence has one block for each page of its tokens, and keeps them all."""
 
-    def __init__(
-        self,
-        kind: CacheKind,
-        capacity: Capacity,
-        keep: int,
-        stores: Sequence[Store],
-        tier: Tier | None,
-    ) -> None:
-        self.kind, self.capacity, self._stores, self._tier = kind, capacity, stores, tier
-        self.pool = BlockPool(self.size(kind, capacity), keep)
+    kind: CacheKind
+    capacity: Capacity
+    keep: int  # The blocks that the prefix cache may fill.
+    stores: Sequence[Store]
+    tier: Tier | None
+
+    def __post_init__(self) -> None:
+        self.pool = BlockPool(self.size(self.kind, self.capacity), self.keep)
 
     @staticmethod
     @abstractmethod
@@ -73,7 +72,7 @@ class CacheGroup(ABC):
 
     def longest_hit(self, hashes: Sequence[bytes], pages: int) -> int:
         def missing(at: int) -> bool:
-            in_tier = self._tier is not None and (self.kind, hashes[at]) in self._tier
+            in_tier = self.tier is not None and (self.kind, hashes[at]) in self.tier
             return not (in_tier or hashes[at] in self.pool.by_hash)
 
         while (gap := next(filter(missing, self.needs(pages)), None)) is not None:
@@ -123,14 +122,14 @@ class CacheGroup(ABC):
         return [held[prefix] if prefix in held else self._import(prefix) for prefix in prefixes]
 
     def _export(self, block: int, prefix: bytes) -> None:
-        if self._tier is not None and (self.kind, prefix) not in self._tier:
-            parts = (part for each in self._stores for part in each.export_block(self.kind, block))
-            self._tier[self.kind, prefix] = list(parts)
+        if self.tier is not None and (self.kind, prefix) not in self.tier:
+            parts = (part for each in self.stores for part in each.export_block(self.kind, block))
+            self.tier[self.kind, prefix] = list(parts)
 
     def _import(self, prefix: bytes) -> int:
-        assert self._tier is not None
-        block, parts = self.pool.take(), iter(self._tier[self.kind, prefix])
-        for store in self._stores:
+        assert self.tier is not None
+        block, parts = self.pool.take(), iter(self.tier[self.kind, prefix])
+        for store in self.stores:
             store.import_block(self.kind, block, parts)
         return self.pool.publish(block, prefix)
 

@@ -4,23 +4,15 @@ A sequence's blocks are its slot, and during a step one more for each draft. It 
 a snapshot: a copy, in a spare slot, of the state at a page's end.
 """
 
-from collections.abc import Sequence
-
-from ktrt.kv_cache.group import CachedSequence, CacheGroup, Capacity, Store, Tier
+from ktrt.kv_cache.group import CachedSequence, CacheGroup, Capacity
+from ktrt.kv_cache.pool import BlockPool
 from ktrt.ops import CacheKind
 
 
 class RecurrentGroup(CacheGroup):
-    def __init__(
-        self,
-        kind: CacheKind,
-        capacity: Capacity,
-        keep: int,
-        stores: Sequence[Store],
-        tier: Tier | None,
-    ) -> None:
-        super().__init__(kind, capacity, capacity.slots, stores, tier)
-        self._most_snapshots = keep
+    def __post_init__(self) -> None:
+        # Running sequences evict no snapshot while a slot is untouched. `publish` applies `keep`.
+        self.pool = BlockPool(self.capacity.slots, self.capacity.slots)
         self._unmarked: dict[CachedSequence, bytes] = {}  # Each is kept only until the next.
 
     @staticmethod
@@ -68,9 +60,9 @@ class RecurrentGroup(CacheGroup):
             pool.evict(pool.by_hash[older])
         if prefix in pool.by_hash:
             return
-        while pool.idle and len(pool.idle) >= self._most_snapshots:
+        while pool.idle and len(pool.idle) >= self.keep:
             pool.evict(next(iter(pool.idle)))
-        if self._most_snapshots and pool.spare:
+        if self.keep and pool.spare:
             self._copy(sequence.blocks[self.kind][0], snapshot := pool.take())
             pool.release(pool.publish(snapshot, prefix))
             if sequence.computed in sequence.marks:
@@ -84,5 +76,5 @@ class RecurrentGroup(CacheGroup):
             self._export(self.pool.by_hash[last], last)
 
     def _copy(self, source: int, target: int) -> None:
-        for store in self._stores if source != target else ():
+        for store in self.stores if source != target else ():
             store.copy_block(self.kind, source, target)

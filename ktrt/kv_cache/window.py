@@ -1,13 +1,15 @@
 """Sliding-window attention, whose pages are freed as the window leaves them."""
 
-from functools import cached_property
-
 from ktrt.kv_cache.group import CachedSequence, CacheGroup, Capacity
 from ktrt.ops import CacheKind
 
 
 class WindowGroup(CacheGroup):
     """A freed page's place in the table holds 0, and is never read."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._first: dict[CachedSequence, int] = {}  # Each holds its pages from this one on.
 
     @staticmethod
     def size(kind: CacheKind, capacity: Capacity) -> int:
@@ -40,8 +42,3 @@ class WindowGroup(CacheGroup):
     def free(self, sequence: CachedSequence) -> None:
         del sequence.blocks[self.kind][: self._first.pop(sequence)]
         super().free(sequence)
-
-    @cached_property
-    def _first(self) -> dict[CachedSequence, int]:
-        """Each running sequence holds its pages from this one on."""
-        return {}

@@ -44,7 +44,7 @@ FAMILIES = {
 
 
 def build_model(name: object, values: dict[str, Any], where: object) -> Decoder:
-    """From a source's config, in any spelling. `where` names its file in errors."""
+    """Builds it from a source's config, in any spelling. `where` names its file in errors."""
     family = _family(name, where)
     given = Config(values, where, defaults=family.defaults)
     given = given.like(values | family.respell(given))

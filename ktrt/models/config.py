@@ -37,11 +37,11 @@ class Config:
 
     @property
     def given(self) -> dict[str, Any]:
-        """All that it was made from, read or not."""
+        """Gives all that it was made from, read or not."""
         return dict(self._values)
 
     def aside(self) -> "Config":
-        """For what a pack need not keep: another spelling of a value that it does, or a check."""
+        """Gives a copy whose reads the pack will not keep, for other spellings and for checks."""
         return self.like(self._values)
 
     def like(self, values: dict[str, Any]) -> "Config":
@@ -114,7 +114,7 @@ class Config:
         return value if value is None else self._use(key, value)
 
     def section(self, key: str, defaults: Mapping[str, Any] | None = None) -> "Config":
-        """A nested object, which may be absent."""
+        """Reads a nested object, which may be absent."""
         values = self._get(key, {})
         if not isinstance(values, dict):
             raise self._wrong(key, values, "an object")

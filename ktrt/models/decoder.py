@@ -85,7 +85,7 @@ class Decoder:
         self.left_out = self._left_out()
 
     def _left_out(self) -> dict[str, str]:
-        """Patterns of what checkpoints hold beside the weights, and what each is."""
+        """Gives patterns of what checkpoints hold beside the weights, and what each is."""
         sorts = {"*.rotary_emb.inv_freq": "RoPE buffers"}
         sorts["blk.*.attn_kv_b.weight"] = "ik_llama.cpp's copies of attn_k_b and attn_v_b"
         for index in (index for index, layer in enumerate(self.layers) if layer.reuses_selection):

@@ -40,7 +40,7 @@ class GgufKeys(Config):
         return self.size(key, 0, least=0)
 
     def layer_count(self) -> int:
-        """Without the MTP layers, which `block_count` includes."""
+        """Leaves out the MTP layers, which `block_count` includes."""
         drafting = sum(name.endswith(".nextn.eh_proj.weight") for name in self.shapes)
         blocks = self.size("block_count", limit=1024)
         return blocks - (self.count("nextn_predict_layers") or drafting)
@@ -49,7 +49,7 @@ class GgufKeys(Config):
         return [f"blk.{index}.{tensor}" in self.shapes for index in range(self.layer_count())]
 
     def width(self, tensor: str) -> int:
-        """Its last axis, or 0 if no layer has it."""
+        """Gives its last axis, or 0 if no layer has it."""
         widths = (shape[-1] for name, shape in self.shapes.items() if name.endswith(f".{tensor}"))
         return next(widths, 0)
 

@@ -32,14 +32,14 @@ class Names:
 
 
 def fused(name: str, shape: tuple[int, ...], part: int, of: int) -> Stored:
-    """Number `part` of several matrices of one shape, which follow each other along the outputs."""
+    """Picks number `part` of several matrices of one shape, which are stacked by outputs."""
     *stack, outputs, inputs = shape
     own = slice(part * outputs, (part + 1) * outputs)
     return Stored(name, (*stack, of * outputs, inputs), lambda rows: rows[..., own])
 
 
 def interleaved(head_dim: int) -> Pick:
-    """For heads that keep each RoPE pair side by side. Ours keep the pair half a head apart."""
+    """Reads heads that keep each RoPE pair side by side. Ours keep it half a head apart."""
     return lambda rows: rows.reshape(-1, head_dim // 2, 2).swapaxes(1, 2)
 
 
@@ -48,7 +48,7 @@ def run_of(first: int, count: int) -> Pick:
 
 
 def each_head(heads: int, first: int, count: int) -> Pick:
-    """The same run of each head's rows."""
+    """Picks the same run of each head's rows."""
     return lambda rows: rows.reshape(heads, -1)[:, first : first + count]
 
 

@@ -43,7 +43,7 @@ def read_rope(config: Config, head_dim: int, mrope: bool = False) -> Rope:
 
 
 def yarn_softmax_scale(config: Config) -> float:
-    """What DeepSeek multiplies all of its attention scores by, with RoPE or without."""
+    """DeepSeek multiplies all of its attention scores by this, with RoPE or without."""
     rope = config.rope()
     if not (rope.has("factor") and rope.has("mscale_all_dim")):
         return 1.0
@@ -51,7 +51,7 @@ def yarn_softmax_scale(config: Config) -> float:
 
 
 def _yarn_factors(config: Config, rope: Config, theta: float, rotary_dim: int) -> np.ndarray:
-    """As llama3, but blended by the pair's number."""
+    """They blend as llama3's do, but by the pair's number."""
     if theta <= 1:
         raise config.error("YaRN needs a rope_theta above 1")
     trained = rope.size("original_max_position_embeddings", limit=MAX_CONTEXT)

@@ -28,7 +28,7 @@ def normalized(config: Config) -> dict[str, Any]:
 
 
 def overridden(config: Config) -> list[str]:
-    """Notes on what a `rope_scaling` displaces from a `rope_parameters` beside it."""
+    """Gives notes on what a `rope_scaling` displaces from a `rope_parameters` beside it."""
     rope, displaced = _rope(config), config.section("rope_parameters").given
     used = {"rope_theta": 10000.0, "partial_rotary_factor": 1.0} | rope
     return [
@@ -40,7 +40,7 @@ def overridden(config: Config) -> list[str]:
 
 
 def _rope(config: Config) -> dict[str, Any]:
-    """With the precedence of transformers."""
+    """Reads RoPE's settings with the precedence of transformers."""
     key = "rope_scaling" if config.given.get("rope_scaling") else "rope_parameters"
     section = config.section(key)
     rope = {name: value for name, value in section.given.items() if value is not None}

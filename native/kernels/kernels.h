@@ -131,7 +131,7 @@ struct Kernels {
   float (*relu_dot)(const float* x, const float* weights, int n);  // The sum of max(x, 0) * weight.
   void (*combine)(const float* x, float a, const float* y, float b, int n, float* out);  // ax + by
   void (*multiply)(const float* x, const float* y, int n, float* out);
-  // Turns the pairs (x[i], x[half + i]).
+  // Rotates the pairs (x[i], x[half + i]).
   void (*rope)(const float* x, const float* cos, const float* sin, int half, float* out);
   float (*maximum)(const float* x, int n);  // Passes over NaN.
   // out = exp((x - shift) * scale), for x <= shift and scale > 0. Returns the sum.

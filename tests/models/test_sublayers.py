@@ -1,7 +1,8 @@
 """A family with two residual streams, and a GELU MLP beside its experts, written in this file
-alone, goes through calibration, parity, the probe and the CPU's kernels."""
+alone, goes through calibration, parity, the probe, the CPU's kernels and a GPU."""
 
 import json
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -19,6 +20,7 @@ from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
 from ktrt.models.layer import Layer, Sublayer
 from ktrt.ops import Weight
+from pretend_device import KIND, PretendMachine
 from tiny_models import random_tokens, row_errors
 
 TOKENS, WIDTH = random_tokens(70), 72
@@ -118,6 +120,17 @@ def test_every_position(two_streams, tmp_path):
     ) as ours:
         # Only the cache is rounded. In each of two layers, scores of up to 7 magnify its error.
         assert row_errors(ours.logits(TOKENS), expected).max() < 2 * 7 * 2**-11
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="The mock device needs a machine with no GPU."
+)
+def test_on_two_devices_and_the_cpu(two_streams, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    pack = ktconvert.convert(two_streams[0], "bf16", tmp_path / "pack", parity=False)
+    with PretendMachine().installed(), ktrt.load(pack, f"{KIND}:0,{KIND}:1", gpu_experts=2) as ours:
+        # Queries and each product's inputs are rounded too, which about doubles the error.
+        assert row_errors(ours.logits(TOKENS), two_streams[1]).max() < 2 * 2 * 7 * 2**-11
 
 
 def test_calibration_and_parity(two_streams, tmp_path, short_parity):

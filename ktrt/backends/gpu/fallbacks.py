@@ -50,7 +50,7 @@ def multiply(
 
 
 def _product(x: Tensor, matrix: Matrix, tensors: dict[str, Tensor]) -> Tensor:
-    """With the first matrix of `tensors`, decoded a few outputs at a time."""
+    """Multiplies by the first matrix of `tensors`, decoding a few outputs at a time."""
     step, wide = max(1, _DECODED_WEIGHTS // x.shape[1] // 64) * 64, x.float()
     parts = [
         wide @ _decode(matrix, tensors, first, first + step).half().float()
@@ -60,7 +60,7 @@ def _product(x: Tensor, matrix: Matrix, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _decode(matrix: Matrix, tensors: dict[str, Tensor], first: int, stop: int) -> Tensor:
-    """[K′, outputs]. kernels/marlin.py names the axes."""
+    """Gives [K′, outputs]. kernels/marlin.py names the axes."""
     if matrix.scales is None:
         floats = tensors["words"][0, :, first:stop]
         return floats.view(torch.bfloat16) if matrix.bits == 16 else floats
@@ -91,7 +91,7 @@ def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
 def _contexts(
     cache: Tensor, batch: Batch, rows: slice, heads: int, window: int = 0
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Runs of rows, each with its sequence's cache and which of that each row may see."""
+    """Gives runs of rows, each with its sequence's cache and which of that each row may see."""
     at = torch.arange(batch.reach * PAGE_TOKENS, device=cache.device)
     window = window or len(at)
     step = max(1, _MOST_SCORES // (heads * len(at)))
@@ -143,7 +143,7 @@ def index_scores(
 
 
 def _slots(states: Tensor, batch: Batch) -> Iterator[tuple[slice, range, Tensor]]:
-    """Each sequence's rows, those after which its state is kept, and the state before them."""
+    """Gives each sequence's rows, those after which its state is kept, and its first state."""
     for sequence, rows in _sequences(batch):
         start, slot = batch.spans[sequence, 2], batch.spans[sequence, 3:4]
         kept = range(rows.stop - 1 - batch.drafts[sequence], rows.stop)

@@ -26,7 +26,7 @@ class Rounded(NamedTuple):
 
 
 def block_rows(rows_each: float) -> int:
-    """The rows that go through the tensor cores together."""
+    """Gives how many rows go through the tensor cores together."""
     return 16 if rows_each <= 16 else 64 if rows_each <= 128 else 128
 
 
@@ -47,7 +47,7 @@ class Assignment:
 
     @cached_property
     def blocks(self) -> tuple[Tensor, Tensor]:
-        """The rows by slot; and for each block of them its slot, its first, and its slot's end.
+        """Gives the rows by slot, and for each block its slot, first row and slot's end.
 
         There are as many blocks as could be needed. Those left over start at or past the end.
         """
@@ -84,7 +84,7 @@ class Kernels(Protocol):
     def multiply(
         self, x: Rounded, matrix: Matrix, assignment: Assignment | None, out: Tensor | None
     ) -> Tensor:
-        """[rows, outputs]. Rows with no slot are zero, or as in `out`, whose others must be."""
+        """Gives [rows, outputs]. Rows with no slot are 0, or as in `out`, whose others are 0."""
 
     def attend(
         self,
@@ -95,7 +95,7 @@ class Kernels(Protocol):
         batch: Batch,
         selected: Tensor | None,
     ) -> Tensor:
-        """From [rows, query heads, dim + extra] to [rows, query heads, dim].
+        """Takes [rows, query heads, dim + extra], and gives [rows, query heads, dim].
 
         A row at position p attends only to the first p + 1 that it has `selected`.
         """
@@ -103,7 +103,7 @@ class Kernels(Protocol):
     def index_scores(
         self, q: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, rows: slice
     ) -> Tensor:
-        """For some rows, [rows, positions in reach]; -inf past a row's own."""
+        """Gives [rows, positions in reach] for some rows, with -inf past a row's own."""
 
     def conv_silu(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """`weight` is [kernel size, channels], and `states` [slots, kernel size - 1, channels]."""

@@ -54,7 +54,7 @@ def choose_kernels() -> Kernels:
 
 @contextlib.contextmanager
 def failures_explained() -> Iterator[None]:
-    """Of the driver, the allocator and Triton's compiler, which share no class."""
+    """Errors of the driver, the allocator and Triton's compiler share no class."""
     try:
         yield
     except (InputError, CheckError):
@@ -72,7 +72,7 @@ def failures_explained() -> Iterator[None]:
 
 
 def pinned(count: int, dtype: torch.dtype) -> torch.Tensor:
-    """Host memory that a device copies to and from while the host goes on."""
+    """Makes host memory that a device copies to and from while the host goes on."""
     return torch.empty(count, dtype=dtype).pin_memory()
 
 

@@ -15,7 +15,7 @@ class Timeline:
     """Does everything at once."""
 
     def on_host(self, action: Action, then: torch.device | None = None) -> None:
-        """For what a graph cannot hold. Work goes on on the device `then`, or on the same one."""
+        """Does what a graph cannot hold. Work continues on the device `then`, or the same one."""
         action()
         if then is not None:
             torch.accelerator.set_device_index(then)

@@ -252,7 +252,7 @@ class Plan:
         return capacity._replace(pages=pages)
 
     def _place_experts(self, part: DevicePlan) -> None:
-        """Ranks them by the share of its layer's tokens, and equal ones in turn over the layers."""
+        """Ranks them by their share of a layer's tokens. Ties go round the layers."""
         ranked = []
         for layer in part.stacks:
             counts = self._counts.get(layer) or [1] * self._stacks[layer].gate.experts

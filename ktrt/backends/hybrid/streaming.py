@@ -42,7 +42,7 @@ class Streamer:
         self._copiers = ThreadPoolExecutor(threads, "ktrt-stream", os.sched_setaffinity, anywhere)
 
     def runs(self, weight: Weight, experts: Sequence[int]) -> Iterator[tuple[Matrix, range]]:
-        """Each run, and its places among `experts`. It is valid until the next is asked for."""
+        """Yields each run, and its places among `experts`. It is valid until the next."""
         storage, compute = (
             self._pack.storage(weight.name),
             torch.accelerator.current_stream(self._device),

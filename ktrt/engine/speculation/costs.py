@@ -10,7 +10,7 @@ _SLOWEST_LEARNING = 0.04
 
 
 class Costs:
-    """In units of a step with one row.
+    """Costs are in units of a step with one row.
 
     Each doubling of the rows has its own slope: an MoE pays for more experts until it touches
     them all, then little, and then for arithmetic. The slopes are learned from the ratio of two
@@ -48,7 +48,7 @@ class Costs:
             self._slopes[octave] = min(max(slope, 0), _STEEPEST)
 
     def note_rounds(self, rounds: int, seconds: float) -> None:
-        """Of the drafting that followed the last step."""
+        """Records the drafting that followed the last step."""
         sequences, rows, step_seconds = self._previous
         if sequences and rounds:
             measured = seconds / rounds / step_seconds * self.step(rows)

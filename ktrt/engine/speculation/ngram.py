@@ -49,7 +49,7 @@ class _Copy:
         self._search()
 
     def _search(self) -> None:
-        """Of the longest copies, the latest."""
+        """Finds the latest of the longest copies."""
         tokens, last = self._array, self._seen - 1
         ends = np.flatnonzero(tokens[:last] == tokens[last])
         self._next = self._length = 0

@@ -24,12 +24,12 @@ _log = logging.getLogger(__name__)
 
 class Drafter(Protocol):
     def chances(self, sequence: Sequence, most: int) -> list[float]:
-        """That each token of its next draft is accepted, if those before it are."""
+        """Gives each next drafted token's chance to be accepted, if those before it are."""
 
     def draft(
         self, batch: Batch, counts: Mapping[Sequence, int], features: Callable[[], np.ndarray]
     ) -> dict[Sequence, list[int]]:
-        """Is told of every step, with a row of features for each token of its spans. Those from
+        """It sees every step, with a row of features for each token of its spans. Those from
         a sequence's `computed` on were rejected."""
 
 
@@ -64,7 +64,7 @@ class Planner:
         rooms: Iterable[tuple[Sequence, int]],
         features: Callable[[], np.ndarray],
     ) -> dict[Sequence, list[int]]:
-        """After a step. `rooms` has the longest possible draft of each decoding sequence."""
+        """Follows a step. `rooms` has the longest possible draft of each decoding sequence."""
         try:
             counts = self._counts({s: self._drafter.chances(s, room) for s, room in rooms})
             started = time.perf_counter()

@@ -26,7 +26,7 @@ def _load_span(spans):
 
 @triton.jit
 def _load_inputs(x, recent, t, live, continued, CHANNELS: tl.constexpr, KERNEL_SIZE: tl.constexpr):
-    """Those before the span come from its slot."""
+    """Inputs from before the span come from its slot."""
     before = tl.load(recent + (t + KERNEL_SIZE - 1) * CHANNELS, live & (t < 0), 0.0)
     return tl.where(continued, before, 0.0) + tl.load(x + t * CHANNELS, live & (t >= 0), 0.0)
 

@@ -8,33 +8,17 @@ import pytest
 import ktconvert
 import llama_cpp
 import tiny_models
-from engines import FreeDrafts, submit
+from engines import submit
 from ktconvert.export.spelling import model_config
 from ktconvert.sources import open_source
 from ktformats.reader import Pack
 from ktrt.backends.reference import ReferenceOps
-from ktrt.loading import start_engine
 from ktrt.models import build_model, model_of
-from ktrt.settings import Settings
 from tiny_models import WINDOW_KINDS, random_tokens, row_errors
 
 TOKENS = random_tokens(600)  # Past two segments of the kernel.
 # The weights are exact. Keys and values are rounded to float16, and sharp attention magnifies that.
 F16_CACHE = 8 * 2**-11
-
-
-@pytest.fixture
-def load(monkeypatch):
-    monkeypatch.setattr("ktrt.engine.speculation.planner.Costs", FreeDrafts)
-    engines = []
-
-    def make(path, **settings):
-        engines.append(start_engine(Pack(path), Settings("cpu", **settings)))
-        return engines[-1]
-
-    yield make
-    for engine in engines:
-        engine.close()
 
 
 @pytest.mark.parametrize("kind", WINDOW_KINDS)
