@@ -142,8 +142,9 @@ IMAGE_TEMPLATE = TEMPLATE.replace(
 )
 
 
-# One rounded product errs by step / sqrt(12), with the step set by a peak of about 3 sigma.
-INT8_PRODUCT = np.sqrt(2) * 3 / 127 / np.sqrt(12)  # Weights and inputs both.
+# A rounded number is off by step / sqrt(12), with the step set by a peak of about 3 sigma.
+INT8_ROUNDING = 3 / 127 / np.sqrt(12)
+INT8_PRODUCT = np.sqrt(2) * INT8_ROUNDING  # Weights and inputs both.
 INT4_PRODUCT = 2.3 / 8 / np.sqrt(12)  # The peak of 32 is about 2.3 sigma.
 
 

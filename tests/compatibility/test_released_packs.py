@@ -10,15 +10,17 @@ import pytest
 
 import ktconvert
 import ktrt
+from forced_choices import FLOAT32, GROWTH, INT4_MEDIAN, INT8_FLIPS, INT8_MEDIAN, Recorder
 from ktformats.manifest import VERSION
 from ktformats.reader import Pack
 from ktformats.storage import LAYOUTS_OF_ENCODING, OFFSETS, ROTATION_BLOCKS
 from ktrt.models import FAMILIES
-from tiny_models import INT4_PRODUCT, INT8_PRODUCT, row_errors
+from tiny_models import INT8_ROUNDING, row_errors
 
 ARCHIVES = sorted((Path(__file__).parent / "packs").glob("v*/*.tar.zst"))
-# As in test_families.py.
-INT8, INT4 = INT8_PRODUCT * np.sqrt(2 * 13 + 2) * 1.5, INT4_PRODUCT * np.sqrt(2 * 3) * 1.5
+# Kernels that sum in another order may tip an input to the next code. The two runs share all
+# earlier roundings, so they differ by less than one run's rounding of all its inputs.
+OTHER_KERNELS = INT8_ROUNDING * GROWTH
 
 
 @pytest.fixture(scope="module")
@@ -31,18 +33,22 @@ def packs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_it_opens_and_gives_its_logits(packs, archive):
+def test_it_opens_and_gives_its_logits(packs, monkeypatch, archive):
     expected = np.load(str(archive).removesuffix(".tar.zst") + ".npz")
+    recorder, tokens = Recorder(monkeypatch), expected["tokens"].tolist()
     drafting = "mtp" if "+mtp" in archive.name else "off"
     with ktrt.load(packs[archive], "cpu", speculative=drafting) as model:
-        found = model.logits(expected["tokens"].tolist())
+        found = model.logits(tokens)
+        recorder.assert_close(found, packs[archive], tokens, INT8_FLIPS, FLOAT32)
         assert list(model.generate([{"role": "user", "content": "Hello"}], 8, 0, ignore_eos=True))
     released, theirs = (expected[key].astype(np.float32) for key in ("released", "transformers"))
-    # Other kernels may round some inputs the other way.
-    assert np.median(row_errors(found, released)) < INT8 / 2
+    errors = row_errors(found, released)
+    assert errors.max() < OTHER_KERNELS
+    assert np.median(errors) < OTHER_KERNELS / 2
     pack = Pack(packs[archive])
     narrow = any("int4" in pack.storage(name).encoding for name in pack.manifest.tensors)
-    assert np.median(row_errors(found, theirs)) < (INT4 if narrow else INT8)
+    # This is a median, since transformers made its own choices of experts.
+    assert np.median(row_errors(found, theirs)) < (INT4_MEDIAN if narrow else INT8_MEDIAN)
 
 
 def test_each_format_version_has_packs(packs):

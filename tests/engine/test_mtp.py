@@ -14,7 +14,9 @@ from ktrt.backends.native.runner import NativeRunner
 from ktrt.inference.options import Conversation, Format, Options
 from tiny_models import MTP_KINDS, random_tokens, row_errors
 
-HALF = 2**-11 * 15**0.5  # With bf16 weights only the KV cache rounds, as in test_every_family.py.
+# With bf16 weights only the KV cache rounds. Sharp attention doubles the error of a key, so each of
+# the three layers adds 2² + 1 roundings in squares. The worst guess is off by twice the usual.
+HALF = 2**-11 * np.sqrt(3 * 5)
 
 
 @pytest.fixture
@@ -36,7 +38,7 @@ def guesses(monkeypatch):
 def assert_guesses(guesses, expected, least):
     places, _, found = zip(*(guess for guess in guesses if not guess[1]), strict=True)
     assert len(places) >= least
-    assert np.median(row_errors(np.array(found), expected[list(places)])) < 2 * HALF
+    assert row_errors(np.array(found), expected[list(places)]).max() < 2 * HALF
 
 
 @pytest.mark.parametrize("kind", MTP_KINDS)

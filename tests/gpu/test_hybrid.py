@@ -1,4 +1,4 @@
-"""The whole hybrid path, against transformers."""
+"""The whole hybrid path, against transformers and the packs' decoded weights."""
 
 import json
 import subprocess
@@ -12,6 +12,7 @@ import ktconvert
 import ktrt
 import pretend_device
 import tiny_models
+from forced_choices import GROWTH, INT4_MEDIAN, INT8_MEDIAN, Recorder
 from ktformats.reader import Pack
 from ktrt import loading
 from ktrt.backends.gpu import fallbacks, kernels, matrix
@@ -20,13 +21,13 @@ from ktrt.models.decoder import Decoder
 from ktrt.ops import RECURRENT, Span
 from ktrt.settings import Settings
 from quantized_models import FORMATS, rewrite
-from tiny_models import INT4_PRODUCT, INT8_PRODUCT, KINDS, random_tokens, row_errors
+from tiny_models import INT8_ROUNDING, KINDS, random_tokens, row_errors
 
-# As for the native kernels, in test_families.py. With bf16 weights, each of a layer's products
-# rounds its input to float16, and sharp attention doubles the errors of queries and keys.
-INT8 = INT8_PRODUCT * np.sqrt(2 * 13 + 2) * 1.5
-INT4 = INT4_PRODUCT * np.sqrt(2 * 3) * 1.5
-BF16 = 2**-11 * np.sqrt(2 * 13 + 2)
+# These bound the median. A float16 is usually off by under 2^-12, and each product on the GPU
+# rounds both its factors. Experts on the CPU round their inputs to int8, in three products.
+HALF = 2**-12 * np.sqrt(2) * GROWTH
+CPU_EXPERTS = INT8_ROUNDING * np.sqrt(3)
+WORST = 3  # Where attention is torn between keys, a position is off by this many medians.
 
 
 @pytest.fixture
@@ -41,6 +42,19 @@ def start(gpu, monkeypatch):
         return loading.start_runner(Pack(path), chosen)[0]
 
     return make
+
+
+@pytest.fixture
+def assert_close(monkeypatch):
+    """Bounds every position, against float32 arithmetic on the pack's own weights."""
+    recorder = Recorder(monkeypatch)
+
+    def check(found, pack, tokens, bound, slot=None):
+        recorder.assert_close(
+            found, pack, tokens, WORST * bound, bound, int8_inputs=False, slot=slot
+        )
+
+    return check
 
 
 @pytest.fixture
@@ -66,17 +80,9 @@ def in_chunks(runner, tokens, *sizes, pages=(1, 0)):
     )
 
 
-def assert_close(found, expected, bound):
-    """Rounding does not bound a token whose choice of experts or tokens flips, but few do."""
-    errors = row_errors(found, expected)
-    assert np.isfinite(errors).all()
-    assert np.median(errors) < bound
-    assert np.mean(errors > 3 * bound) <= 0.15
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_family_through_the_triton_kernels(
-    start, gpu, tiny, tiny_pack, kind, monkeypatch, capsys
+    start, gpu, tiny_pack, assert_close, kind, monkeypatch, capsys
 ):
     """Streamed prefill, then decode as graphs with hand-overs between them."""
     for name in kernels.__all__:
@@ -86,14 +92,16 @@ def test_every_family_through_the_triton_kernels(
     sizes = {"running": 1, "max_model_len": 64, "gpu_prefill_threshold": 4}
     runner = start(pack, kernels, count=2, skip_checks=slow, **sizes)
     assert "Warning" not in capsys.readouterr().err
-    found = in_chunks(runner, tokens, 7, 1)
-    errors = row_errors(found, tiny_models.logits(tiny(kind)[0], tokens))
-    assert np.median(errors) < INT8
-    assert errors[-1] < 2 * INT8
+    streamed = in_chunks(runner, tokens, 7)
+    assert_close(streamed, pack, tokens[:7], HALF)
+    found = np.vstack([streamed, runner.run(tokens[7:], [Span(7, 1, 1, [1, 0])])])
+    assert_close(found, pack, tokens, CPU_EXPERTS)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_chunks_batches_and_padded_graphs_agree(start, tiny, tiny_pack, kind, monkeypatch, capsys):
+def test_chunks_batches_and_padded_graphs_agree(
+    start, tiny_pack, assert_close, kind, monkeypatch, capsys
+):
     monkeypatch.setattr("ktrt.backends.hybrid.runner._BUCKETS", (3,))
     monkeypatch.setattr(matrix, "RUN_BYTES", 1 << 14)  # Several runs to a stack.
     runner = start(tiny_pack(kind, "bf16"), count=2, gpu_prefill_threshold=30)
@@ -109,25 +117,25 @@ def test_chunks_batches_and_padded_graphs_agree(start, tiny, tiny_pack, kind, mo
     assert runner.run(long[:5], [Span(0, 5, 0, [0], 0)]).shape == (0, 261)
     steps = [step(5, 58, 0, 2), step(63, 1, 2, 1), step(64, 12, 3, 5)]
     steps += [step(76 + at, 1, 8 + at, 1) for at in range(4)]
-    for found, tokens in zip(zip(*steps, strict=True), (long, short), strict=True):
-        found = np.vstack(found)
-        expected = tiny_models.logits(tiny(kind)[0], tokens)[-len(found) :]
-        assert_close(found, expected, BF16)
-        assert np.median(row_errors(found, expected)[-4:]) < 2 * BF16
+    for found, tokens, slot in zip(zip(*steps, strict=True), (long, short), (0, 2), strict=True):
+        assert_close(np.vstack(found), tiny_pack(kind, "bf16"), tokens, HALF, slot)
 
 
 @pytest.mark.parametrize("experts", [0, 3, "auto"])
 @pytest.mark.parametrize("target", ["amxint4", "amxint4+marlin", "marlin", "marlin8"])
-def test_each_target_with_any_split(start, tiny, tiny_pack, target, experts):
-    runner = start(tiny_pack("granitemoe", target), gpu_experts=experts, gpu_prefill_threshold=20)
-    tokens = random_tokens(50)
+def test_each_target_with_any_split(start, tiny, tiny_pack, assert_close, target, experts):
+    pack, tokens = tiny_pack("granitemoe", target), random_tokens(50)
+    runner = start(pack, gpu_experts=experts, gpu_prefill_threshold=20)
     found = in_chunks(runner, tokens, 30, 19, 1)
+    assert_close(found[:30], pack, tokens[:30], HALF)  # These were streamed.
+    assert_close(found, pack, tokens, HALF if experts == "auto" else CPU_EXPERTS)
     errors = row_errors(found, tiny_models.logits(tiny("granitemoe")[0], tokens))
-    assert np.median(errors) < (INT8 if target == "marlin8" else INT4)
+    assert np.median(errors) < (INT8_MEDIAN if target == "marlin8" else INT4_MEDIAN)
 
 
-def test_codes_kept_from_gptq_with_an_order_for_each_expert(start, tiny, tmp_path, monkeypatch):
-    """The CPU's kernels are the oracle, and err by rounding their inputs."""
+def test_codes_kept_from_gptq_with_an_order_for_each_expert(
+    start, tiny, assert_close, tmp_path, monkeypatch
+):
     monkeypatch.setattr(matrix, "RUN_BYTES", 1 << 14)
     rewrite(tiny("granitemoe")[1], tmp_path / "gptq", FORMATS["gptq-reordered"])
     pack = ktconvert.convert(
@@ -136,12 +144,12 @@ def test_codes_kept_from_gptq_with_an_order_for_each_expert(start, tiny, tmp_pat
     assert Pack(pack).storage("layers.0.experts.up").permuted
     tokens = random_tokens(40)
     found = in_chunks(start(pack, gpu_prefill_threshold=20), tokens, 30, 9, 1)
-    with ktrt.load(pack, "cpu") as loaded:
-        assert_close(found, loaded.logits(tokens), INT8)
+    assert_close(found[:30], pack, tokens[:30], HALF)  # These were streamed.
+    assert_close(found, pack, tokens, CPU_EXPERTS)
 
 
 def test_a_long_turn_after_a_cached_one_and_each_side_of_the_threshold(
-    start, gpu, tmp_path, cpu_rows
+    start, gpu, assert_close, tmp_path, cpu_rows
 ):
     model = tiny_models.build("qwen3_moe", max_position_embeddings=8192, num_attention_heads=2)
     folder = tiny_models.save(model, tmp_path / "model")
@@ -156,7 +164,8 @@ def test_a_long_turn_after_a_cached_one_and_each_side_of_the_threshold(
         cpu_rows.clear()
         found = in_chunks(runner, tokens, *chunks, pages=pages)
         assert cpu_rows == on_cpu
-        assert_close(found, expected[: len(found)], BF16)
+        assert_close(found, pack, tokens[: len(found)], HALF)
+        assert np.median(row_errors(found, expected[: len(found)])) < HALF
 
 
 def test_the_host_waits_only_at_hand_overs_and_after_the_shared_experts(
@@ -189,7 +198,7 @@ def test_a_fault_is_placed_and_spares_the_other_spans(start, tiny, tiny_pack):
     runner.run(tokens[3:] * 2, [Span(3, 1, 1, [0], 2), Span(3, 1, 0, [1], 1)])
     assert runner.faults() == {1: "the attention of layer 1"}
     expected = model.model(torch.tensor([tokens])).last_hidden_state[0, 3:].detach().numpy()
-    assert row_errors(runner.features(), expected) < 2 * BF16
+    assert row_errors(runner.features(), expected) < 2 * HALF
 
 
 def test_a_run_is_sent_while_the_one_before_is_multiplied(start, pretend, tiny_pack, monkeypatch):
@@ -213,7 +222,7 @@ def test_a_run_is_sent_while_the_one_before_is_multiplied(start, pretend, tiny_p
 
 @pytest.mark.parametrize("fault", ["raises", "differs"])
 def test_a_failed_capture_falls_back_to_eager(
-    start, pretend, tiny, tiny_pack, monkeypatch, capsys, fault
+    start, pretend, tiny_pack, assert_close, monkeypatch, capsys, fault
 ):
     runner, end = start(tiny_pack("granitemoe", "bf16")), pretend_device.Graph.capture_end
 
@@ -232,7 +241,7 @@ def test_a_failed_capture_falls_back_to_eager(
     tokens = random_tokens(4)
     found = in_chunks(runner, tokens, 1, 1, 1, 1)
     assert "replay" not in pretend.log
-    assert_close(found, tiny_models.logits(tiny("granitemoe")[0], tokens), BF16)
+    assert_close(found, tiny_pack("granitemoe", "bf16"), tokens, HALF)
 
 
 @pytest.mark.parametrize("broken", ["attend", "streaming"])
@@ -259,16 +268,16 @@ def test_auto_goes_on_with_the_cpu_if_the_gpu_fails(gpu, tiny_pack, monkeypatch,
     assert "Running on the CPU alone. The GPU failed" in capsys.readouterr().err
 
 
-def test_the_python_api_runs_without_triton(gpu, tiny, tiny_pack, monkeypatch, capsys):
+def test_the_python_api_runs_without_triton(gpu, tiny_pack, assert_close, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "triton", None)
-    model, prompt = tiny("granitemoe")[0], random_tokens(9)
-    with ktrt.load(tiny_pack("granitemoe", "bf16"), gpu.type, 1, gpu_experts=3) as loaded:
-        assert_close(loaded.logits(prompt), tiny_models.logits(model, prompt), BF16)
+    pack, prompt = tiny_pack("granitemoe", "bf16"), random_tokens(9)
+    with ktrt.load(pack, gpu.type, 1, gpu_experts=3) as loaded:
+        assert_close(loaded.logits(prompt), pack, prompt, HALF)
         said = capsys.readouterr().err
         found = "".join(loaded.generate("hello", max_tokens=6, temperature=0))
     assert "Triton is not installed" in said
     assert "6 of 12 routed experts" in said
-    with ktrt.load(tiny_pack("granitemoe", "bf16"), "cpu", 1) as loaded:
+    with ktrt.load(pack, "cpu", 1) as loaded:
         assert found == "".join(loaded.generate("hello", max_tokens=6, temperature=0))
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import ktconvert
 import llama_cpp
 import tiny_models
+from forced_choices import FLOAT32, Recorder, decoded
 from gguf_files import rounded_copy
 from ktconvert.sources import open_source
 from ktformats.reader import Pack
@@ -97,7 +98,7 @@ def test_whole_chunked_decoded_and_batched_all_agree(tiny_pack, kind, kv_dtype):
 
     def logits(chunks, threads, beside):
         runner = NativeRunner(Device(threads), pack, model_of(pack), 256, 8, kv_dtype, slots=3)
-        runner.run(random_tokens(9, 5), [Span(0, 9, 0, own_pages, 2)])  # An earlier tenant.
+        runner.run(random_tokens(9, 5), [Span(0, 9, 0, own_pages, 2)])  # An earlier sequence.
         rows, at = [], 0
         for count in chunks:
             spans = [Span(0, beside, 0, [0], 1)] * bool(beside) + [
@@ -120,13 +121,12 @@ def test_whole_chunked_decoded_and_batched_all_agree(tiny_pack, kind, kv_dtype):
 
 @pytest.mark.parametrize("kernels", _native.usable_kernels())
 @pytest.mark.parametrize("kind", ["glm_moe_dsa", "qwen3_next", "minimax_m2"])
-def test_decoding_matches_transformers_on_every_kernel(tiny, tiny_pack, kind, kernels):
-    pack = Pack(tiny_pack(kind, "bf16"))
+def test_decoding_matches_at_every_position_on_every_kernel(tiny_pack, monkeypatch, kind, kernels):
+    recorder, pack = Recorder(monkeypatch), Pack(tiny_pack(kind, "bf16"))
     runner = NativeRunner(Device(2, kernels=kernels), pack, model_of(pack), 64, 2)
     cuts = [(0, 60), *((at, 1) for at in range(60, 90))]
     found = [runner.run(TOKENS[at : at + n], [Span(at, n, n, [1, 0])]).copy() for at, n in cuts]
-    errors = row_errors(np.vstack(found), tiny_models.logits(tiny(kind)[0], TOKENS[:90]))
-    assert max(np.median(errors[:60]), np.median(errors[70:])) < HALF * 15**0.5
+    recorder.assert_close(np.vstack(found), pack.path, TOKENS[:90], FLOAT32, FLOAT32)
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "glm4_moe", "qwen3_next"])
@@ -221,13 +221,15 @@ def test_fused_experts_and_older_configs_give_the_same_pack(tiny, tiny_pack, tmp
         ("glm4_moe", {"use_qk_norm": False, "attention_bias": False}),
     ],
 )
-def test_other_settings_match_transformers(tmp_path, kind, changes):
-    model = tiny_models.build(kind, **changes)
-    assert_matches(folder := tiny_models.save(model, tmp_path / "model"), model)
+def test_other_settings_match_transformers(tmp_path, monkeypatch, kind, changes):
+    recorder, model = Recorder(monkeypatch), tiny_models.build(kind, **changes)
+    folder = tiny_models.save(model, tmp_path / "model")
     pack = Pack(ktconvert.convert(folder, "bf16", tmp_path / "pack", parity=False))
+    expected = tiny_models.logits(model, TOKENS)
+    assert row_errors(decoded(pack.path).logits(TOKENS), expected).max() < 1e-4
     runner = NativeRunner(Device(3), pack, model_of(pack), 200, 4)
     found = runner.run(TOKENS, [Span(0, 200, 200, range(4))])
-    assert np.median(row_errors(found, tiny_models.logits(model, TOKENS))) < HALF * 15**0.5
+    recorder.assert_close(found, pack.path, TOKENS, FLOAT32, FLOAT32)
 
 
 @pytest.mark.parametrize(

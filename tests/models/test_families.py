@@ -8,19 +8,16 @@ import transformers
 import ktconvert
 import ktrt
 import tiny_models
+from forced_choices import FLOAT32, INT8_FLIPS, Recorder, decoded
 from ktconvert.sources import open_source
 from ktrt.backends.reference import ReferenceOps
 from real_models import GRANITE, SMOLLM, name_and_revision
-from tiny_models import INT4_PRODUCT, INT8_PRODUCT, KINDS, edit_json, random_tokens, row_errors
+from tiny_models import INT4_PRODUCT, INT8_ROUNDING, KINDS, edit_json, random_tokens, row_errors
 
 TOKENS = random_tokens(300)
 
-# Errors add in squares. A layer has seven products, and sharp attention doubles those of q and k.
-MEDIAN_BOUNDS = {
-    "bf16": 2**-11 * np.sqrt(2 * 5),  # Only the 16-bit keys and values are rounded.
-    "amxint8": INT8_PRODUCT * np.sqrt(2 * 13 + 2) * 1.5,
-    "amxint4": INT4_PRODUCT * np.sqrt(2 * 3) * 1.5,
-}
+# The peaks that set the steps are estimates, which hold to a tenth. Floats keep bf16 weights whole.
+WEIGHT_BOUNDS = {"int8": 1.1 * INT8_ROUNDING, "int4": 1.1 * INT4_PRODUCT, "bf16": 0, "f32": 0}
 
 
 def float_logits(folder, *sequences):
@@ -54,17 +51,26 @@ def test_the_float_backend_matches_transformers_on_real_models(name):
     assert row_errors(float_logits(name, tokens), expected).max() < 1e-4
 
 
-@pytest.mark.parametrize("target", MEDIAN_BOUNDS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_native_kernels_match_within_their_rounding(tiny, tiny_pack, kind, target):
-    with ktrt.load(tiny_pack(kind, target)) as model:
+def test_a_pack_holds_the_weights_of_transformers_within_their_rounding(tiny, tiny_pack, kind):
+    exact = decoded(tiny_pack(kind, "bf16"))
+    assert row_errors(exact.logits(TOKENS), tiny_models.logits(tiny(kind)[0], TOKENS)).max() < 1e-4
+    for path in (tiny_pack(kind, "amxint8"), tiny_pack(kind, "amxint4")):
+        pack = decoded(path)
+        for name in (weight.name for weight in exact.model.main_weights):
+            expected, bound = exact.weights(name), WEIGHT_BOUNDS[pack.entry(name)["encoding"]]
+            squared_error = np.square(pack.weights(name) - expected).sum()
+            assert squared_error <= bound**2 * np.square(expected).sum(), name
+
+
+@pytest.mark.parametrize("target", ["bf16", "amxint8", "amxint4"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_native_kernels_match_at_every_position(tiny_pack, monkeypatch, kind, target):
+    recorder, pack = Recorder(monkeypatch), tiny_pack(kind, target)
+    with ktrt.load(pack, "cpu") as model:
         found = model.logits(TOKENS)
     assert (found.dtype, found.shape) == (np.float32, (300, 261))
-    # The median, since a token whose routing flips is not bounded by rounding.
-    errors = row_errors(found, tiny_models.logits(tiny(kind)[0], TOKENS))
-    # Nor is one past an indexer's top-k. test_every_family.py forces both choices.
-    dense = getattr(tiny(kind)[0].config, "index_topk", None) if target != "bf16" else None
-    assert np.median(errors[:dense]) < MEDIAN_BOUNDS[target]
+    recorder.assert_close(found, pack, TOKENS, FLOAT32 if target == "bf16" else INT8_FLIPS, FLOAT32)
 
 
 @pytest.mark.parametrize(
