@@ -1,8 +1,21 @@
 """MTP layers from outside our code: a module to train and save, and the logits to expect of it.
 
-transformers has the layer for DeepSeek-V3 and GLM-4.5. For the others, its wiring is that of
-SGLang's qwen3_next_mtp.py, glm_ocr_nextn.py and deepseek_nextn.py, around a decoder layer of
-transformers'. vLLM differs from both in one thing: it zeroes the first row's embedding.
+transformers has the layer for DeepSeek-V3 and GLM-4.5. For the others, `Mtp` puts a decoder layer
+of transformers' in the wiring of these sources:
+
+- SGLang, python/sglang/srt/models/: deepseek_nextn.py, glm4_moe_nextn.py, glm_ocr_nextn.py and
+  qwen3_next_mtp.py.
+- vLLM, vllm/model_executor/models/: deepseek_mtp.py, glm4_moe_mtp.py, glm_ocr_mtp.py and
+  qwen3_next_mtp.py. deepseek_v2.py and vllm/v1/spec_decode/eagle.py show what the layer is fed.
+
+In all eight, the embedding and the hidden state each pass an RMS norm, and are concatenated with
+the embedding first. A projection with no bias, one decoder layer and the layer's own final norm
+follow. Qwen's norms add one to their weights, and its layer has full attention. Row i has position
+i, the embedding of token i + 1, and the model's hidden state after its final norm.
+
+For DeepSeek, GLM and GLM-OCR, vLLM differs from SGLang in two ways, and we follow SGLang. It zeroes
+the embedding at position 0. And it makes a further draft from the layer's output before that
+layer's final norm, where SGLang takes it after. For Qwen3-Next the two agree.
 """
 
 import copy
