@@ -1,0 +1,605 @@
+"""Breaking any special feature of a family must fail the comparison with transformers.
+
+Each fault is made in our model alone. A new family needs a row in CASES.
+"""
+
+import functools
+import shutil
+from collections import namedtuple
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import llama_cpp
+import mtp_layers
+import tiny_models
+from ktconvert.sources import open_source
+from ktrt.backends import reference
+from ktrt.backends.reference import ReferenceOps
+from ktrt.models import FAMILIES
+from ktrt.models.blocks import Attention, DeltaNet, LatentAttention, Moe
+from ktrt.models.decoder import Decoder
+from ktrt.models.vision import Stage
+from ktrt.ops import FINAL_NORM
+from tiny_models import KINDS, MTP_KINDS, WINDOW_KINDS, YARN, edit_json, random_tokens, row_errors
+
+BOUND = 1e-4  # As for the float backend in test_families.py.
+TOKENS = random_tokens(96)  # More than an indexer keeps, or a window holds.
+COORDINATES = np.random.default_rng(0).integers(20, size=(len(TOKENS), 3))
+GRID = 2, 3
+
+
+class Ours:
+    """Our model of a checkpoint. A fault in code or settings must come before `model` is used."""
+
+    def __init__(self, path, monkeypatch, folders):
+        self.path, self.patch, self.folders, self.edits = path, monkeypatch.setattr, folders, {}
+
+    @functools.cached_property
+    def source(self):
+        return open_source(str(self.path))
+
+    @property
+    def model(self):
+        return self.source.model
+
+    def blocks(self, kind):
+        layers = [*self.model.layers, *([self.model.mtp.layer] if self.model.mtp else [])]
+        return [s.block for layer in layers for s in layer.sublayers if isinstance(s.block, kind)]
+
+    def read(self, weight, expert=0, rows=slice(None)):
+        values = self.source.read(weight, expert, rows)
+        for pattern, edit in self.edits.items():
+            if fnmatchcase(weight.name, pattern):
+                values = np.ascontiguousarray(edit(values))
+        return values
+
+
+# Each of these runs one part of transformers' model, and the same part of ours.
+def text_logits(model):
+    return tiny_models.logits(model, TOKENS), lambda ours: ours.model(ReferenceOps(ours, [TOKENS]))
+
+
+def mrope_logits(model):
+    """Text has one position on all three axes, which would hide M-RoPE."""
+    places = torch.from_numpy(COORDINATES.T[:, None])
+    features = model.get_decoder()(torch.tensor([TOKENS]), position_ids=places).last_hidden_state
+    expected = model.lm_head(features)[0].numpy()
+    return expected, lambda ours: ours.model(ReferenceOps(ours, [TOKENS], COORDINATES))
+
+
+def mtp_logits(model):
+    def run(ours):
+        ours.model(ReferenceOps(ours, [TOKENS]), (seen := {}).__setitem__)
+        hidden = seen[FINAL_NORM][:-1]
+        return ours.model.mtp(ReferenceOps(ours, [TOKENS[1:]], previous_hidden=hidden))
+
+    return mtp_layers.logits(model, TOKENS), run
+
+
+def image_rows(model):
+    patches = 4 * GRID[0] * GRID[1]
+    pixels = torch.randn(patches, 3 * 2 * 14 * 14, generator=torch.Generator().manual_seed(0))
+    grid = torch.tensor([[1, 2 * GRID[0], 2 * GRID[1]]])
+
+    def run(ours):
+        rows, tower = pixels, ours.model.tower
+        for stage in tower.stages:
+            rows = torch.from_numpy(stage.inputs(rows.numpy()))
+            places = tower.coordinates(*GRID) if stage.whole else None
+            rows = stage.block(ReferenceOps(ours, [[0] * len(rows)], places), rows)
+        return rows
+
+    return torch.cat(model.model.get_image_features(pixels, grid).pooler_output).numpy(), run
+
+
+# Each of these makes a fault.
+def code(*target_and_value):
+    return lambda ours: ours.patch(*target_and_value)
+
+
+def setting(section=None, **changes):
+    """Our model reads these in place of the config's own."""
+
+    def edit(config):
+        outer = config if section == "vision_config" else config.get("text_config", config)
+        (outer[section] if section else outer).update(changes)
+
+    def fault(ours):
+        ours.path = shutil.copytree(ours.path, ours.folders.mktemp("edited") / "model")
+        edit_json(ours.path / "config.json", edit)
+
+    return fault
+
+
+rope_setting = functools.partial(setting, "rope_parameters")
+
+
+def weights(pattern, edit):
+    """The pattern is for names in a pack."""
+    return lambda ours: ours.edits.update({pattern: edit})
+
+
+def zeroed(pattern):
+    return weights(pattern, np.zeros_like)
+
+
+def operation(name, broken):
+    """`broken` takes the sound operation, and then its arguments."""
+    sound = getattr(ReferenceOps, name)
+    return code(ReferenceOps, name, lambda ops, *x: broken(functools.partial(sound, ops), *x))
+
+
+def skipped_norm(pattern):
+    return operation(
+        "rms_norm", lambda run, x, w, eps: x if fnmatchcase(w.name, pattern) else run(x, w, eps)
+    )
+
+
+def norm_eps(pattern, wrong):
+    return operation(
+        "rms_norm", lambda run, x, w, eps: run(x, w, wrong if fnmatchcase(w.name, pattern) else eps)
+    )
+
+
+def norm_over(pattern, length):
+    """The norm keeps its gain, and takes its mean over runs of another length, or whole rows."""
+
+    def broken(ops, x, weight, eps):
+        if not fnmatchcase(weight.name, pattern):
+            return sound(ops, x, weight, eps)
+        runs = x.unflatten(1, (-1, length or x.shape[1]))
+        unit = functional.rms_norm(runs, runs.shape[2:], eps=eps).view(len(x), -1, *weight.shape)
+        return (unit * ops.vector(weight)).flatten(1)
+
+    sound = ReferenceOps.rms_norm
+    return code(ReferenceOps, "rms_norm", broken)
+
+
+def blocks(kind, **changes):
+    """A change is the new value of an attribute, or a function of the old one."""
+
+    def fault(ours):
+        for block in ours.blocks(kind):
+            for name, change in changes.items():
+                setattr(block, name, change(getattr(block, name)) if callable(change) else change)
+
+    return fault
+
+
+def router(**changes):
+    return blocks(Moe, router=lambda old: replace(old, **changes))
+
+
+def rope(change):
+    return operation("rope", lambda run, x, old, head_dim: run(x, change(old), head_dim))
+
+
+def window(change):
+    def resized(cache):
+        return replace(cache, kind=cache.kind._replace(window=change(cache.kind.window)))
+
+    return blocks(Attention, cache=resized)
+
+
+def indexer_argument(index, change):
+    def broken(run, *given):
+        return run(*given[:index], change(given[index]), *given[index + 1 :])
+
+    return operation("select_tokens", broken)
+
+
+def head_from_embedding(ours):
+    ours.model.head = ours.model.embedding
+
+
+def head_untied(ours):
+    """The checkpoint has no other head, so the fault gives it that of the neighbouring token."""
+    ours.patch(ours.model, "head", head := replace(ours.model.head))
+    read = ours.read
+    ours.read = lambda weight, *at: np.roll(read(weight, *at), int(weight is head), 0)
+
+
+def indexer_without_rope(ours):
+    width = ours.blocks(LatentAttention)[0].indexer.keys.width
+    operation("rope", lambda run, x, how, dim: x if dim == width else run(x, how, dim))(ours)
+
+
+def gate_of_sigmoid(ours):
+    """SiLU is the gate times its sigmoid, the only product of a tensor with its own sigmoid."""
+
+    def broken(run, x, y):
+        return y if x.shape == y.shape and torch.equal(x.sigmoid(), y) else run(x, y)
+
+    operation("times", broken)(ours)
+
+
+def biased_weights(run, x, how):
+    routing = run(x, how)
+    picked = routing.scores.gather(1, routing.chosen)
+    return replace(routing, weights=how.scale * picked / picked.sum(1, keepdim=True))
+
+
+def unweighted(run, x, gated, routing):
+    even = routing and replace(routing, weights=torch.ones_like(routing.weights) / 2)
+    return run(x, gated, even)
+
+
+def newest_input_only(kernel):
+    return np.where(np.arange(len(kernel)) < len(kernel) * 3 // 4, np.float32(0), kernel)
+
+
+def tiled_heads(x, state):
+    unit = functional.normalize(x.unflatten(1, (state.key_heads, -1)), dim=2)
+    return unit.repeat(1, state.heads // state.key_heads, 1)
+
+
+def unnormalized_heads(x, state):
+    heads = x.unflatten(1, (state.key_heads, -1)) * state.key_dim**-0.5
+    return heads.repeat_interleave(state.heads // state.key_heads, dim=1)
+
+
+def first_embedding_zeroed(run, x, y):
+    return run(x.index_fill(0, torch.tensor(0), 0), y)
+
+
+def groups_by_their_best(run, scores, how):
+    grouped = scores.unflatten(1, (how.groups, -1))
+    dropped = grouped.amax(2).topk(how.groups - how.kept_groups, largest=False).indices
+    penalties = torch.zeros(grouped.shape[:2]).scatter(1, dropped, -torch.inf)
+    return (grouped + penalties[..., None]).flatten(1).topk(how.top_k).indices
+
+
+def biases(prefix, names):
+    return {f"no {name} bias": zeroed(f"{prefix}.{name}_bias") for name in names}
+
+
+def qk_norms(wrong_length):
+    names = [f"{each}_norm" for each in "qk"]
+    faults = {f"no {name}": skipped_norm(f"*attention.{name}") for name in names}
+    return faults | {f"{n} over other runs": norm_over(f"*.{n}", wrong_length) for n in names}
+
+
+UNTIED = {"head tied": head_from_embedding}
+TIED = {"head not tied": head_untied}
+THETA = {"rope_theta ignored": rope_setting(rope_theta=2e4)}
+EPS = {"rms_norm_eps ignored": setting(rms_norm_eps=1e-6)}
+UNSCALED_ROPE = {"RoPE not stretched": rope_setting(factor=1.0)}
+PARTIAL_ROPE = {
+    "RoPE over the whole head": rope(lambda old: replace(old, frequencies=old.frequencies * 2)),
+    "frequencies of the whole head": rope(
+        lambda old: replace(old, frequencies=tuple(each**0.5 for each in old.frequencies))
+    ),
+}
+INTERLEAVED = {"RoPE pairs apart": code("ktrt.models.blocks.attention.interleaved", lambda _: None)}
+TOP_K = {
+    "one expert fewer": blocks(Moe, router=lambda old: replace(old, top_k=old.top_k - 1)),
+    "experts not weighted": operation("experts", unweighted),
+}
+SOFTMAX = TOP_K | {"sigmoid scoring": router(scoring="sigmoid")}
+NORMALIZED = {"weights not normalized": router(normalize=False)}
+UNNORMALIZED = {"weights normalized": router(normalize=True)}
+SIGMOID = {
+    "softmax scoring": router(scoring="softmax"),
+    "no router bias": router(bias=None),
+    "router bias in the weights": operation("route", biased_weights),
+    **TOP_K,
+    **NORMALIZED,
+}
+DENSE_LAYER = {"no dense leading layer": zeroed("layers.0.mlp.down")}
+SHARED = {"no shared expert": blocks(Moe, shared=None)}
+DEEPSEEK_EXPERTS = {
+    "no groups": router(groups=1, kept_groups=1),
+    "one more group kept": router(kept_groups=3),
+    "groups by their best expert": operation("choose", groups_by_their_best),
+    "no routed scale": router(scale=1.0),
+    "routed scale on the shared expert": weights("*.shared.down", lambda down: 1.5 * down),
+    **SIGMOID,
+    **SHARED,
+    **DENSE_LAYER,
+}
+MLA = {
+    "no q_a norm": skipped_norm("*.q_a_norm"),
+    "no kv_a norm": skipped_norm("*.kv_a_norm"),
+    "no k_rope": zeroed("*.k_rope"),
+    "RoPE pairs apart": code("ktrt.models.blocks.latent.interleaved", lambda _: lambda rows: rows),
+    "scale of nope alone": blocks(
+        LatentAttention, latent=lambda old: replace(old, scale=old.scale * (28 / 20) ** 0.5)
+    ),
+}
+MSCALE = {"no mscale": code("ktrt.models.blocks.latent.yarn_softmax_scale", lambda _: 1.0)}
+YARN_SCALE = {"no YaRN scale": rope(lambda old: replace(old, scale=1.0))}
+YARN_BLEND = {
+    "YaRN's frequencies ignored": code("ktrt.models.rope._yarn_factors", lambda *_: 1),
+    "YaRN linear": code("ktrt.models.rope._yarn_factors", lambda *_: 1 / YARN["factor"]),
+    "trained context ignored": rope_setting(original_max_position_embeddings=1024),
+}
+INDEXER = {
+    "no selection": setting(index_topk=len(TOKENS)),
+    "one token more": setting(index_topk=71),
+    "no head weights": indexer_argument(2, torch.ones_like),
+    "no ReLU": code(torch.Tensor, "relu_", lambda x: x),
+    "no indexer norm": skipped_norm("*.indexer.k_norm"),
+    "indexer norm not centred": operation("centre", lambda run, x: x),
+    "no indexer bias": zeroed("*.indexer.k_bias"),
+    "no indexer RoPE": indexer_without_rope,
+}
+DELTANET = {
+    "no convolution": weights("*.taps", newest_input_only),
+    "convolution reversed": weights("*.taps", lambda kernel: kernel.reshape(4, -1)[::-1].ravel()),
+    "no decay": zeroed("*.decay_rates"),
+    "A_log not exponentiated": weights("*.decay_rates", lambda minus_a: np.log(-minus_a)),
+    "no dt_bias": zeroed("*.decay_bias"),
+    "constant dt": zeroed("*.attention.a"),
+    "constant beta": zeroed("*.attention.b"),
+    "dt and beta swapped": blocks(DeltaNet, in_proj=lambda old: [*old[:2], old[3], old[2]]),
+    "no L2 norm": code(reference, "_unit_heads", unnormalized_heads),
+    "queries not scaled": operation("delta_rule", lambda run, *x: run(*x) * 20**0.5),
+    "value heads tiled": code(reference, "_unit_heads", tiled_heads),
+    "DeltaNet's gate a sigmoid": gate_of_sigmoid,
+    "no DeltaNet norm": skipped_norm("*.attention.norm"),
+    "DeltaNet's norm plus one": weights("*.attention.norm", lambda gain: gain + 1),
+}
+QWEN3_NEXT = {
+    "no output gate": blocks(Attention, in_proj=lambda old: old[:3]),
+    "gate and query swapped": blocks(Attention, in_proj=lambda old: [old[3], *old[1:3], old[0]]),
+    "no shared gate": blocks(Moe, shared_gate=None),
+    **{
+        f"{name} not plus one": weights(pattern, lambda gain: gain - 1)
+        for name, pattern in {
+            "layer norms": "layers.?.[am]*[np]_norm",
+            "q and k norms": "*.[qk]_norm",
+            "final norm": "norm",
+        }.items()
+    },
+    **DELTANET,
+    **qk_norms(None),
+    **PARTIAL_ROPE,
+    **SOFTMAX,
+    **NORMALIZED,
+    **SHARED,
+}
+WINDOW = {
+    "no window": window(lambda size: 0),
+    "window one wider": window(lambda size: size and size + 1),
+    "window one narrower": window(lambda size: size and size - 1),
+}
+MTP = {
+    "hidden state first": operation("concat", lambda run, x, y: run(y, x)),
+    "hidden state before the final norm": code(Decoder, "features", lambda _, ops, x: x),
+    "first embedding zeroed": operation("concat", first_embedding_zeroed),
+    "embedding of the same token": operation("concat", lambda run, x, y: run(x.roll(1, 0), y)),
+    "no enorm": skipped_norm("mtp.embedding_norm"),
+    "no hnorm": skipped_norm("mtp.features_norm"),
+    "no final norm": skipped_norm("mtp.norm"),
+    "no attention": zeroed("mtp.attention.o"),
+}
+MTP_EXPERTS = MTP | {"no routed experts": zeroed("mtp.experts.down")}
+MTP_INDEXER = MTP_EXPERTS | {"no indexer bias": zeroed("mtp.*.indexer.k_bias")}
+MTP_QWEN = MTP_EXPERTS | {
+    f"{name} not plus one": weights(f"mtp.{name}", lambda gain: gain - 1)
+    for name in ("embedding_norm", "features_norm", "norm")
+}
+TOWER = {
+    "no patch bias": zeroed("vision.patches_bias"),
+    "causal attention": operation(
+        "attention", lambda run, q, k, v, kv, scale: run(q, k, v, replace(kv, causal=True), scale)
+    ),
+    "RoPE along one axis": rope(lambda old: replace(old, axes=())),
+    "rows and columns swapped": rope(lambda old: replace(old, axes=old.axes[::-1])),
+    "no last norm": skipped_norm("vision.norm"),
+    "merged patch by patch": code(
+        Stage, "inputs", lambda stage, rows: rows.reshape(len(rows) // stage.merged, -1)
+    ),
+    "no downsample bias": zeroed("vision.merger.downsample_bias"),
+    "merger's norm not centred": operation("centre", lambda run, x: x),
+    "no merger norm bias": zeroed("vision.merger.norm_bias"),
+    "no GELU": operation("gelu", lambda run, x: x),
+    "GELU by tanh": operation("gelu", lambda run, x: functional.gelu(x, approximate="tanh")),
+    **biases("vision.*.attention", "qkvo"),
+    **biases("vision.*.mlp", ("gate", "up", "down")),
+    **qk_norms(None),
+}
+
+Case = namedtuple("Case", "kind faults changes part gguf", defaults=(None, text_logits, False))
+CASES = {
+    "granitemoe": Case(
+        "granitemoe",
+        {
+            "no attention_multiplier": setting(attention_multiplier=12**-0.5),
+            "no embedding_multiplier": setting(embedding_multiplier=1.0),
+            "no residual_multiplier": setting(residual_multiplier=1.0),
+            "no logits_scaling": setting(logits_scaling=1.0),
+            "logits multiplied": setting(logits_scaling=0.5),
+            **SOFTMAX,
+            **NORMALIZED,
+            **TIED,
+        },
+    ),
+    "llama": Case("llama", {"scale by hidden size": blocks(Attention, scale=48**-0.5)} | UNTIED),
+    "llama3": Case(
+        "llama3",
+        {
+            "llama3 linear": rope_setting(rope_type="linear"),
+            "low_freq_factor ignored": rope_setting(low_freq_factor=2.0),
+            "high_freq_factor ignored": rope_setting(high_freq_factor=2.0),
+            **biases("*", "qkvo"),
+            **UNSCALED_ROPE,
+            **THETA,
+        },
+    ),
+    "llama-linear": Case("llama-linear", UNSCALED_ROPE),
+    "mixtral": Case("mixtral", SOFTMAX | NORMALIZED | THETA | UNTIED),
+    "qwen3": Case("qwen3", qk_norms(None) | YARN_SCALE | YARN_BLEND | TIED),
+    "qwen3_moe": Case("qwen3_moe", qk_norms(None) | SOFTMAX | NORMALIZED),
+    "deepseek_v3": Case("deepseek_v3", MLA | MSCALE | YARN_BLEND | DEEPSEEK_EXPERTS),
+    "deepseek_v32": Case(
+        "deepseek_v32",
+        {"indexer's pairs side by side": setting(indexer_rope_interleave=True)}
+        | INDEXER
+        | MLA
+        | MSCALE
+        | DEEPSEEK_EXPERTS,
+    ),
+    "glm_moe_dsa": Case(
+        "glm_moe_dsa",
+        {
+            "indexer's pairs apart": setting(indexer_rope_interleave=False),
+            "selection not shared": blocks(LatentAttention, reuses_selection=False),
+            "first selection kept": lambda ours: vars(ours.blocks(LatentAttention)[2]).update(
+                indexer=None, reuses_selection=True
+            ),
+            **INDEXER,
+            **MLA,
+            **DEEPSEEK_EXPERTS,
+        },
+    ),
+    "qwen3_next": Case("qwen3_next", QWEN3_NEXT),
+    "qwen3_5_moe": Case("qwen3_5_moe", QWEN3_NEXT),
+    "minimax_m2": Case("minimax_m2", qk_norms(16) | PARTIAL_ROPE | SIGMOID),
+    "glm4_moe": Case(
+        "glm4_moe", biases("*", "qkv") | qk_norms(None) | PARTIAL_ROPE | DEEPSEEK_EXPERTS
+    ),
+    "glm_ocr": Case(
+        "glm_ocr",
+        {
+            "no M-RoPE": rope(lambda old: replace(old, axes=())),
+            "other sections": rope_setting(mrope_section=[3, 3, 2]),
+            "no norm after attention": skipped_norm("*.attention_out_norm"),
+            "no norm after the MLP": skipped_norm("*.mlp_out_norm"),
+            "gate and up swapped": operation(
+                "experts", lambda run, x, w, _: run(x, replace(w, gate=w.up, up=w.gate), None)
+            ),
+            **INTERLEAVED,
+        },
+        part=mrope_logits,
+    ),
+    "mixtral-window": Case("mixtral-window", WINDOW),
+    "qwen3-window": Case("qwen3-window", WINDOW | {"all layers slide": window(lambda _: 70)}),
+    "qwen3_moe-window": Case("qwen3_moe-window", WINDOW),
+    "deepseek_v3+mtp": Case("deepseek_v3+mtp", MTP_EXPERTS, part=mtp_logits),
+    "deepseek_v32+mtp": Case("deepseek_v32+mtp", MTP_INDEXER, part=mtp_logits),
+    "glm4_moe+mtp": Case("glm4_moe+mtp", MTP_EXPERTS, part=mtp_logits),
+    "qwen3_next+mtp": Case("qwen3_next+mtp", MTP_QWEN, part=mtp_logits),
+    "glm_ocr+mtp": Case("glm_ocr+mtp", MTP, part=mtp_logits),
+    "tower": Case("glm_ocr", TOWER, part=image_rows),
+    # llama.cpp's converter reorders the rows of these families.
+    "granitemoe gguf": Case("granitemoe", INTERLEAVED, gguf=True),
+    "llama gguf": Case("llama", INTERLEAVED, gguf=True),
+    "mixtral gguf": Case("mixtral", INTERLEAVED, gguf=True),
+    "qwen3_5_moe gguf": Case(
+        "qwen3_5_moe",
+        {
+            "value heads left tiled": code(
+                "ktrt.models.qwen3_next.DeltaNet", lambda *x: DeltaNet(*x[:2])
+            )
+        },
+        gguf=True,
+    ),
+    # The usual tiny models have these settings at their defaults, where they change nothing.
+    "qwen3 unusual": Case(
+        "qwen3",
+        {
+            "beta_fast ignored": rope_setting(beta_fast=32),
+            "beta_slow ignored": rope_setting(beta_slow=1),
+            "truncate ignored": rope_setting(truncate=True),
+            "attention_factor ignored": rope_setting(attention_factor=None),
+            "q and k norms' own eps": norm_eps("*.[qk]_norm", 1e-6),
+            **EPS,
+        },
+        {
+            "rms_norm_eps": 0.1,
+            "rope_parameters": YARN
+            | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "attention_factor": 1.4},
+        },
+    ),
+    "qwen3_moe unusual": Case(
+        "qwen3_moe",
+        UNNORMALIZED | DENSE_LAYER | biases("*", "qkvo"),
+        {"norm_topk_prob": False, "mlp_only_layers": [0], "attention_bias": True},
+    ),
+    "deepseek_v3 unusual": Case(
+        "deepseek_v3",
+        {"RoPE pairs side by side": setting(rope_interleave=True)} | UNNORMALIZED,
+        {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
+    "deepseek_v32 unusual": Case(
+        "deepseek_v32",
+        {
+            "mscale_all_dim as mscale": rope_setting(mscale=0.5),
+            **{
+                f"config's eps in {name}": norm_eps(f"*.{name}", 0.1)
+                for name in ("q_a_norm", "kv_a_norm", "indexer.k_norm")
+            },
+            **YARN_SCALE,
+            **EPS,
+        },
+        {"rms_norm_eps": 0.1, "rope_parameters": YARN | {"mscale": 1, "mscale_all_dim": 0.5}},
+    ),
+    "qwen3_next unusual": Case(
+        "qwen3_next",
+        {
+            "DeltaNet's own eps": blocks(DeltaNet, eps=1e-6),
+            **UNNORMALIZED,
+            **DENSE_LAYER,
+        },
+        {"rms_norm_eps": 0.1, "norm_topk_prob": False, "mlp_only_layers": [0]},
+    ),
+    "tower unusual": Case(
+        "glm_ocr",
+        {
+            "tower's eps ignored": setting("vision_config", rms_norm_eps=1e-5),
+            "config's eps in the merger": norm_eps("vision.merger.norm", 0.1),
+        },
+        {"rms_norm_eps": 0.1, "vision_config": {"rms_norm_eps": 0.05}},
+        image_rows,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def oracle(tiny, tmp_path_factory):
+    """oracle(name) is the case's checkpoint, what to expect of it, and how to run ours."""
+
+    @functools.cache
+    def make(name):
+        case = CASES[name]
+        if case.changes:
+            model = tiny_models.build(case.kind, **case.changes)
+            folder = tiny_models.save(model, tmp_path_factory.mktemp("unusual") / case.kind)
+        else:
+            model, folder = tiny(case.kind)
+        with torch.no_grad():
+            return llama_cpp.convert(folder) if case.gguf else folder, *case.part(model)
+
+    return make
+
+
+@pytest.fixture
+def worst_error(oracle, monkeypatch, tmp_path_factory):
+    def measure(name, fault=lambda ours: None):
+        path, expected, run = oracle(name)
+        fault(ours := Ours(path, monkeypatch, tmp_path_factory))
+        return row_errors(run(ours).numpy(), expected).max()
+
+    return measure
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_sound_model_passes(worst_error, case):
+    assert worst_error(case) < BOUND
+
+
+@pytest.mark.parametrize(("case", "fault"), [(c, f) for c in CASES for f in CASES[c].faults])
+def test_a_broken_feature_fails(worst_error, case, fault):
+    assert worst_error(case, CASES[case].faults[fault]) > BOUND
+
+
+def test_every_family_has_its_cases():
+    assert {*KINDS, *WINDOW_KINDS, *MTP_KINDS} <= CASES.keys()
+    assert FAMILIES.keys() - CASES.keys() == {"kimi_k2"}
+    assert FAMILIES["kimi_k2"] is FAMILIES["deepseek_v3"]
