@@ -11,9 +11,11 @@ import pytest
 import ktconvert
 import ktrt
 from forced_choices import FLOAT32, GROWTH, INT4_MEDIAN, INT8_FLIPS, INT8_MEDIAN, Recorder
+from ktformats.codecs import CODECS
+from ktformats.groups import OFFSETS
 from ktformats.manifest import VERSION
 from ktformats.reader import Pack
-from ktformats.storage import LAYOUTS_OF_ENCODING, OFFSETS, ROTATION_BLOCKS
+from ktformats.storage import ROTATION_BLOCKS
 from ktrt.models import FAMILIES
 from tiny_models import INT8_ROUNDING, row_errors
 
@@ -65,8 +67,8 @@ def test_each_family_and_each_way_of_storing_has_one(packs):
         for each in map(pack.storage, pack.manifest.tensors):
             held |= {each.encoding, each.layout, each.rotation}
             held |= {each.grouping.offset} if each.grouping else set()
-    layouts = [layout for each in LAYOUTS_OF_ENCODING.values() for layout in each]
-    assert {*FAMILIES, *LAYOUTS_OF_ENCODING, *layouts, *ROTATION_BLOCKS, *OFFSETS} - held == set()
+    names = [name for codec in CODECS for name in (codec.encoding, *codec.layouts)]
+    assert {*FAMILIES, *names, *ROTATION_BLOCKS, *OFFSETS} - held == set()
 
 
 def test_format_2_keeps_its_settings(packs):
