@@ -15,7 +15,7 @@ from ktconvert.verification import check_alone, check_sums
 from ktformats.container import MAX_HEADER_BYTES, PAGE_BYTES
 from ktformats.destination import check_destination, publish_pack
 from ktformats.errors import CheckError, InputError
-from ktformats.files import MAX_TEXT_BYTES, parse_object, sync
+from ktformats.files import MAX_TEXT_BYTES, first_bytes, parse_object, sync
 from ktformats.manifest import MANIFEST_FILE, REPORT_FILES, Manifest
 from ktformats.reader import Pack
 from ktformats.staging import Staging, require_room
@@ -28,10 +28,8 @@ _COPY_BYTES = 4 << 20
 
 
 def is_archive(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return path.name.endswith(SUFFIX) or file.read(4) == zstandard.FRAME_HEADER
+    named = path.is_file() and path.name.endswith(SUFFIX)
+    return named or first_bytes(path).startswith(zstandard.FRAME_HEADER)
 
 
 def write(folder: Path, output: Path | None, threads: int | None, replace: bool) -> Path:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktformats.errors import InputError
-from ktformats.files import is_count, parse_object, refuse_lfs_pointer
+from ktformats.files import damaged, is_count, parse_object, refuse_lfs_pointer
 
 PAGE_BYTES = 4096
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -19,7 +19,7 @@ ITEM_BYTES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Array:
     dtype: str
     shape: tuple[int, ...]
@@ -45,7 +45,7 @@ def read_header(path: Path) -> dict[str, Placed]:
         refuse_lfs_pointer(path, start)
         length = int.from_bytes(start[:8], "little")
         if size < 8 or length > min(size - 8, MAX_HEADER_BYTES):
-            raise _damaged(path, "it is truncated, or not a safetensors file")
+            raise damaged(path, "it is truncated, or not a safetensors file")
         file.seek(8)
         header = parse_object(file.read(length), f"The header of {path}")
     header.pop("__metadata__", None)
@@ -54,11 +54,11 @@ def read_header(path: Path) -> dict[str, Placed]:
     end = 8 + length
     for name, item in sorted(placed.items(), key=lambda p: (p[1].offset, p[1].array.nbytes)):
         if item.offset != end:
-            raise _damaged(path, f"tensor {name!r} overlaps another or follows a gap")
+            raise damaged(path, f"tensor {name!r} overlaps another or follows a gap")
         end += item.array.nbytes
     if end != size:
         state = "truncated" if size < end else "too long"
-        raise _damaged(path, f"it is {state}, {size:,} bytes where its header describes {end:,}")
+        raise damaged(path, f"it is {state}, {size:,} bytes where its header describes {end:,}")
     return placed
 
 
@@ -99,8 +99,4 @@ def _place(path: Path, name: str, entry: object, data_start: int) -> Placed:
             array = Array(dtype, tuple(shape))
             if array.nbytes == end - begin:
                 return Placed(array, data_start + begin)
-    raise _damaged(path, f"the shape and offsets of tensor {name!r} do not agree")
-
-
-def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged: {cause}. Download or copy it again.")
+    raise damaged(path, f"the shape and offsets of tensor {name!r} do not agree")

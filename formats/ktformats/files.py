@@ -11,6 +11,18 @@ MAX_TEXT_BYTES = 256 << 20
 _LFS_PREFIX = b"version https://git-lfs"
 
 
+def damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Download or copy it again.")
+
+
+def first_bytes(path: Path) -> bytes:
+    """Enough to tell a file's format by; nothing if the path is not a file."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(64)
+
+
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(_LFS_PREFIX):
         raise InputError(

@@ -26,6 +26,4 @@ def read(pack: Pack) -> dict[str, np.ndarray]:
 
 
 def damaged(pack: Pack, cause: str) -> InputError:
-    return InputError(
-        f"{pack.path / PROBE_FILE} is damaged: {cause}. Copy or convert the pack again."
-    )
+    return pack.damaged(PROBE_FILE, cause)

@@ -59,10 +59,8 @@ def open_headers(
 
     model = find_model(given)
     original = _original(config, given, model.format)
-    if not model.download_bytes:
-        yield _open(model.download(), original, mmproj, mtp)
-        return
-    with stubs(model) as location:
+    files = stubs(model) if model.download_bytes else contextlib.nullcontext(model.download())
+    with files as location:
         yield _open(location, original, mmproj, mtp)
 
 

@@ -58,13 +58,11 @@ class Tensor(ABC):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    format: str  # "safetensors" or "gguf"
     family: str
     model: Decoder
     text: TextSetup
     tensors: dict[str, Tensor]
-    files: list[Path]  # These are the files that a pack depends on.
-    config_name: str  # What messages call the origin of the model's shapes.
+    files: list[Path]  # The files that a pack depends on.
     notes: tuple[str, ...] = ()  # What the user should know about how it was read.
 
 

@@ -17,7 +17,7 @@ from ktconvert.sources.gguf_names import (
 from ktconvert.sources.metadata import CONFIG_FILE
 from ktconvert.sources.wording import listed
 from ktformats.errors import InputError
-from ktformats.files import refuse_lfs_pointer
+from ktformats.files import first_bytes, refuse_lfs_pointer
 from ktformats.manifest import is_pack
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./+-]*))?(?::([\w./-]+))?", re.ASCII)
@@ -114,7 +114,7 @@ def locate(source: str) -> Location:
         return Location(path.parent, name)
     if has_gguf_suffix(path.name) or _starts_as_gguf(path):
         return Location(path, name, format="gguf")
-    refuse_lfs_pointer(path, _start(path))
+    refuse_lfs_pointer(path, first_bytes(path))
     raise InputError(
         f"{source} is a file, and not a GGUF. "
         f"Give the folder that holds {CONFIG_FILE} and the safetensors."
@@ -142,11 +142,4 @@ def _gguf_sets(folder: Path) -> list[GgufSet]:
 
 
 def _starts_as_gguf(path: Path) -> bool:
-    return _start(path).startswith(b"GGUF")
-
-
-def _start(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(64)
+    return first_bytes(path).startswith(b"GGUF")

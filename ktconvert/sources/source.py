@@ -11,6 +11,7 @@ import numpy as np
 from ktconvert.sources.agreement import differences
 from ktconvert.sources.checkpoint import Checkpoint, Extent, Tensor
 from ktconvert.sources.locate import Location
+from ktconvert.sources.metadata import CONFIG_FILE
 from ktformats.codecs import Int4Exact
 from ktformats.errors import InputError
 from ktformats.groups import Codes
@@ -81,11 +82,13 @@ class Source:
     """Opening it checks every name, type and shape; reading checks the values."""
 
     def __init__(self, location: Location, checkpoint: Checkpoint) -> None:
-        self.location, self.format = location, checkpoint.format
+        self.location, self.format = location, location.format
         self.family, self.model, self.text = checkpoint.family, checkpoint.model, checkpoint.text
         self.files = checkpoint.files
         self.experts_location: Location | None = None  # If they come from another source.
-        self._tensors, self._config_name = checkpoint.tensors, checkpoint.config_name
+        self._tensors = checkpoint.tensors
+        # What messages call the origin of the model's shapes.
+        self._config_name = "GGUF header" if self.format == "gguf" else CONFIG_FILE
         self._places = {weight.name: self._place(weight) for weight in self.model.weights}
         self.left_out = self._account_for_the_rest()
         self.notes = [*checkpoint.notes, *self._lacking_parts()]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ktconvert.sources.pretokenizers import PRETOKENIZERS, added_token
 from ktformats.errors import InputError
-from ktformats.files import read_text
+from ktformats.files import damaged, read_text
 from ktrt.chat.tokenizer import BYTE_OF_LETTER
 
 # The file holds only ranks. The pattern and the reserved ids are in the model's Python, which is
@@ -43,11 +43,11 @@ def _read_ranks(path: Path) -> dict[str, int]:
             token = base64.b64decode(encoded, validate=True)
             ranks[token.decode("latin-1").translate(letters)] = int(rank)
         except ValueError:
-            raise _damaged(path, f"line {number} is not a base64 token and its rank") from None
+            raise damaged(path, f"line {number} is not a base64 token and its rank") from None
         if not 0 < len(token) <= _MAX_TOKEN_BYTES:
-            raise _damaged(path, f"line {number} holds a token of {len(token):,} bytes")
+            raise damaged(path, f"line {number} holds a token of {len(token):,} bytes")
     if sorted(ranks.values()) != list(range(len(ranks))) or BYTE_OF_LETTER.keys() - ranks.keys():
-        raise _damaged(path, "some ranks or single bytes are missing or repeated")
+        raise damaged(path, "some ranks or single bytes are missing or repeated")
     return dict(sorted(ranks.items(), key=lambda item: item[1]))
 
 
@@ -76,7 +76,7 @@ def _added_tokens(
     tokens = {str(id): (f"<|reserved_token_{id}|>", True) for id in ids}
     declared = settings.get("added_tokens_decoder")
     if not isinstance(declared, dict):
-        raise _damaged(path, "it has no added_tokens_decoder to name the special tokens")
+        raise damaged(path, "it has no added_tokens_decoder to name the special tokens")
     for id, entry in declared.items():
         match entry:
             case {"content": str(text)} if id in tokens and text and text.isprintable():
@@ -89,9 +89,5 @@ def _added_tokens(
     # The library would give a repeated token its first id, and renumber all after it.
     texts = {text for text, _ in tokens.values()}
     if len(texts) < len(tokens) or texts & ranks.keys():
-        raise _damaged(path, "an added token repeats another token")
+        raise damaged(path, "an added token repeats another token")
     return [added_token(int(id), text, special) for id, (text, special) in tokens.items()]
-
-
-def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is damaged: {cause}. Download or copy it again.")

@@ -45,14 +45,14 @@ def open_gguf(
         notes = model.notes
         files += metadata.files_read(original)
     tensors = _tensors(header, model) | tower
-    return Checkpoint("gguf", family, model, text, tensors, files, "GGUF header", tuple(notes))
+    return Checkpoint(family, model, text, tensors, files, tuple(notes))
 
 
 def open_gguf_experts(path: Path, rest: Decoder, text: metadata.TextSetup, mtp: bool) -> Checkpoint:
     """Opens only the experts. The model that they join gives its text and what the file omits."""
     header, files = read_splits(path)
     family, model = read_model(header, mtp, rest)
-    return Checkpoint("gguf", family, model, text, _tensors(header, model), files, "GGUF header")
+    return Checkpoint(family, model, text, _tensors(header, model), files)
 
 
 def _tensors(header: Header, model: Decoder) -> dict[str, Tensor]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 
 from ktformats.errors import InputError
+from ktformats.staging import free_bytes
 from ktrt.console import notice, size_text
 from ktrt.hub import current_commit, retried, transient_status
 
@@ -106,7 +106,7 @@ class Repository:
 
     def _require_room(self, needed: int, names: list[str]) -> None:
         """What an interrupted download has left counts as room."""
-        free = shutil.disk_usage(next(filter(Path.exists, self.folder.parents))).free
+        free = free_bytes(self.folder)
         for name in names:
             partial = self._blobs.glob(f"{self.files[name].blob}*.incomplete")
             free += sum(path.stat().st_size for path in partial)

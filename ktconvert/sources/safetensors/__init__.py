@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ktconvert.sources.checkpoint import Checkpoint
-from ktconvert.sources.metadata import CONFIG_FILE, files_read, read_model, read_text_setup
+from ktconvert.sources.metadata import files_read, read_model, read_text_setup
 from ktconvert.sources.safetensors.assembly import assemble, tensor_names
 from ktconvert.sources.safetensors.quantization import read_schemes
 from ktconvert.sources.safetensors.shards import INDEX_FILE, find_arrays
@@ -25,9 +25,7 @@ def open_safetensors(folder: Path, mtp: bool = True) -> Checkpoint:
     files = {array.path for array in arrays.values()}
     files |= {path for path in (*files_read(folder), folder / INDEX_FILE) if path.exists()}
     notes = (*model.notes, *_adapter_notes(folder))
-    return Checkpoint(
-        "safetensors", family, model, text, tensors, sorted(files), CONFIG_FILE, notes
-    )
+    return Checkpoint(family, model, text, tensors, sorted(files), notes)
 
 
 def _adapter_notes(folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""One array of a safetensors file, and the two ways to read it: ours and the library's."""
+"""The arrays of a safetensors file, and the two ways to read them: ours and the library's."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ktconvert.sources.checkpoint import Extent, read_array
+from ktconvert.sources.checkpoint import Extent, Tensor, read_array
 from ktformats.bfloat16 import widen_bf16
-from ktformats.container import ITEM_BYTES
+from ktformats.container import ITEM_BYTES, Array
 from ktformats.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,18 +26,12 @@ _BAND_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class FileArray:
+class FileArray(Array):
     """Rows are counted through all axes but the last."""
 
     name: str
     path: Path
     offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
     @property
     def extent(self) -> Extent:
@@ -93,3 +87,29 @@ class FileArray:
         inner = math.prod(self.shape[1:-1])
         slabs = self.by_library(slice(start // inner, -(-stop // inner)))
         return slabs.reshape(-1, self.shape[-1])[start % inner :][: stop - start]
+
+
+Parts = dict[str, FileArray]  # The arrays of one tensor, by role.
+
+
+def main_array(parts: Parts) -> FileArray:
+    return parts.get("values") or parts.get("codes") or next(iter(parts.values()))
+
+
+class ArrayTensor(Tensor):
+    """Reads one array of BF16, F16 or F32. Its subclasses read the quantized formats."""
+
+    def __init__(self, parts: Parts) -> None:
+        main = main_array(parts)
+        self.name, self.path, self.shape, self.kind = main.name, main.path, main.shape, main.dtype
+        self._parts, self._main = parts, main
+        self.nbytes = sum(part.nbytes for part in parts.values())
+
+    def extents(self) -> list[Extent]:
+        return [part.extent for part in (self._main, self._parts.get("scales")) if part]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._main.to_floats(self._main.rows(start, stop))
+
+    def read_again(self, start: int, stop: int) -> np.ndarray:
+        return self._main.rows_by_library(start, stop).float().numpy()

@@ -4,18 +4,19 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
-import numpy as np
-
 from ktconvert.sources.checkpoint import Tensor
-from ktconvert.sources.safetensors.arrays import FLOAT_TYPES, FileArray
-from ktconvert.sources.safetensors.floats import FloatTensor
+from ktconvert.sources.safetensors.arrays import (
+    FLOAT_TYPES,
+    ArrayTensor,
+    FileArray,
+    Parts,
+    main_array,
+)
 from ktconvert.sources.safetensors.packed import PackedTensor
 from ktconvert.sources.safetensors.quantization import Packing, Scaling, Scheme
 from ktconvert.sources.safetensors.scaled import BYTE_TYPES, ScaledTensor
 from ktformats.errors import InputError
 from ktrt.models.decoder import Decoder
-
-Parts = dict[str, FileArray]  # By role.
 
 _WRAPPER_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
 # The last word of an array's name, where it stands in for "weight".
@@ -38,18 +39,6 @@ _ACTIVATION_STATISTICS = re.compile(
 )
 
 
-class _UnusedTensor(Tensor):
-    """No weight lies in it, so only its name and size matter."""
-
-    def __init__(self, parts: Parts) -> None:
-        main = _main(parts)
-        self.name, self.path, self.shape, self.kind = main.name, main.path, main.shape, main.dtype
-        self.nbytes = sum(part.nbytes for part in parts.values())
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        raise NotImplementedError
-
-
 def assemble(
     arrays: Mapping[str, FileArray], model: Decoder, schemes: list[Scheme]
 ) -> dict[str, Tensor]:
@@ -59,11 +48,12 @@ def assemble(
         owner = gathered.get(name.removesuffix("bias") + "weight", {})
         if name.endswith(".bias") and "codes" in owner:
             # Old exports give every layer a bias. Reading checks that it is zero.
-            owner["bias"] = _main(gathered.pop(name))
+            owner["bias"] = main_array(gathered.pop(name))
         elif _ACTIVATION_STATISTICS.search(name):
             del gathered[name]
+    # Of a tensor that holds no weight, only the name and size matter.
     return {
-        name: _tensor(parts, shapes[name], schemes) if name in shapes else _UnusedTensor(parts)
+        name: _tensor(parts, shapes[name], schemes) if name in shapes else ArrayTensor(parts)
         for name, parts in gathered.items()
     }
 
@@ -111,9 +101,9 @@ def _wanted_shapes(model: Decoder, present: Container[str]) -> dict[str, tuple[i
 
 
 def _tensor(parts: Parts, shape: tuple[int, ...], schemes: list[Scheme]) -> Tensor:
-    main = _main(parts)
+    main = main_array(parts)
     if parts.keys() == {"values"} and main.dtype in FLOAT_TYPES:
-        return FloatTensor(main)
+        return ArrayTensor(parts)
     if "values" in parts and main.dtype not in BYTE_TYPES:
         others = [part.name for part in parts.values() if part is not main]
         if main.dtype in FLOAT_TYPES:
@@ -136,10 +126,6 @@ def _tensor(parts: Parts, shape: tuple[int, ...], schemes: list[Scheme]) -> Tens
     raise _misfit(parts, shape, schemes, bool(packings))
 
 
-def _main(parts: Parts) -> FileArray:
-    return parts.get("values") or parts.get("codes") or next(iter(parts.values()))
-
-
 def _unusable(array: FileArray, cause: str) -> InputError:
     return InputError(
         f"{array.path}: tensor {array} {cause}. "
@@ -153,7 +139,7 @@ def _misfit(
     arrays = ", ".join(map(str, parts.values()))
     declared = "; ".join(map(str, schemes[:8])) or "nothing"
     return InputError(
-        f"{_main(parts).path}: {arrays} should make a {list(shape)} tensor, and fit "
+        f"{main_array(parts).path}: {arrays} should make a {list(shape)} tensor, and fit "
         f"{'more than one' if ambiguous else 'none'} of what the config allows: {declared}. "
         "Use the config that came with these weights, with its quantization_config."
     )

@@ -7,8 +7,7 @@ import functools
 
 import numpy as np
 
-from ktconvert.sources.checkpoint import Extent, Tensor
-from ktconvert.sources.safetensors.arrays import FLOAT_TYPES, FileArray
+from ktconvert.sources.safetensors.arrays import FLOAT_TYPES, ArrayTensor, Parts
 from ktconvert.sources.safetensors.quantization import COMPRESSED, Packing
 from ktconvert.sources.safetensors.scaled import multiply_runs
 from ktconvert.sources.safetensors.words import LAYOUTS, Layout
@@ -19,13 +18,10 @@ from ktformats.sizes import GROUP_INPUTS, TILE_INPUTS, round_up
 _INTEGER_TYPES = ("I32", "I64")
 
 
-class PackedTensor(Tensor):
-    def __init__(
-        self, parts: dict[str, FileArray], packing: Packing, shape: tuple[int, ...]
-    ) -> None:
-        self._parts, self._packing, self._layouts = parts, packing, LAYOUTS[packing.method]
-        self.name, self.path, self.shape = parts["codes"].name, parts["codes"].path, shape
-        self.nbytes = sum(part.nbytes for part in parts.values())
+class PackedTensor(ArrayTensor):
+    def __init__(self, parts: Parts, packing: Packing, shape: tuple[int, ...]) -> None:
+        super().__init__(parts)
+        self.shape, self._packing, self._layouts = shape, packing, LAYOUTS[packing.method]
         self.kind = f"INT{packing.bits}" if packing.method == COMPRESSED else packing.method
         self.code_bits = packing.bits + 8 * parts["scales"].nbytes / (shape[0] * shape[1])
         self._group = min(packing.group, shape[1])
@@ -39,7 +35,7 @@ class PackedTensor(Tensor):
             self.permuted = self._reordered
 
     @staticmethod
-    def fits(parts: dict[str, FileArray], packing: Packing, shape: tuple[int, ...]) -> bool:
+    def fits(parts: Parts, packing: Packing, shape: tuple[int, ...]) -> bool:
         if len(shape) != 2:
             return False
         (outputs, inputs), bits, layouts = shape, packing.bits, LAYOUTS[packing.method]
@@ -61,9 +57,6 @@ class PackedTensor(Tensor):
             and ("order" in parts or not packing.reordered or groups == 1)
             and all((p.dtype, p.shape) in allowed.get(role, ()) for role, p in parts.items())
         )
-
-    def extents(self) -> list[Extent]:
-        return [self._parts["codes"].extent, self._parts["scales"].extent]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         codes, scales, zeros, order = self._read_parts(start, stop)
@@ -113,7 +106,7 @@ class PackedTensor(Tensor):
         return codes, scales, self._zeros(start, stop), order
 
     def _zeros_layout(self) -> tuple[Layout, int]:
-        """Also returns what to add to the stored numbers, modulo the number of codes."""
+        """The zero points' layout, and what to add to them, modulo the number of codes."""
         if self._parts["zeros"].dtype == "I8":
             return self._layouts.scales, self._middle
         return self._layouts.zeros, self._zeros_shift

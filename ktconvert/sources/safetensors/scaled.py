@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 
-from ktconvert.sources.checkpoint import Extent, Tensor
-from ktconvert.sources.safetensors.arrays import EXPONENT_TYPES, FLOAT_TYPES, FileArray
+from ktconvert.sources.safetensors.arrays import EXPONENT_TYPES, FLOAT_TYPES, ArrayTensor, Parts
 from ktconvert.sources.safetensors.quantization import WHOLE, Scaling
 from ktformats.errors import InputError
 
@@ -15,14 +14,12 @@ BYTE_TYPES = ("F8_E4M3", "F8_E5M2", "I8")
 _PASS_WEIGHTS = 1 << 19  # Scaled while they are still in cache.
 
 
-class ScaledTensor(Tensor):
+class ScaledTensor(ArrayTensor):
     """A matrix or a stack of them. Blocks start anew in each, and those at an edge are cropped."""
 
-    def __init__(self, parts: dict[str, FileArray], scaling: Scaling) -> None:
-        self._bytes, self._scales = parts["values"], parts["scales"]
-        self._zeros = parts.get("zeros")
-        self.name, self.path, self.shape = self._bytes.name, self._bytes.path, self._bytes.shape
-        self.nbytes = sum(part.nbytes for part in parts.values())
+    def __init__(self, parts: Parts, scaling: Scaling) -> None:
+        super().__init__(parts)
+        self._scales, self._zeros = parts["scales"], parts.get("zeros")
         self.kind, self.code_bits = ("INT8", 8) if scaling.integer else ("FP8", None)
         self._block = min(scaling.outputs, self.shape[-2]), min(scaling.inputs, self.shape[-1])
         self._grid = _grid(self.shape, scaling)
@@ -30,7 +27,7 @@ class ScaledTensor(Tensor):
             self._block, self._grid = (WHOLE, self.shape[-1]), (0, 1)  # No matrix has its own.
 
     @staticmethod
-    def fits(parts: dict[str, FileArray], scaling: Scaling) -> bool:
+    def fits(parts: Parts, scaling: Scaling) -> bool:
         values, scales = parts["values"], parts["scales"]
         if (
             parts.keys() - {"values", "scales", "zeros"}
@@ -43,9 +40,6 @@ class ScaledTensor(Tensor):
             return True
         full = (*values.shape[:-2], *_grid(values.shape, scaling))
         return scales.shape + (1,) * (len(full) - len(scales.shape)) == full
-
-    def extents(self) -> list[Extent]:
-        return [self._bytes.extent, self._scales.extent]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if self._zeros and not self._zeros.is_zero():
@@ -60,19 +54,19 @@ class ScaledTensor(Tensor):
         raw = self._scales.flat(int(band[0]) * runs, int(band[-1] + 1) * runs)
         scales = self._scales.to_floats(raw).reshape(-1, runs)[band - band[0]]
 
-        codes = self._bytes.rows(start, stop)
+        codes = self._main.rows(start, stop)
         values = np.empty(codes.shape, np.float32)
         step = max(1, _PASS_WEIGHTS // inputs)
         for top in range(0, len(values), step):
             rows = slice(top, top + step)
-            _widen(codes[rows].ravel(), self._bytes.dtype, values[rows].ravel())
+            _widen(codes[rows].ravel(), self._main.dtype, values[rows].ravel())
             multiply_runs(values[rows], scales[rows], run)
         return values
 
     def read_again(self, start: int, stop: int) -> np.ndarray:
         import torch
 
-        codes, scales = self._bytes.rows_by_library(start, stop), self._scales.by_library()
+        codes, scales = self._main.rows_by_library(start, stop), self._scales.by_library()
         if self._scales.dtype in EXPONENT_TYPES:
             scales = torch.exp2(scales.view(torch.uint8).double() - 127)
         outputs, inputs = self.shape[-2:]

@@ -55,7 +55,7 @@ def find_arrays(folder: Path) -> dict[str, FileArray]:
 
 def _arrays_in(path: Path) -> dict[str, FileArray]:
     return {
-        name: FileArray(name, path, placed.offset, placed.array.dtype, placed.array.shape)
+        name: FileArray(placed.array.dtype, placed.array.shape, name, path, placed.offset)
         for name, placed in read_header(path).items()
     }
 
