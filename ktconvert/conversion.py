@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ktconvert import texts
-from ktconvert.export.ktransformers import parse_numa_nodes
 from ktconvert.packing.cluster import Cluster, Site
-from ktconvert.packing.journal import Journal, repr_digest
+from ktconvert.packing.journal import Journal
 from ktconvert.packing.packer import Packer
 from ktconvert.packing.schedule import pack_weights
 from ktconvert.parity import picture
@@ -24,12 +23,20 @@ from ktconvert.planning.encodings import (
     is_four_bit,
     plan_files,
     source_kinds,
+    storages,
 )
 from ktconvert.sources import Source, open_headers, open_source
 from ktconvert.sources.completeness import require_complete
 from ktconvert.sources.locate import is_hub_id, source_name
 from ktconvert.sources.source import DamagedTensorError
-from ktconvert.targets import AUTO, CALIBRATION_TOKENS, PARITY_TOKENS, TARGETS, parse_target
+from ktconvert.targets import (
+    AUTO,
+    CALIBRATION_TOKENS,
+    PARITY_TOKENS,
+    TARGETS,
+    parse_numa_nodes,
+    parse_target,
+)
 from ktformats.destination import check_destination, publish_pack
 from ktformats.errors import InputError
 from ktformats.files import stamp
@@ -106,7 +113,7 @@ def _output(given: str, options: Options, target: str) -> Path:
 
 
 class Conversion:
-    """Making one plans it, and writes nothing."""
+    """One conversion, which is planned on construction. Only `run` writes."""
 
     def __init__(self, given: str, source: Source, options: Options) -> None:
         self._source, self._options = source, options
@@ -136,7 +143,10 @@ class Conversion:
             notice(f"Using {self._threads} threads, not {wanted}, to stay within the memory.")
 
     def plan_text(self) -> str:
-        source, disk = self._source, self._pack_bytes + self._costs.scratch_disk
+        source, costs, threads = self._source, self._costs, self._threads
+        disk, free = self._pack_bytes + costs.scratch_disk, free_bytes(self.output)
+        shortage = ": too little" if disk > free else ""
+        duration = duration_text(costs.core_seconds / threads + 1)
         download = source.location.download_bytes
         unused = "".join(
             f"; {count:,} of {sort} left out" for sort, count in source.left_out.items()
@@ -149,7 +159,9 @@ class Conversion:
             "Tensors": f"{source.tensor_count - source.left_out.total():,} converted{unused}",
             **({"Text": calibration} if self._calibration else {}),
             "Pack": f"{self.output} ({self._choices.target}, {size_text(self._pack_bytes)})",
-            **preview.cost_lines(self._costs, self._threads, disk, free_bytes(self.output)),
+            "Memory": f"up to {size_text(costs.memory(threads))}",
+            "Disk": f"{size_text(disk)}, of {size_text(free)} free{shortage}",
+            "Time": f"about {duration} on {threads} thread{'s' * (threads > 1)}",
         }
         return "\n".join(
             [
@@ -201,7 +213,7 @@ class Conversion:
         chosen = self._options.calibration
         if chosen == "none":
             return []
-        if not calibrated_weights(self._source.model, self._files):
+        if not calibrated_weights(self._source.model, storages(self._files)):
             if chosen:
                 notice("No tensor of this pack is calibrated: --calibration is unused.")
             return []
@@ -215,7 +227,7 @@ class Conversion:
     def _identity(self) -> dict[str, str]:
         return {
             "the source": digest(list(map(stamp, self._source.files))),
-            "the tensors' encodings": repr_digest(self._files),
+            "the tensors' encodings": digest(repr(self._files)),
             "the calibration text": digest(self._calibration),
             "ktconvert's version": importlib.metadata.version("ktrt"),
         }
@@ -262,8 +274,6 @@ class Conversion:
             report = measure(source, pack, device, None, self._options.allow_high_perplexity)
             for name, content in report_files(report).items():
                 writer.add_file(name, content)
-        manifest = writer.manifest(
-            description, checksums, report["verdict"] if report else None
-        ).to_json()
-        writer.add_file(MANIFEST_FILE, manifest.encode(), listed=False)
+        manifest = writer.manifest(description, checksums, report["verdict"] if report else None)
+        writer.add_file(MANIFEST_FILE, manifest.to_json().encode())
         return report

@@ -32,18 +32,14 @@ def inspect(given: str) -> dict[str, Any]:
             **_facts(model, encodings),
         }
     with open_headers(given) as source:
-        return _source_facts(source)
-
-
-def _source_facts(source: Source) -> dict[str, Any]:
-    return {
-        "kind": "source",
-        "name": source.location.name,
-        "family": source.family,
-        "bytes": source.nbytes,
-        "pack_bytes": _pack_sizes(source),
-        **_facts(source.model, {w.name: source.kind(w).lower() for w in source.model.weights}),
-    }
+        return {
+            "kind": "source",
+            "name": source.location.name,
+            "family": source.family,
+            "bytes": source.nbytes,
+            "pack_bytes": _pack_sizes(source),
+            **_facts(source.model, {w.name: source.kind(w).lower() for w in source.model.weights}),
+        }
 
 
 def _pack_sizes(source: Source) -> dict[str, int]:

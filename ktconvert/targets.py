@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ktformats.errors import InputError
+from ktformats.files import is_count
 
 CALIBRATION_TOKENS = 16384
 PARITY_TOKENS = 8192  # At most.
@@ -18,6 +19,10 @@ class Target(NamedTuple):
     @property
     def rotates(self) -> bool:
         return self.layout.startswith("tile")
+
+    @property
+    def for_ktransformers(self) -> bool:
+        return self.layout == "kt"
 
 
 AUTO = "auto"  # amxint4 for a 4-bit source, otherwise amxint8.
@@ -38,3 +43,15 @@ def parse_target(name: str) -> str:
     if name.lower() not in (*TARGETS, AUTO):
         raise InputError(f"The target {name!r} is unknown. Use {', '.join(TARGETS)} or {AUTO}.")
     return name.lower()
+
+
+def parse_numa_nodes(given: int | None, target: str) -> int:
+    if given is None:
+        return KT_NUMA_NODES
+    if not TARGETS[target].for_ktransformers:
+        raise InputError(
+            f"--numa-nodes is for kt-int8 and kt-int4. Leave it out: {target} suits any machine."
+        )
+    if not is_count(given, 1):
+        raise InputError(f"--numa-nodes must be a whole number, 1 or more, not {given!r}.")
+    return given

@@ -20,7 +20,7 @@ class PackWriter:
 
     def __init__(self, folder: Path, files: Mapping[str, Mapping[str, Storage]]) -> None:
         self.folder = folder
-        self.files = files
+        self.storages = {name: each for own in files.values() for name, each in own.items()}
         self._file_of = {name: file for file, tensors in files.items() for name in tensors}
         self._plans = {file: _plan(tensors) for file, tensors in files.items()}
         self._listed: dict[str, str] = {}
@@ -37,14 +37,11 @@ class PackWriter:
                 os.ftruncate(descriptor, size)
                 write_at(descriptor, header, 0)
 
-    def storage(self, name: str) -> Storage:
-        return self.files[self._file_of[name]][name]
-
     def write(
         self, name: str, parts: Mapping[str, np.ndarray], expert: int = 0, first_row: int = 0
     ) -> None:
         """Write a vector, or some rows of one matrix from `first_row` on, a multiple of 64."""
-        file, storage = self._file_of[name], self.storage(name)
+        file, storage = self._file_of[name], self.storages[name]
         with self._open(file) as descriptor:
             for part, array in storage.parts.items():
                 room = array.nbytes // storage.experts
@@ -61,7 +58,7 @@ class PackWriter:
         file = self._file_of[name]
         with self._open(file) as descriptor:
             os.fsync(descriptor)
-            starts, parts = self._plans[file][1], self.storage(name).parts
+            starts, parts = self._plans[file][1], self.storages[name].parts
             spans = ((starts[f"{name}.{part}"], array.nbytes) for part, array in parts.items())
             return checksum(
                 os.pread(descriptor, min(_READ_BYTES, size - at), start + at)
@@ -69,19 +66,18 @@ class PackWriter:
                 for at in range(0, size, _READ_BYTES)
             )
 
-    def add_file(self, name: str, content: bytes, listed: bool = True) -> None:
-        """The manifest has the checksum of each file that is `listed`."""
+    def add_file(self, name: str, content: bytes) -> None:
+        """Any manifest made after this lists the file, with its checksum."""
         with self._open(name, os.O_CREAT) as descriptor:
             write_at(descriptor, content, 0)
             os.fsync(descriptor)
-        if listed:
-            self._listed[name] = checksum([content])
+        self._listed[name] = checksum([content])
 
     def manifest(
         self, description: Description, checksums: Mapping[str, str], verdict: str | None = None
     ) -> Manifest:
         tensors = {
-            name: TensorEntry(file, self.storage(name), checksums[name])
+            name: TensorEntry(file, self.storages[name], checksums[name])
             for name, file in self._file_of.items()
         }
         return Manifest(description, tensors, dict(self._listed), verdict)

@@ -41,7 +41,7 @@ class Site:
 
 
 class Cluster:
-    """A `Runner`. dask gives a lost worker's tasks to another."""
+    """A `Runner` on dask, which gives a lost worker's tasks to another."""
 
     def __init__(self, address: str) -> None:
         try:

@@ -15,10 +15,6 @@ from ktrt.console import notice
 _FILE = "journal.json"
 
 
-def repr_digest(value: object) -> str:
-    return checksum([repr(value).encode(errors="surrogateescape")])
-
-
 class Journal:
     """`identity` digests each thing that the weights depend on, under a name that users know."""
 

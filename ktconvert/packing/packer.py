@@ -19,7 +19,7 @@ class Packer:
 
     def pack(self, piece: "Piece", errors: ErrorModel | None = None) -> None:
         name = piece.weight.name
-        storage = self.writer.storage(name)
+        storage = self.writer.storages[name]
         try:
             parts = self._encode(piece, storage, errors)
         except OverflowError as error:
@@ -30,7 +30,7 @@ class Packer:
 
     def coarsest(self, weights: Iterable[Weight]) -> Storage:
         """The storage whose error model suits all these matrices, which have one input."""
-        storages = (self.writer.storage(weight.name) for weight in weights)
+        storages = (self.writer.storages[weight.name] for weight in weights)
         return max(storages, key=lambda each: each.grouping.inputs if each.grouping else 0)
 
     def _encode(self, piece: "Piece", storage: Storage, errors: ErrorModel | None) -> Parts:
@@ -52,8 +52,8 @@ class Task(Protocol):
     def __call__(self, packer: Packer) -> None: ...
 
 
-# Does tasks, here or on a cluster, and yields each when it is done, in their order.
-Runner = Callable[[Iterable[Task]], Iterator[Task]]
+# Does tasks, here or on a cluster, and yields once for each when it is done, in their order.
+Runner = Callable[[Iterable[Task]], Iterator[object]]
 
 
 @dataclass(frozen=True)

@@ -58,12 +58,12 @@ class Walk:
         workers: Workers,
     ) -> None:
         self._model, self._pack, self._device = model_of(pack), pack, device
-        self._workers, self._rounding = workers, rounding
+        self._workers = workers
         self._float = FloatWalk(source, sequences, workers)
         self._rounded = FloatWalk(
             source, sequences, workers, functools.partial(RoundedBatch, rounding)
         )
-        # These take the source's own inputs and choices.
+        # Makes batches that take the source's own inputs and choices.
         self._guided = functools.partial(RoundedBatch, rounding, source)
         self._packed = np.vstack([self._native(b, self._model.embed).output for b in self._batches])
         self._own_choices = [Choices()] * len(self._batches)
@@ -73,8 +73,8 @@ class Walk:
         return self._float.batches
 
     def layer(self, layer: Layer) -> dict[str, Any]:
-        """Each sublayer gets the source's own input and choices; drift is the pack's own way."""
-        self._go_own_way(layer)
+        """Each sublayer gets the source's input and choices; for drift, the pack runs freely."""
+        self._run_freely(layer)
         entry: dict[str, Any] = {}
         routed_entry: dict[str, Any] = {"expert_errors": [], "expert_expected": []}
         routed_entry |= {"expert_tokens": [], "routing_agreement": None}
@@ -93,8 +93,8 @@ class Walk:
         return entry | routed_entry
 
     def mtp(self, mtp: Mtp) -> dict[str, Any]:
-        """The walk ends with this. Both start from the source's features, so that the entry shows
-        only what the MTP layer adds."""
+        """Measures the MTP layer, which must come last. The source and the pack both start from
+        the source's features, so that the entry shows only what this layer adds."""
         entry = self._project(mtp) | self.layer(mtp.layer)
         return entry | {"logits": self.logits(mtp)}
 
@@ -187,7 +187,7 @@ class Walk:
             entry["indexer_error"], entry["indexer_expected"] = np.mean(index_errors, 0).tolist()
         return entry
 
-    def _go_own_way(self, layer: Layer) -> None:
+    def _run_freely(self, layer: Layer) -> None:
         for index, batch in enumerate(self._batches):
             earlier = self._own_choices[index].tokens if layer.reuses_selection else None
             part = on(on_hidden(layer), self._packed[batch.rows])
@@ -232,7 +232,7 @@ class Walk:
             "expert_tokens": np.bincount(chosen.ravel(), minlength=count).tolist(),
             "routing_agreement": float((packs[:, :, None] == chosen[:, None]).any(axis=2).mean()),
         }
-        if self._rounding.has_unrotated_inputs(routed.weights.gate):
+        if self._pack.storage(routed.weights.gate.name).codec.unrotated_input_limit:
             rounding = functools.partial(self._input_rounding_error, routed)
             entry["input_rounding_errors"] = list(self._workers.map(rounding, range(count)))
         return sums, entry

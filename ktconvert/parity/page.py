@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeGuard
 
 import jinja2
 import numpy as np
@@ -42,15 +42,10 @@ def render_page(report: Record) -> str:
     environment.tests["finite"] = _finite
     environment.globals["share"] = _share
     template = resources.files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
-    layers = report["layers"]
+    layers, stages = report["layers"], report["vision"]["stages"] if report["vision"] else []
     return environment.from_string(template).render(
         report=report,
-        mtp=report.get("mtp"),
-        vision=report.get("vision"),
-        stages=sorted(
-            (report.get("vision") or {}).get("stages", []), key=_tensor_share, reverse=True
-        ),
-        not_compared=report.get("not_compared", []),
+        stages=sorted(stages, key=_tensor_share, reverse=True),
         findings=sorted(report["findings"], key=lambda finding: finding["severity"] != "fail"),
         layers=sorted(layers, key=_layer_share, reverse=True),
         tensors=sorted(report["tensors"], key=_tensor_share, reverse=True),
@@ -59,7 +54,7 @@ def render_page(report: Record) -> str:
     )
 
 
-def _finite(value: float | None) -> bool:
+def _finite(value: float | None) -> TypeGuard[float]:
     return value is not None and math.isfinite(value)
 
 
@@ -70,7 +65,7 @@ def _percent(fraction: float) -> str:
 
 def _share(error: float | None, limit: float | None) -> float:
     """The error as a multiple of its limit. A missing number is worse than any other."""
-    if error is None or limit is None or not (_finite(error) and _finite(limit)):
+    if not (_finite(error) and _finite(limit)):
         return math.inf
     if limit <= 0:
         return math.inf if error > 0 else 0.0

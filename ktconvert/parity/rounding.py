@@ -30,27 +30,18 @@ class Rounding:
         self._pack, self._foreign_bits = pack, 0
         self._calibrated: set[Weight] = set()
         if pack.description.origin.get("calibration_tokens") and not foreign:
-            files: dict[str, dict[str, Storage]] = {}
-            for name, entry in pack.manifest.tensors.items():
-                files.setdefault(entry.file, {})[name] = entry.storage
-            self._calibrated = set(calibrated_weights(model_of(pack), files))
+            storages = {name: entry.storage for name, entry in pack.manifest.tensors.items()}
+            self._calibrated = set(calibrated_weights(model_of(pack), storages))
         if foreign:
             kinds = str(pack.description.origin.get("kinds"))
             self._foreign_bits = int(min(["4", *re.findall(r"Q(\d)", kinds)]))
-
-    def storage(self, weight: Weight) -> Storage:
-        return self._pack.storage(weight.name)
-
-    def has_unrotated_inputs(self, weight: Weight) -> bool:
-        """Whether its inputs are rounded to int8 as they are, so that outliers cost more."""
-        return bool(self.storage(weight).codec.unrotated_input_limit)
 
     def squared_errors(self, weight: Weight, values: np.ndarray) -> np.ndarray:
         """Returns one for each row of the source, which is rotated as it is stored.
 
         Rounding to the nearest step leaves an error that is uniform, with a variance of step² / 12.
         """
-        storage, rows = self.storage(weight), torch.from_numpy(values)
+        storage, rows = self._pack.storage(weight.name), torch.from_numpy(values)
         errors = torch.zeros(len(rows), dtype=torch.float64)
         if (rounded := _to_floats(rows, storage.codec)) is not rows:
             errors += (rounded - rows).double().square().sum(1)
@@ -61,7 +52,7 @@ class Rounding:
 
     def weights(self, weight: Weight, values: np.ndarray) -> Tensor:
         """Returns them rounded, and rotated as they are stored."""
-        storage = self.storage(weight)
+        storage = self._pack.storage(weight.name)
         rows = _rotated(torch.from_numpy(values), storage)
         if grid := self._grid(storage, rows):
             run, steps = grid
@@ -71,7 +62,7 @@ class Rounding:
 
     def inputs(self, weight: Weight, x: Tensor) -> Tensor:
         """Returns them rotated and rounded, as by the CPU's kernels."""
-        codec = self.storage(weight).codec.on_cpu
+        codec = self._pack.storage(weight.name).codec.on_cpu
         if not codec.input_group:
             return x
         rows, run = _rotated(x, codec.storage), min(codec.input_group, codec.padded_shape[-1])
@@ -79,7 +70,7 @@ class Rounding:
 
     def unrotated(self, weight: Weight, rows: Tensor) -> Tensor:
         """The rotation is its own inverse."""
-        return _rotated(rows, self.storage(weight))[..., : weight.shape[-1]]
+        return _rotated(rows, self._pack.storage(weight.name))[..., : weight.shape[-1]]
 
     def _grid(self, storage: Storage, rows: Tensor) -> tuple[int, Tensor] | None:
         """How many inputs share a step, and the steps [rows, runs]. None if no code is rounded."""

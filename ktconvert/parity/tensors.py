@@ -35,10 +35,9 @@ def measure_tensors(
     weights: Sequence[Weight],
     layer: int | None = None,
 ) -> list[dict[str, Any]]:
-    work = list(pieces(weights))
-    compared = list(workers.map(lambda piece: _compare(source, pack, rounding, piece), work))
     results: dict[Weight, list[_Compared]] = {weight: [] for weight in weights}
-    for piece, result in zip(work, compared, strict=True):
+    compared = workers.map(lambda piece: _compare(source, pack, rounding, piece), pieces(weights))
+    for piece, result in zip(pieces(weights), compared, strict=True):
         results[piece.weight].append(result)
     return [_entry(weight, pack, layer, own) for weight, own in results.items()]
 

@@ -21,7 +21,7 @@ from ktrt.models.vision import Stage, Tower
 def measure_tower(
     source: Source, pack: Pack, rounding: Rounding, device: Device, tower: Tower, workers: Workers
 ) -> dict[str, Any]:
-    """Each stage gets the source's own input; drift is the pack's own way here."""
+    """Each stage gets the source's own input; for drift, the pack runs on its own outputs."""
     coordinates = tower.coordinates(*picture.PARITY_GRID)
 
     def native(stage: Stage, x: np.ndarray) -> np.ndarray:

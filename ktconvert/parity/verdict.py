@@ -38,6 +38,11 @@ def _severity(value: float, limit: float) -> str | None:
     return None if value <= WARN_SHARE * limit else "warn" if value <= limit else "fail"
 
 
+def _weight_check(measured: Entry, factor: float, where: str) -> tuple[str | None, str]:
+    error, limit = measured["error"], factor * measured["expected"]
+    return _severity(error, limit), f"is off by {error:.3g}{where}, where the limit is {limit:.3g}"
+
+
 def _nan_as_infinity(error: float) -> float:
     return error if error >= 0 else float("inf")
 
@@ -86,33 +91,17 @@ class Judge:
             yield _finding("fail" if perplexity_fails else "warn", None, None, message, fix)
 
     def _tensor(self, entry: Entry) -> Iterator[Entry]:
-        name, worst = entry["name"], entry["worst_rows"][0]
-        limit = entry["limit"] = WEIGHTS_FACTOR * entry["expected"]
-        row_limit = ROW_FACTOR * worst["expected"]
+        name, row = entry["name"], entry["worst_rows"][0]
         matrix = entry["worst_matrix"] or entry
-        matrix_limit = WEIGHTS_FACTOR * matrix["expected"]
-        row = f"row {worst['row']}"
-        if worst["expert"] is not None:
-            row += f" of expert {worst['expert']}"
+        entry["limit"] = WEIGHTS_FACTOR * entry["expected"]
+        of_expert = "" if row["expert"] is None else f" of expert {row['expert']}"
         checks = [
-            (
-                _severity(entry["error"], limit),
-                f"is off by {entry['error']:.3g}, where the limit is {limit:.3g}",
-            ),
-            (
-                _severity(matrix["error"], matrix_limit),
-                f"is off by {matrix['error']:.3g} in expert {matrix.get('expert')}, "
-                f"where the limit is {matrix_limit:.3g}",
-            ),
-            (
-                _severity(worst["error"], row_limit),
-                f"is off by {worst['error']:.3g} in {row}, where the limit is {row_limit:.3g}",
-            ),
-            (
-                None if entry["largest_steps"] <= NEAREST_STEPS or not self._own_source else "fail",
-                f"has a weight {entry['largest_steps']:.3g} steps off, where the limit is half",
-            ),
+            _weight_check(entry, WEIGHTS_FACTOR, ""),
+            _weight_check(matrix, WEIGHTS_FACTOR, f" in expert {matrix.get('expert')}"),
+            _weight_check(row, ROW_FACTOR, f" in row {row['row']}{of_expert}"),
         ]
+        if self._own_source and not (steps := entry["largest_steps"]) <= NEAREST_STEPS:
+            checks.append(("fail", f"has a weight {steps:.3g} steps off, where the limit is half"))
         place = "" if entry["layer"] is None else f", in layer {entry['layer']},"
         for wanted in ("fail", "warn"):
             if cause := next((text for severity, text in checks if severity == wanted), None):
@@ -169,11 +158,9 @@ class Judge:
             yield _finding(severity, layer, suspect, message, self._fix(pattern, suspect))
 
     def _mtp(self, entry: Entry, mtp: Mtp) -> Iterator[Entry]:
-        projection, logits = [mtp.projection], entry["logits"]
+        error, logits = entry["projection_error"], entry["logits"]
         limit = entry["projection_limit"] = _limit(entry["projection_expected"])
-        yield from self._block(
-            "the MTP layer's projection", entry["projection_error"], limit, projection
-        )
+        yield from self._block("the MTP layer's projection", error, limit, [mtp.projection])
         yield from self._layer(entry, mtp.layer, None)
         limit = self._kl_limit(logits)
         if severity := _severity(logits["kl_mean"], limit):
@@ -217,9 +204,8 @@ class Judge:
                 f"The mean KL divergence is {divergence:.3g}, where the limit is {limit:.3g}. The "
                 f"drift grows most in layer {index}, whose least exact tensor is {suspect}."
             )
-            yield _finding(
-                severity, index, suspect, message, self._fix(f"layers.{index}.*", suspect)
-            )
+            fix = self._fix(f"layers.{index}.*", suspect)
+            yield _finding(severity, index, suspect, message, fix)
 
     def _kl_limit(self, logits: Entry) -> float:
         explained = KL_FACTOR * (logits["kl_expected"] + _STRAY_KL / self._report["tokens"])

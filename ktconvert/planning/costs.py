@@ -47,7 +47,7 @@ class Costs:
 def estimate(source: Source, files: Files, calibration_tokens: int, parity_tokens: int) -> Costs:
     model, storage = source.model, storages(files)
     matrices = [weight for weight in model.weights if len(weight.shape) > 1]
-    calibrated = calibrated_weights(model, files) if calibration_tokens else []
+    calibrated = calibrated_weights(model, storage) if calibration_tokens else []
     row = 4 * model.residual_width
     layers = [*model.layers, model.mtp.layer] if model.mtp else model.layers
 

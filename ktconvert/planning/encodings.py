@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from ktconvert.export import ktransformers
 from ktconvert.sources import Source
 from ktconvert.targets import KT_NUMA_NODES, TARGETS, Target
-from ktformats.codecs import F32, Bf16, Codec, Int4, Int4Exact, Int8, settable
+from ktformats.codecs import F32, Bf16, Codec, Int4, Int4Exact, Int8, KtInt4, KtInt8, settable
 from ktformats.codecs.marlin import MARLIN_GROUPS, MarlinInt4, MarlinInt8
 from ktformats.codecs.tiles import MarlinTiles
 from ktformats.errors import InputError
@@ -32,12 +31,8 @@ class Choices:
     numa_nodes: int = KT_NUMA_NODES
 
 
-def layer_file(index: int) -> str:
-    return f"layer-{index:03}.safetensors"
-
-
 def weights_by_file(model: Decoder) -> dict[str, list[Weight]]:
-    layers = {layer_file(index): layer.weights for index, layer in enumerate(model.layers)}
+    layers = {f"layer-{i:03}.safetensors": layer.weights for i, layer in enumerate(model.layers)}
     parts = {MTP_FILE: model.mtp, VISION_FILE: model.tower}
     optional = {file: part.weights for file, part in parts.items() if part}
     return layers | {OUTER_FILE: model.outer_weights} | optional
@@ -45,7 +40,7 @@ def weights_by_file(model: Decoder) -> dict[str, list[Weight]]:
 
 def plan_files(source: Source, choices: Choices) -> Files:
     model, files = source.model, weights_by_file(source.model)
-    if ktransformers.is_target(choices.target) and not any(map(_is_routed, model.main_weights)):
+    if TARGETS[choices.target].for_ktransformers and not any(map(_is_routed, model.main_weights)):
         raise InputError(
             f"{choices.target} holds routed experts, and this {source.family} model has none. "
             "Use another target."
@@ -74,9 +69,7 @@ def plan_files(source: Source, choices: Choices) -> Files:
         layout, linear = targets[weight].layout, _is_linear(model, weight)
         try:
             if layout == "kt" and _is_routed(weight):
-                return ktransformers.expert_storage(
-                    weight, codec, choices.target, choices.numa_nodes
-                )
+                return _for_ktransformers(weight, codec, choices.target, choices.numa_nodes)
             if layout == "marlin" and issubclass(codec, MarlinTiles):
                 if linear:
                     return _for_marlin(source, weight, codec)
@@ -92,16 +85,10 @@ def plan_files(source: Source, choices: Choices) -> Files:
     return {file: {w.name: storage(w) for w in weights} for file, weights in files.items()}
 
 
-def calibrated_weights(model: Decoder, files: Mapping[str, Mapping[str, Storage]]) -> list[Weight]:
+def calibrated_weights(model: Decoder, storage: Mapping[str, Storage]) -> list[Weight]:
     """The weights that GPTQ rounds. No text reaches the tower."""
-    storage = storages(files)
-    return [
-        weight
-        for weight in model.weights
-        if is_searched(storage[weight.name])
-        and _is_linear(model, weight)
-        and weight.name not in files.get(VISION_FILE, ())
-    ]
+    weights = model.main_weights + (model.mtp.weights if model.mtp else [])
+    return [w for w in weights if is_searched(storage[w.name]) and _is_linear(model, w)]
 
 
 def is_searched(storage: Storage) -> bool:
@@ -112,7 +99,7 @@ def source_kinds(source: Source) -> list[str]:
     return sorted({source.kind(weight) for weight in source.model.main_weights})
 
 
-def storages(files: Mapping[str, Mapping[str, Storage]]) -> dict[str, Storage]:
+def storages(files: Files) -> dict[str, Storage]:
     return {name: storage for tensors in files.values() for name, storage in tensors.items()}
 
 
@@ -168,6 +155,27 @@ def _for_marlin(source: Source, weight: Weight, codec: type[Codec]) -> Storage:
     own, group = (MarlinInt8, _dividing_group(inputs)) if codec.bits == 8 else (MarlinInt4, 32)
     grouping = Grouping(kept or group, "f16", "centre")
     return Storage(weight.shape, own.encoding, "none", "marlin", grouping, source_codes=bool(kept))
+
+
+def _for_ktransformers(weight: Weight, codec: type[Codec], target: str, nodes: int) -> Storage:
+    if codec is not settable()[TARGETS[target].expert]:
+        raise InputError(
+            "KTransformers loads all routed experts in one encoding. Leave them out of --set"
+        )
+    down = weight.name.endswith(".down")
+    hidden, width = weight.shape[1:] if down else weight.shape[:0:-1]
+    unit = 512 // codec.bits
+    if hidden % unit or width % (unit * nodes):
+        fitting = [str(count) for count in range(1, 9) if width % (unit * count) == 0]
+        fix = f"--numa-nodes {' or '.join(fitting)}" if fitting and not hidden % unit else None
+        raise InputError(
+            f"for {target}, KTransformers needs the model's width, {hidden}, and each of {nodes} "
+            f"NUMA nodes' share of an expert's width, {width}, to be multiples of {unit}. "
+            f"Use {fix or 'another target'}"
+        )
+    grouping = Grouping(width // nodes if down else hidden, "f32", "centre")
+    own = KtInt4 if codec.bits == 4 else KtInt8
+    return Storage(weight.shape, own.encoding, "none", "kt", grouping, nodes)
 
 
 def _without_second_error(source: Source, weight: Weight) -> type[Codec]:

@@ -4,13 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from ktconvert.export import ktransformers
-from ktconvert.planning.costs import Costs
 from ktconvert.planning.encodings import Choices, Files, is_four_bit, storages
 from ktconvert.sources import Source
 from ktconvert.targets import TARGETS
 from ktformats.codecs import settable
-from ktrt.console import duration_text, size_text
+from ktrt.console import size_text
 
 _REQUANTIZE = "--requantize gives rotated int4 experts: smaller, faster on AMX, less accurate."
 
@@ -34,15 +32,19 @@ def encoding_table(source: Source, files: Files) -> str:
 
 
 def advice(source: Source, choices: Choices, files: Files) -> Iterator[str]:
-    if for_kt := ktransformers.is_target(choices.target):
-        yield ktransformers.advice(choices.target, choices.numa_nodes)
     target = TARGETS[choices.target]
+    if target.for_ktransformers:
+        method = choices.target.replace("kt-", "amx").upper()
+        yield (
+            f"Give it to KTransformers as --kt-weight-path, with --kt-method {method} "
+            f"--kt-threadpool-count {choices.numa_nodes}."
+        )
     narrow = settable()[target.expert].bits <= 4
     kept = next((s.encoding for s in storages(files).values() if s.codec.keeps_codes), None)
     if not any(map(source.code_bits, source.model.main_weights)):
         if choices.requantize:
             yield "The source has no integer codes: --requantize is unused."
-    elif not narrow and not for_kt:
+    elif not narrow and not target.for_ktransformers:
         if is_four_bit(source):
             wasted = "The source has about 4 bits a weight, so the extra bits buy no accuracy."
             yield f"{wasted} --to amxint4 is as accurate, and smaller."
@@ -53,12 +55,3 @@ def advice(source: Source, choices: Choices, files: Files) -> Iterator[str]:
     else:
         exact = f"{kept} keeps the source's codes. " if kept else ""
         yield f"{exact}{_REQUANTIZE}"
-
-
-def cost_lines(costs: Costs, threads: int, disk: int, free: int) -> dict[str, str]:
-    duration = duration_text(costs.core_seconds / threads + 1)
-    return {
-        "Memory": f"up to {size_text(costs.memory(threads))}",
-        "Disk": f"{size_text(disk)}, of {size_text(free)} free" + ": too little" * (disk > free),
-        "Time": f"about {duration} on {threads} thread{'s' * (threads > 1)}",
-    }

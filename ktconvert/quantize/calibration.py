@@ -4,14 +4,14 @@ Inputs always come from the float source, so experts are rounded independently, 
 """
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ktconvert.packing.packer import Packer, Runner, pieces
-from ktconvert.quantize.experts import TOKEN_BLOCK, ExpertInputs, RoundExpert
+from ktconvert.quantize.experts import ExpertInputs, RoundExpert
 from ktconvert.quantize.hessian import error_model, second_moments, shrink
 from ktconvert.walk import FloatWalk, Routed, Step, projection
 from ktconvert.workers import Workers
@@ -46,22 +46,23 @@ class Calibration:
             if not (routed := self.walk.route(sublayer)):
                 self._pass(sublayer)
                 continue
-            inputs, tasks = self._plan_experts(routed, scratch)
+            tasks = self._plan_experts(routed, scratch)
             del routed  # Its rows are in a file now.
             mixed = torch.zeros(len(self.walk.hidden), tasks[0].weights.down.shape[-2])
-            for tokens, outputs in self._expert_outputs(inputs, tasks):
-                mixed.index_add_(0, tokens, outputs)
+            for task, _ in zip(tasks, self._run(tasks), strict=True):
+                for tokens, outputs in task.take_outputs():
+                    mixed.index_add_(0, tokens, outputs)
+                self._advance(sum(piece.size for piece in pieces(task.wanted, [task.expert])))
             with self.walk.mixing(mixed):
                 self._pass(sublayer)
             shutil.rmtree(scratch, ignore_errors=True)
 
     def pass_head(self) -> None:
         model = self._packer.source.model
-        if model.head in self._wanted:
-            self._round_dense(model.features(self.walk.batches[0], self.walk.hidden), [model.head])
+        self._round_dense(model.features(self.walk.batches[0], self.walk.hidden), [model.head])
 
     def pass_mtp(self, mtp: Mtp, scratch: Path) -> None:
-        """The walk ends with this."""
+        """Must come last, since it replaces the walk's text and hidden state."""
         self._pass(projection(mtp, self.walk.turn_to(mtp)))
         self.pass_layer(mtp.layer, scratch)
 
@@ -90,12 +91,11 @@ class Calibration:
         self._workers.run(lambda piece: self._packer.pack(piece, errors), pieces(weights))
         self._advance(sum(piece.size for piece in pieces(weights)))
 
-    def _plan_experts(
-        self, routed: Routed, scratch: Path
-    ) -> tuple[ExpertInputs, list[RoundExpert]]:
+    def _plan_experts(self, routed: Routed, scratch: Path) -> list[RoundExpert]:
         wanted = tuple(weight for weight in routed.weights.matrices if weight in self._wanted)
+        scratch.mkdir(exist_ok=True)
         inputs = ExpertInputs(scratch)
-        inputs.save_tokens(routed.x.numpy())
+        inputs.save("tokens", [routed.x.numpy()])
         if gate_up := [weight for weight in wanted if weight != routed.weights.down]:
             inputs.save_pooled(self._pooled(routed.x), self._packer.coarsest(gate_up))
         near_weights = _NEAR_MISS_SHARE * routed.routing.weights.amin(1)
@@ -105,24 +105,7 @@ class Calibration:
             lacking = max(0, min(_MIN_SAMPLES, len(routed.x)) - len(tokens))
             near = routed.margins(expert).index_fill(0, tokens, -torch.inf).topk(lacking).indices
             samples = torch.cat([tokens, near]).numpy()
-            routing_weights = torch.cat([routing_weights, near_weights[near]])
-            return RoundExpert(
-                inputs,
-                routed.weights,
-                wanted,
-                expert,
-                samples,
-                routing_weights.numpy(),
-                len(tokens),
-            )
+            shares = torch.cat([routing_weights, near_weights[near]]).numpy()
+            return RoundExpert(inputs, routed.weights, wanted, expert, samples, shares, len(tokens))
 
-        return inputs, list(map(task, range(routed.weights.gate.experts)))
-
-    def _expert_outputs(
-        self, inputs: ExpertInputs, tasks: list[RoundExpert]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        for task, _ in zip(tasks, self._run(tasks), strict=True):
-            tokens = torch.from_numpy(task.samples[: task.routed]).split(TOKEN_BLOCK)
-            outputs = inputs.take_outputs(task.expert, task.weights.down.shape[-2])
-            yield from zip(tokens if task.routed else (), outputs, strict=True)
-            self._advance(sum(piece.size for piece in pieces(task.wanted, [task.expert])))
+        return list(map(task, range(routed.weights.gate.experts)))

@@ -18,7 +18,7 @@ from ktformats.storage import Storage
 from ktrt.backends.reference import ReferenceOps
 from ktrt.ops import Gated, Weight
 
-TOKEN_BLOCK = 1024
+_TOKEN_BLOCK = 1024
 
 # A token's error grows with its routing weight squared; a little less keeps more samples in play.
 _WEIGHT_POWER = 1.5
@@ -31,10 +31,6 @@ class ExpertInputs:
     """The files of one layer: float32, in rows."""
 
     folder: Path
-
-    def save_tokens(self, x: np.ndarray) -> None:
-        self.folder.mkdir(exist_ok=True)
-        self.save("tokens", [x])
 
     def save_pooled(self, hessian: Tensor, storage: Storage) -> None:
         if len(hessian) <= OWN_HESSIAN_UP_TO:
@@ -57,13 +53,6 @@ class ExpertInputs:
 
     def mapped(self, name: str, width: int) -> np.ndarray:
         return np.memmap(self.folder / name, np.float32, "c").reshape(-1, width)
-
-    def take_outputs(self, expert: int, width: int) -> Iterator[Tensor]:
-        path = self.folder / f"outputs-{expert}"
-        with path.open("rb") as file:
-            while (block := np.fromfile(file, np.float32, TOKEN_BLOCK * width)).size:
-                yield torch.from_numpy(block).view(-1, width)
-        path.unlink()
 
 
 @dataclass(frozen=True)
@@ -100,7 +89,7 @@ class RoundExpert:
         routing_weights = torch.from_numpy(self.routing_weights**_WEIGHT_POWER)
         if down in self.wanted:
             hessian = shrink(*second_moments(gated.numpy(), routing_weights))
-            self._round(packer, [down], error_model(hessian, packer.writer.storage(down.name)))
+            self._round(packer, [down], error_model(hessian, packer.writer.storages[down.name]))
         if gate_up := [weight for weight in (gate, up) if weight in self.wanted]:
             storage, width = packer.coarsest(gate_up), x.shape[1]
             if width <= OWN_HESSIAN_UP_TO and self.routed >= _OWN_HESSIAN_FROM * width:
@@ -110,10 +99,20 @@ class RoundExpert:
             else:
                 self._round(packer, gate_up, self.inputs.pooled_errors(storage))
 
+    def take_outputs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the finished task's tokens and their outputs in blocks, and removes that file."""
+        path, width = self.inputs.folder / f"outputs-{self.expert}", self.weights.down.shape[-2]
+        with path.open("rb") as file:
+            for at in _blocks(self.routed):
+                tokens = torch.from_numpy(self.samples[at])
+                outputs = np.fromfile(file, np.float32, len(tokens) * width)
+                yield tokens, torch.from_numpy(outputs).view(len(tokens), width)
+        path.unlink()
+
     def _round(self, packer: Packer, weights: list[Weight], errors: ErrorModel) -> None:
         for piece in pieces(weights, [self.expert]):
             packer.pack(piece, errors)
 
 
 def _blocks(count: int) -> list[slice]:
-    return [slice(at, min(at + TOKEN_BLOCK, count)) for at in range(0, count, TOKEN_BLOCK)]
+    return [slice(at, min(at + _TOKEN_BLOCK, count)) for at in range(0, count, _TOKEN_BLOCK)]

@@ -63,15 +63,15 @@ def second_moments(
 def shrink(moments: Tensor, samples: float, prior: Tensor | None = None) -> Tensor:
     """Few samples leave most directions unseen, and those would look free to push errors into.
 
-    So the estimate leans, in place, on a prior: by default its own diagonal, which few samples do
-    reveal.
+    So the estimate is shrunk, in place, towards a prior: by default its own diagonal, which few
+    samples do reveal.
     """
-    doubt = (_DIAGONAL_PRIOR if prior is None else _POOLED_PRIOR) * len(moments)
-    leaning = doubt / (doubt + samples)
+    prior_samples = (_DIAGONAL_PRIOR if prior is None else _POOLED_PRIOR) * len(moments)
+    shrinkage = prior_samples / (prior_samples + samples)
     if prior is not None:
-        return moments.lerp_(prior, leaning)
+        return moments.lerp_(prior, shrinkage)
     diagonal = (1 - _FLAT_SHARE) * moments.diagonal() + _FLAT_SHARE
-    moments.mul_(1 - leaning).diagonal().add_(diagonal, alpha=leaning)
+    moments.mul_(1 - shrinkage).diagonal().add_(diagonal, alpha=shrinkage)
     return moments
 
 

@@ -173,7 +173,6 @@ def test_only_the_native_codecs_name_an_integer_encoding():
 def test_only_planning_names_the_layout_of_ktransformers():
     texts = sources_outside_the_codecs("*.py", "formats", "ktconvert", "ktrt")
     assert {name for name, text in texts.items() if '"kt"' in text} == {
-        "ktconvert/export/ktransformers.py",
         "ktconvert/planning/encodings.py",
         "ktconvert/targets.py",
     }

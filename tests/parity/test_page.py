@@ -37,6 +37,9 @@ def make_report(layers=4, experts=8, dense=0):
             "perplexity_pack": 8.2567,
         },
         "layers": [],
+        "mtp": None,
+        "vision": None,
+        "not_compared": [],
         "tensors": [],
     }
     for index in range(layers):
