@@ -32,7 +32,7 @@ class Routed:
     routing: Routing[Tensor]
 
     def tokens_of(self, expert: int) -> tuple[Tensor, Tensor]:
-        """Also gives the weight that each token gives the expert."""
+        """Gives the tokens that chose the expert, and their routing weights for it."""
         tokens, slots = torch.where(self.routing.chosen == expert)
         return tokens, self.routing.weights[tokens, slots]
 
@@ -138,7 +138,7 @@ class FloatWalk:
 
     @contextlib.contextmanager
     def mixing(self, mixed: Tensor) -> Iterator[None]:
-        """Within it, the routed experts' sum is this."""
+        """Makes the batches take `mixed` as the routed experts' sum."""
         for batch in self.batches:
             batch.mixed = mixed
         yield

@@ -73,7 +73,7 @@ def publish_pack(staging: Staging, pack: Path, force: bool) -> None:
 
 
 def remove_pack(folder: Path) -> None:
-    """Also removes any unfinished conversion into it, unless that is still running."""
+    """Removes a pack, and any unfinished conversion into it, unless that is still running."""
     with Staging(folder):
         # The manifest goes last, so that what a crash leaves is still known as ours.
         for name in sorted(pack_files(folder), key=MANIFEST_FILE.__eq__):

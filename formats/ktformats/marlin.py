@@ -130,6 +130,6 @@ def _codes(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def reorder_scales(scales: np.ndarray) -> np.ndarray:
-    """This is its own inverse. A lone row of scales has an order of its own."""
+    """Permutes scales to or from Marlin's order, which differs for a lone row of them."""
     runs = (8, 8, 1) if scales.shape[-2] > 1 else (4, 4, 2)
     return scales.reshape(*scales.shape[:-1], -1, *runs).swapaxes(-2, -3).reshape(scales.shape)

@@ -45,7 +45,7 @@ def quantization_config(tensors: list[Exported]) -> dict[str, Any] | None:
 
 
 def _patterns(tensors: list[Exported]) -> list[str]:
-    """These match the modules in layers, by their fused names too: vLLM tries "Linear" before it
+    """Patterns for the modules in layers, by their fused names too: vLLM tries "Linear" before it
     looks at the parts of a fused module."""
     layers: dict[str, dict[str, None]] = defaultdict(dict)
     for tensor in tensors:

@@ -102,9 +102,8 @@ def model_config(family: str, model: Decoder) -> Settings:
 def generation_config(kept: Settings) -> Settings:
     if kept.get("temperature") == 0:  # transformers refuses the settings of sampling without it.
         drawing = ("temperature", "top_k", "top_p", "min_p", "typical_p")
-        return {key: value for key, value in kept.items() if key not in drawing} | {
-            "do_sample": False
-        }
+        greedy = {key: value for key, value in kept.items() if key not in drawing}
+        return greedy | {"do_sample": False}
     return kept | ({"do_sample": True} if kept.keys() - {"eos_token_id"} else {})
 
 

@@ -203,7 +203,7 @@ class Walk:
         driven = torch.empty(count, min(_DRIVING_TOKENS, len(routed.x)), width)
 
         def run(expert: int) -> tuple[list[tuple[Tensor, Tensor]], float]:
-            """All of its tokens go together, since reading its weights takes the longest."""
+            """Runs all of an expert's tokens at once, since reading its weights takes longest."""
             ours, theirs = routed.tokens_of(expert), own.tokens_of(expert)
             inputs = [_driving_inputs(routed, expert), routed.x[ours[0]], own.x[theirs[0]]]
             sizes = list(map(len, inputs))

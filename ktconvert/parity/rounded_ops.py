@@ -47,9 +47,8 @@ class RoundedBatch(Batch):
         selection: Tensor | None,
     ) -> Tensor:
         heads = q.reshape(-1, how.keys.shape[-1])  # The kernels multiply these by the keys' matrix.
-        q = self._rounding.unrotated(how.keys, self._rounding.inputs(how.keys, heads)).reshape(
-            q.shape
-        )
+        heads = self._rounding.unrotated(how.keys, self._rounding.inputs(how.keys, heads))
+        q = heads.reshape(q.shape)
         return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how, selection)
 
     def select_tokens(

@@ -24,7 +24,8 @@ _CALIBRATED_SHARE = 0.75
 
 
 class Rounding:
-    """If the pack was made from another, `foreign` form of the model, that rounded it too."""
+    """Simulates a pack's rounding. A `foreign` pack was made from another form of the model,
+    whose rounding it has too."""
 
     def __init__(self, pack: Pack, foreign: bool) -> None:
         self._pack, self._foreign_bits = pack, 0

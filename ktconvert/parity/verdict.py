@@ -110,7 +110,7 @@ class Judge:
                 return
 
     def _layer(self, entry: Entry, layer: Layer, index: int | None) -> Iterator[Entry]:
-        """With no `index`, it is the MTP layer."""
+        """Judges one layer, which is the MTP layer if there is no `index`."""
         place = "the MTP layer" if index is None else f"layer {index}"
         for sublayer in layer.sublayers:
             block, parts = sublayer.block, {sublayer.kind: sublayer.label}

@@ -43,7 +43,7 @@ _FILLERS = {"do_sample": False, "top_k": 50}
 
 
 def in_config(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers looks there for them if a model has no generation_config.json."""
+    """The settings in config.json, which transformers uses if it has no generation_config.json."""
     known = ("do_sample", *GENERATION_KEYS, *_NOT_IMPLEMENTED)
     return {k: config[k] for k in known if k in config and config[k] != _FILLERS.get(k)}
 

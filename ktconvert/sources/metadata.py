@@ -83,7 +83,8 @@ def read_model(folder: Path, mtp: bool = False, tower: bool = False) -> tuple[st
     """The family's name, and its definition for this config, with these parts if it knows them."""
     config = read_config(folder)
     config[HAS_MTP] = mtp
-    if tower and config.get("vision_config") and _has_tower(config.get("model_type")):
+    family = FAMILIES.get(str(config.get("model_type")))
+    if tower and config.get("vision_config") and family and family.has_tower:
         config["image_processor"] = _image_settings(folder)
     else:
         config.pop("vision_config", None)
@@ -91,10 +92,6 @@ def read_model(folder: Path, mtp: bool = False, tower: bool = False) -> tuple[st
     if not FAMILIES[config["model_type"]].partial_rope:  # vLLM obeys it, and transformers does not.
         model.config.rope().require("partial_rotary_factor", 1.0)
     return config["model_type"], model
-
-
-def _has_tower(family: object) -> bool:
-    return isinstance(family, str) and family in FAMILIES and FAMILIES[family].has_tower
 
 
 def _image_settings(folder: Path) -> Any:

@@ -72,7 +72,7 @@ class Codec(ABC):
     @property
     @abstractmethod
     def parts(self) -> dict[str, Array]:
-        """Its arrays, in the order of their checksum. A matrix's lead with its experts."""
+        """The stored arrays, in the order of their checksum. A matrix's have an axis of experts."""
 
     def listing(self, name: str, part: str) -> Iterator[tuple[str, Array]]:
         """The arrays that a file lists for one part. They lie end to end."""

@@ -59,7 +59,7 @@ class Grouped(Codec):
         return self.pack(codes.take(np.argsort(order), axis=1), scales.take(groups, axis=1))
 
     def gptq(self, weights: np.ndarray, errors: ErrorModel | None, native: ModuleType) -> Rounded:
-        """With no `errors`, it only searches for each group's scale."""
+        """Rounds by GPTQ, or with no `errors` only searches for each group's scale."""
         model = (errors.feedback, errors.importance) if errors else (None, None)
         peak_codes = self.peak_codes + (self.clipping_codes if errors else ())
         grid = self.lowest_code, self.middle - 1, self.grouping.inputs, self.half_scales, peak_codes

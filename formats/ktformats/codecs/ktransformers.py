@@ -79,7 +79,7 @@ class Kt(Grouped):
         return self.parts[part].nbytes // (self.storage.experts * self.storage.shape[-2])
 
     def round_to_nearest(self, weights: np.ndarray, native: ModuleType) -> Rounded:
-        """Each float32 step is theirs, so that the bytes are too."""
+        """Follows KTransformers' float32 arithmetic step by step, to give the same bytes."""
         runs = widen_bf16(round_to_bf16(weights)).reshape(len(weights), -1, self.grouping.inputs)
         peaks = np.abs(runs).max(axis=2)
         scales = peaks * np.float32(1 / 127) if self.bits == 8 else peaks / np.float32(112)

@@ -122,7 +122,7 @@ def read_model(
 def _filled(
     header: Header, settings: dict[str, Any], known: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
-    """With notes on the values that were taken from a published model."""
+    """Fills in omitted settings, with notes on those that were taken from a published model."""
     filled, notes = dict(settings), []
     for name, omitted in settings.items():
         if not isinstance(omitted, Omitted):
@@ -143,7 +143,7 @@ def _filled(
 
 
 def plain_values(header: Header, prefix: str) -> dict[str, Any]:
-    """Those whose keys have the prefix, by the rest of the key."""
+    """The metadata whose keys have the prefix, by the rest of the key."""
     return {
         key.removeprefix(prefix): _plain(header, key, value)
         for key, value in header.metadata.items()
@@ -152,7 +152,7 @@ def plain_values(header: Header, prefix: str) -> dict[str, Any]:
 
 
 def _plain(header: Header, key: str, value: Any) -> Any:
-    """As JSON would give it."""
+    """Converts a metadata value to what JSON would give."""
     if not isinstance(value, list | np.ndarray):
         return value
     if len(value) > _MAX_LIST:
@@ -217,7 +217,7 @@ def _shared_settings(header: Header, keys: GgufKeys) -> dict[str, Any]:
 def _rope(
     header: Header, keys: GgufKeys, head_dim: int, defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Only what the file states, and what no model can do without."""
+    """The RoPE parameters that the file states, and those that no model can do without."""
     rope = _scaling(keys)
     theta, share = defaults.get("rope_theta"), defaults.get("partial_rotary_factor")
     published = "this family's published models"

@@ -27,7 +27,7 @@ class HubModel:
 
     @property
     def hashes(self) -> list[str]:
-        """They tell what the model holds without a download. The cache alone has only a commit."""
+        """Identifies the files' contents without a download. Offline, only the commit is known."""
         files, commit = self.repository.files, self.repository.commit
         return [f"{files[n].blob or commit} {n}" for n in (*self.small_files, *self.weights)]
 
@@ -43,7 +43,7 @@ class HubModel:
 
 
 def find_model(hub_id: str) -> HubModel:
-    """With no tag, safetensors come before any GGUF beside them."""
+    """Lists a model's files. With no tag, safetensors come before any GGUF beside them."""
     name, revision, tag = HubId.parse(hub_id)
     repository = Repository(name, revision)
     sets = model_sets(repository.files)

@@ -235,7 +235,7 @@ def _gptq_packings(variants: list[_Section], zeros_less_one: bool) -> list[Schem
 
 
 def _auto_round(section: _Section) -> list[Scheme]:
-    """Its integer formats are those of GPTQ and AWQ."""
+    """AutoRound's integer formats are those of GPTQ and AWQ."""
     packing = section.choice("packing_format", *_ROUND_GPTQ, *_ROUND_GPTQ_V2, *_ROUND_AWQ)
     variants = section.variants("extra_config", lambda _, rule: rule.get("bits") not in (16, 32))
     for each in variants:
