@@ -230,10 +230,9 @@ def serve(
     access = server.Access(api_key, cors_origin, allowed_host)
     server.listen(host, port).close()  # A taken port should not wait for a long load.
     with load() as model:
-        defaults.apply(model, sampling, variables)
+        defaults.apply(model, sampling, variables, budget)
         server.log_to_stderr(log_level)
-        chat_defaults = server.ChatDefaults(variables, budget)
-        server.serve(model, host, port, access, shutdown_timeout, chat_defaults)
+        server.serve(model, host, port, access, shutdown_timeout)
 
 
 @ktrt.command()

@@ -89,9 +89,12 @@ def take(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], int]:
     return sampling, given.pop("variables") or {}, given.pop("reasoning_budget")
 
 
-def apply(model: Model, sampling: dict[str, Any], variables: dict[str, Any]) -> None:
+def apply(model: Model, sampling: dict[str, Any], variables: dict[str, Any], budget: int) -> None:
+    from ktrt.inference.options import ChatDefaults
+
     pipeline = model._pipeline
     pipeline.sampling = replace(pipeline.sampling, **sampling)
+    pipeline.chat_defaults = ChatDefaults(variables, budget)
     if pipeline.template:
         try:
             pipeline.template.checked(variables)

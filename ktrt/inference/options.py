@@ -39,6 +39,14 @@ class Conversation:
 
 
 @dataclass(frozen=True)
+class ChatDefaults:
+    """The operator's values for what a request leaves out."""
+
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_budget: int = -1
+
+
+@dataclass(frozen=True)
 class Format:
     """What the reply's content is held to."""
 

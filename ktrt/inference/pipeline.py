@@ -18,7 +18,7 @@ from ktrt.engine.request import Event, Request, Sampling
 from ktrt.inference.budget import ReasoningBudget
 from ktrt.inference.generation import Generation
 from ktrt.inference.lengths import require_tokens
-from ktrt.inference.options import Conversation, Options, ToolUse
+from ktrt.inference.options import ChatDefaults, Conversation, Options, ToolUse
 from ktrt.inference.prompts import Prompt, PromptBuilder, offered_tools
 
 
@@ -36,6 +36,7 @@ class Pipeline(PromptBuilder):
         super().__init__(tokenizer, template, engine.image_format, engine.max_model_len)
         self.engine = engine
         self.sampling = sampling  # For what a request leaves out.
+        self.chat_defaults = ChatDefaults()
         self._stop_tokens = stop_tokens
         self._grammars = Grammars(tokenizer, engine.runner.vocab_size, stop_tokens)
         self._breakers = SequenceBreakers(tokenizer, engine.runner.vocab_size)

@@ -4,6 +4,5 @@ from ktrt.server.access import Access
 from ktrt.server.app import create_app
 from ktrt.server.listener import listen, serve
 from ktrt.server.log import log_to_stderr
-from ktrt.server.parameters import ChatDefaults
 
-__all__ = ["Access", "ChatDefaults", "create_app", "listen", "log_to_stderr", "serve"]
+__all__ = ["Access", "create_app", "listen", "log_to_stderr", "serve"]

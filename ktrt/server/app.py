@@ -23,7 +23,7 @@ from ktrt.server.delivery import EventQueue, GenerationResponse, json_response
 from ktrt.server.errors import ApiError, error_response
 from ktrt.server.metrics import Metrics
 from ktrt.server.page import page_routes
-from ktrt.server.parameters import ChatDefaults, GenerationParameters, Parameters, Query
+from ktrt.server.parameters import GenerationParameters, Parameters, Query
 from ktrt.server.paths import AnyBaseUrl
 from ktrt.server.protocols.chat import ChatParameters
 from ktrt.server.protocols.completions import CompletionParameters
@@ -68,16 +68,14 @@ _POSTS: dict[str, _Schema] = {
 }
 
 
-def create_app(
-    model: Model, access: Access = OPEN, defaults: ChatDefaults | None = None
-) -> FastAPI:
+def create_app(model: Model, access: Access = OPEN) -> FastAPI:
     """The ASGI application that serves `model`. Closing the model is left to the caller."""
     # No generated documentation: its pages load scripts from other hosts.
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, InputError, CheckError, BusyError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     metrics = Metrics(model._pipeline.engine)
-    routes = _Routes(model, metrics, defaults or ChatDefaults())
+    routes = _Routes(model, metrics)
     # Claude Code asks for /api/hello as it starts.
     open_routes = {"/health": routes.health, "/api/hello": routes.health, **page_routes()}
     for path, route in open_routes.items():
@@ -117,8 +115,7 @@ def create_app(
 
 
 class _Routes:
-    def __init__(self, model: Model, metrics: Metrics, defaults: ChatDefaults) -> None:
-        self._defaults = defaults
+    def __init__(self, model: Model, metrics: Metrics) -> None:
         self._name = model.name
         self._pipeline = model._pipeline
         self._engine = model._pipeline.engine
@@ -221,13 +218,13 @@ class _Routes:
         return await self._pools.for_body(len(body)).run(parse_and_work)
 
     def _prompts(self, parameters: GenerationParameters) -> tuple[list[Prompt], Options]:
-        prompts = parameters.prompts(self._pipeline, self._defaults)
+        prompts = parameters.prompts(self._pipeline)
         for prompt in prompts:
             self._pipeline.require_room(prompt)
         return prompts, parameters.options(self._pipeline)
 
     def _answer_query(self, query: Query) -> Response:
-        return json_response(query.answer(self._pipeline, self._defaults))
+        return json_response(query.answer(self._pipeline))
 
     def _require_capacity(self, choices: int) -> None:
         """The engine would refuse a full queue too, but only after the work of preparing."""

@@ -19,7 +19,6 @@ from ktrt.inference import Model
 from ktrt.server.access import OPEN, Access
 from ktrt.server.app import create_app
 from ktrt.server.connections import IDLE_SECONDS, Connection, allow_many_connections
-from ktrt.server.parameters import ChatDefaults
 from ktrt.server.shutdown import exit_within
 
 SHUTDOWN_SECONDS = 20  # Kubernetes waits 30 before it kills, and systemd 90.
@@ -87,7 +86,6 @@ def serve(
     port: int,
     access: Access = OPEN,
     shutdown_timeout: float = SHUTDOWN_SECONDS,
-    defaults: ChatDefaults | None = None,
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish the replies under way. Port 0 picks a free one.
 
@@ -106,7 +104,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         exposed = not ipaddress.ip_address(address).is_loopback
         access = replace(access, own_name=host, exposed=exposed)
-        server = create_server(model, access, shutdown_timeout, defaults)
+        server = create_server(model, access, shutdown_timeout)
         with _stopped_by_signals(server):
             notice(announcement(model.name, address, port, access))
             asyncio.run(run())
@@ -115,13 +113,10 @@ def serve(
 
 
 def create_server(
-    model: Model,
-    access: Access = OPEN,
-    shutdown_timeout: float = SHUTDOWN_SECONDS,
-    defaults: ChatDefaults | None = None,
+    model: Model, access: Access = OPEN, shutdown_timeout: float = SHUTDOWN_SECONDS
 ) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(model, access, defaults),
+        create_app(model, access),
         http=Connection,
         log_config=None,
         access_log=False,

@@ -4,7 +4,6 @@ import contextlib
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
@@ -18,14 +17,6 @@ from ktrt.validation import RequestModel, Tagged, TokenId, aliases
 
 # One text or list of token ids, or a list of either.
 Texts = Annotated[str | list[Annotated[str | TokenId | list[TokenId], Tagged]], Tagged]
-
-
-@dataclass(frozen=True)
-class ChatDefaults:
-    """The operator's values for what a request leaves out."""
-
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    reasoning_budget: int = -1
 
 
 class Parameters(RequestModel):
@@ -68,7 +59,7 @@ class Query(Parameters):
     """A request that the engine has no part in."""
 
     @abstractmethod
-    def answer(self, pipeline: Pipeline, defaults: ChatDefaults) -> dict[str, Any]: ...
+    def answer(self, pipeline: Pipeline) -> dict[str, Any]: ...
 
 
 class GenerationParameters(Parameters):
@@ -77,7 +68,7 @@ class GenerationParameters(Parameters):
     stream: bool = False
 
     @abstractmethod
-    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]: ...
+    def prompts(self, pipeline: Pipeline) -> list[Prompt]: ...
 
     @abstractmethod
     def options(self, pipeline: Pipeline) -> Options: ...

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import ktrt.cli
-from ktrt.server import ChatDefaults
+from ktrt.inference.options import ChatDefaults
 from server.scripted_engine import DEFAULTS, ScriptedEngine, scripted_model
 
 
@@ -21,8 +21,9 @@ def start(command, monkeypatch, tmp_path):
         seen.options = options
         return lambda: scripted_model(ScriptedEngine())
 
-    def serve(model, host, port, access, timeout, defaults):
-        vars(seen).update(sampling=model._pipeline.sampling, access=access, defaults=defaults)
+    def serve(model, host, port, access, timeout):
+        seen.sampling, seen.defaults = model._pipeline.sampling, model._pipeline.chat_defaults
+        seen.access = access
 
     monkeypatch.setattr(ktrt.cli, "_loader", loader)
     monkeypatch.setattr("ktrt.server.serve", serve)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ktrt.server import ChatDefaults
+from ktrt.inference.options import ChatDefaults
 from server.scripted_engine import (
     BYTES,
     DEFAULTS,
@@ -143,8 +143,8 @@ def test_where_reasoning_goes(http, engine, given, content, reasoning):
 def test_a_request_overrides_the_operators_defaults(switch):
     template = "{{ enable_thinking }} {{ tone }}<think></think>."
     model = scripted_model(engine := ScriptedEngine(), template)
-    defaults = ChatDefaults({"thinking": switch, "tone": "dry"}, 5)
-    with served(model, defaults=defaults) as port, http_client(port) as http:
+    model._pipeline.chat_defaults = ChatDefaults({"thinking": switch, "tone": "dry"}, 5)
+    with served(model) as port, http_client(port) as http:
         for route in CHATS:
             for given, prompt, budget in (
                 ({}, f"{switch} dry", 5),

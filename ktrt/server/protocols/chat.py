@@ -11,7 +11,6 @@ from ktrt.engine.request import Token
 from ktrt.inference.options import Options
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-from ktrt.server.parameters import ChatDefaults
 from ktrt.server.protocols.chat_input import ChatInput
 from ktrt.server.protocols.choices import ChoiceParameters, ChoiceReply, TopLogprobs
 from ktrt.server.protocols.token_text import scored_token
@@ -30,8 +29,8 @@ class ChatParameters(ChoiceParameters, ChatInput):
     echo: Off = None
     modalities: Annotated[Any, Only(["text"])] = None
 
-    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
-        return [pipeline.chat_prompt(self.conversation(defaults), self.add_special_tokens)]
+    def prompts(self, pipeline: Pipeline) -> list[Prompt]:
+        return [pipeline.chat_prompt(self.conversation(pipeline), self.add_special_tokens)]
 
     def options(self, pipeline: Pipeline) -> Options:
         if self.top_logprobs and not self.logprobs:

@@ -7,7 +7,7 @@ from pydantic import Field
 from ktformats.errors import InputError
 from ktrt.chat.messages import ChatMessages, template_messages
 from ktrt.inference.options import Conversation, ToolUse
-from ktrt.server.parameters import ChatDefaults
+from ktrt.inference.pipeline import Pipeline
 from ktrt.server.protocols.reasoning import ReasoningParameters
 from ktrt.server.protocols.tools import Function, distinct
 from ktrt.validation import Empty, Only, RequestModel, Tagged, UnknownType
@@ -52,7 +52,7 @@ class ChatInput(ReasoningParameters):
     functions: Empty = None
     function_call: Annotated[Any, Only("none", "auto")] = None
 
-    def conversation(self, defaults: ChatDefaults) -> Conversation:
+    def conversation(self, pipeline: Pipeline) -> Conversation:
         ending: Literal["turn", "closed"] = "turn" if self.add_generation_prompt else "closed"
         conversation = Conversation(
             template_messages(self.messages or ()),
@@ -60,7 +60,7 @@ class ChatInput(ReasoningParameters):
             ending="open" if self.continue_final_message else ending,
             verbosity=self.verbosity,
         )
-        return self._with_reasoning(conversation, defaults)
+        return self._with_reasoning(conversation, pipeline.chat_defaults)
 
     def _tool_use(self) -> ToolUse:
         for at, tool in enumerate(self.tools):

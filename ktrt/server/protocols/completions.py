@@ -12,7 +12,7 @@ from ktrt.inference.lengths import MAX_CHARACTERS
 from ktrt.inference.options import Options
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-from ktrt.server.parameters import ChatDefaults, Texts, as_batch
+from ktrt.server.parameters import Texts, as_batch
 from ktrt.server.protocols.choices import MAX_CHOICES, ChoiceParameters, ChoiceReply, TopLogprobs
 from ktrt.server.protocols.token_text import decode, finite, special_detokenizer, token_name
 from ktrt.server.reply import Block, Reply, ReplyContext, text_event
@@ -30,7 +30,7 @@ class CompletionParameters(ChoiceParameters):
     # Clients that also speak chat send false here, where a count belongs.
     logprobs: Annotated[TopLogprobs | Literal[False] | None, Tagged] = None
 
-    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
+    def prompts(self, pipeline: Pipeline) -> list[Prompt]:
         batch = self.batch()
         if len(batch) * self.n > MAX_CHOICES:
             raise InputError(f"n times the count of prompts must be at most {MAX_CHOICES}.", "n")

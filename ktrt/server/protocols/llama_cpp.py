@@ -14,7 +14,7 @@ from ktrt.inference.options import Options
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
 from ktrt.server.errors import ApiError
-from ktrt.server.parameters import ChatDefaults, Texts, as_batch
+from ktrt.server.parameters import Texts, as_batch
 from ktrt.server.protocols.choices import MAX_CHOICES, ChoiceParameters
 from ktrt.server.protocols.sampler_order import LLAMA_CPP_ORDER, Samplers
 from ktrt.server.protocols.token_text import scored_token
@@ -49,7 +49,7 @@ class _NativeParameters(ChoiceParameters):
 class NativeCompletionParameters(_NativeParameters):
     prompt: Texts
 
-    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
+    def prompts(self, pipeline: Pipeline) -> list[Prompt]:
         given = self.prompt
         if isinstance(given, list) and {type(piece) for piece in given} == {int, str}:
             return [_mixed_prompt(pipeline, given)]
@@ -75,7 +75,7 @@ class InfillParameters(_NativeParameters):
     input_extra: list[_Extra] = Field(default_factory=list)
     prompt: str = Field(default="", description="Goes on from input_prefix")
 
-    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
+    def prompts(self, pipeline: Pipeline) -> list[Prompt]:
         files = [(extra.filename, extra.text) for extra in self.input_extra]
         infill = Infill(self.input_prefix + self.prompt, self.input_suffix, files)
         room = max(1, self.n_predict or self.max_tokens or 0)

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ktrt.chat.template import THINKING_SWITCHES
-from ktrt.inference.options import Conversation, ReasoningFormat
-from ktrt.server.parameters import ChatDefaults
+from ktrt.inference.options import ChatDefaults, Conversation, ReasoningFormat
 from ktrt.validation import Empty, RequestModel, Tagged, aliased
 
 # New levels keep coming, and only the template tells them apart.

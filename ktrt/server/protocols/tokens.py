@@ -9,7 +9,7 @@ from ktrt.chat.escaping import unescaped
 from ktrt.chat.messages import ChatMessages
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-from ktrt.server.parameters import ChatDefaults, Query
+from ktrt.server.parameters import Query
 from ktrt.server.protocols.chat_input import ChatInput
 from ktrt.server.protocols.token_text import decode, token_bytes, token_name
 from ktrt.validation import aliased
@@ -23,8 +23,8 @@ class TokenizeParameters(Query, ChatInput):
     return_token_strs: bool = False
     with_pieces: bool = False
 
-    def answer(self, pipeline: Pipeline, defaults: ChatDefaults) -> dict[str, Any]:
-        tokens: Any = self._prompt(pipeline, defaults).token_ids
+    def answer(self, pipeline: Pipeline) -> dict[str, Any]:
+        tokens: Any = self._prompt(pipeline).token_ids
         names = None
         if self.return_token_strs:
             names = list(map(cache(partial(token_name, pipeline.tokenizer)), tokens))
@@ -37,13 +37,13 @@ class TokenizeParameters(Query, ChatInput):
             "token_strs": names,
         }
 
-    def _prompt(self, pipeline: Pipeline, defaults: ChatDefaults) -> Prompt:
+    def _prompt(self, pipeline: Pipeline) -> Prompt:
         if [self.prompt, self.content, self.messages].count(None) != 2:
             raise InputError("Give one of prompt, content and messages.", "prompt")
         special = self.add_special_tokens
         special = self.prompt is not None if special is None else special
         if self.messages:
-            return pipeline.chat_prompt(self.conversation(defaults), special, any_length=True)
+            return pipeline.chat_prompt(self.conversation(pipeline), special, any_length=True)
         text = self.prompt or self.content or ""
         if self.parse_special:
             return pipeline.text_prompt(text, special, any_length=True)
@@ -53,7 +53,7 @@ class TokenizeParameters(Query, ChatInput):
 class DetokenizeParameters(Query):
     tokens: list[int]
 
-    def answer(self, pipeline: Pipeline, defaults: ChatDefaults) -> dict[str, Any]:
+    def answer(self, pipeline: Pipeline) -> dict[str, Any]:
         pipeline.require_known(self.tokens, "tokens")
         text = decode(pipeline.tokenizer, self.tokens, "tokens")
         return {"prompt": text, "content": text}
@@ -62,8 +62,8 @@ class DetokenizeParameters(Query):
 class TemplateParameters(Query, ChatInput):
     messages: ChatMessages
 
-    def answer(self, pipeline: Pipeline, defaults: ChatDefaults) -> dict[str, Any]:
-        prompt = pipeline.chat_prompt(self.conversation(defaults), any_length=True)
+    def answer(self, pipeline: Pipeline) -> dict[str, Any]:
+        prompt = pipeline.chat_prompt(self.conversation(pipeline), any_length=True)
         return {"prompt": unescaped(prompt.text)}
 
 

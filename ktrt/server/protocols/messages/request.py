@@ -10,7 +10,7 @@ from ktrt.chat import Tool
 from ktrt.inference.options import Conversation, Format, Options, ToolUse
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-from ktrt.server.parameters import ChatDefaults, Parameters, Query
+from ktrt.server.parameters import Parameters, Query
 from ktrt.server.protocols.conversations import History
 from ktrt.server.protocols.formats import ResponseFormat
 from ktrt.server.protocols.messages.blocks import AnyTool, BlockReader, CustomTool, Message, Text
@@ -69,7 +69,7 @@ class _MessagesInput(Parameters, ReasoningParameters):
     resumption: Annotated[Any, Only({"type": "disabled"})] = None
     thread: Absent = None
 
-    def _conversation(self, defaults: ChatDefaults) -> Conversation:
+    def _conversation(self, pipeline: Pipeline) -> Conversation:
         history = History()
         system = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
         for text in system:
@@ -86,7 +86,7 @@ class _MessagesInput(Parameters, ReasoningParameters):
             self._tool_use(distinct(reader.tools.values())),
             ending="open" if last["role"] == "assistant" and "tool_calls" not in last else "turn",
         )
-        effort = self.output_config.effort
+        defaults, effort = pipeline.chat_defaults, self.output_config.effort
         return self._with_reasoning(conversation, defaults, effort, thinks_unasked=False)
 
     def _tools(self) -> list[Tool]:
@@ -105,14 +105,14 @@ class _MessagesInput(Parameters, ReasoningParameters):
 
 
 class CountParameters(_MessagesInput, Query):
-    def answer(self, pipeline: Pipeline, defaults: ChatDefaults) -> dict[str, Any]:
-        prompt = pipeline.chat_prompt(self._conversation(defaults), any_length=True)
+    def answer(self, pipeline: Pipeline) -> dict[str, Any]:
+        prompt = pipeline.chat_prompt(self._conversation(pipeline), any_length=True)
         return {"input_tokens": len(prompt.token_ids)}
 
 
 class MessagesParameters(_MessagesInput, SamplingParameters):
-    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
-        return [pipeline.chat_prompt(self._conversation(defaults))]
+    def prompts(self, pipeline: Pipeline) -> list[Prompt]:
+        return [pipeline.chat_prompt(self._conversation(pipeline))]
 
     def options(self, pipeline: Pipeline) -> Options:
         return self._options(pipeline, may_be_empty=True)

@@ -9,7 +9,6 @@ from ktformats.errors import InputError
 from ktrt.inference.options import Conversation, Format, Options, ToolUse
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-from ktrt.server.parameters import ChatDefaults
 from ktrt.server.protocols.chat_input import Verbosity
 from ktrt.server.protocols.choices import OpenAiParameters
 from ktrt.server.protocols.conversations import History
@@ -68,7 +67,7 @@ class ResponsesParameters(OpenAiParameters, ReasoningParameters):
 
     _registry: ToolRegistry = PrivateAttr()
 
-    def prompts(self, pipeline: Pipeline, defaults: ChatDefaults) -> list[Prompt]:
+    def prompts(self, pipeline: Pipeline) -> list[Prompt]:
         history, self._registry = History(), ToolRegistry(self.tools)
         if self.instructions:
             history.add_content("system", self.instructions)
@@ -80,7 +79,7 @@ class ResponsesParameters(OpenAiParameters, ReasoningParameters):
         if not history.messages:
             raise InputError("input must hold at least one message.", "input")
         asked = Conversation(history.messages, self._tool_use(), verbosity=self.text.verbosity)
-        return [pipeline.chat_prompt(self._with_reasoning(asked, defaults))]
+        return [pipeline.chat_prompt(self._with_reasoning(asked, pipeline.chat_defaults))]
 
     def options(self, pipeline: Pipeline) -> Options:
         if "message.output_text.logprobs" in self.include:
