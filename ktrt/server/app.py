@@ -34,8 +34,8 @@ from ktrt.server.protocols.embeddings import (
     embed,
 )
 from ktrt.server.protocols.llama_cpp import InfillParameters, NativeCompletionParameters, properties
-from ktrt.server.protocols.messages import CountParameters, MessagesParameters
-from ktrt.server.protocols.responses import ResponsesParameters
+from ktrt.server.protocols.messages.request import CountParameters, MessagesParameters
+from ktrt.server.protocols.responses.request import ResponsesParameters
 from ktrt.server.protocols.tokens import (
     DetokenizeParameters,
     TemplateParameters,
@@ -167,8 +167,7 @@ class _Routes:
         self, schema: type[GenerationParameters], body: bytearray, record: RequestLog
     ) -> Response:
         queue = EventQueue(self._metrics.first_tokens.observe)
-        parameters, asked = await self._read(schema, body, record, self._prompts)
-        prompts, options = asked
+        parameters, (prompts, options) = await self._read(schema, body, record, self._prompts)
         self._require_capacity(len(prompts) * options.n)
 
         def prepare() -> Reply:
@@ -203,7 +202,7 @@ class _Routes:
             vectors = await embed(self._engine, inputs, parameters.dimensions)
         record.embedded_tokens = tokens = sum(map(len, inputs))
         return await asyncio.to_thread(
-            lambda: json_response(parameters.answer(self._name, vectors, tokens))
+            lambda: json_response({"model": self._name} | parameters.answer(vectors, tokens))
         )
 
     async def _read(

@@ -15,7 +15,7 @@ from ktformats.errors import CheckError
 from ktrt.chat import Part
 from ktrt.engine.request import Event, Failure
 from ktrt.server.errors import ApiError, as_api_error, shutting_down
-from ktrt.server.reply import Block, Reply, add_part, to_json
+from ktrt.server.reply import Reply, to_json
 from ktrt.server.request_log import RequestLog
 
 _log = logging.getLogger(__name__)
@@ -112,7 +112,6 @@ class GenerationResponse(Response):
         self._queue = queue
         self._reply = reply
         self._stream = stream
-        self._generations = reply.generations
         self._unfinished = len(reply.generations)
         # Logprobs can run to megabytes, which other streams should not wait for.
         top = reply.generations[0].request.logprobs
@@ -147,7 +146,7 @@ class GenerationResponse(Response):
                 "logprobs",
             )
         for index, event in events:
-            generation = self._generations[index]
+            generation = self._reply.generations[index]
             if generation.finish_reason is None:
                 on_step(index, generation.read(event))
                 self._unfinished -= generation.finish_reason is not None
@@ -159,15 +158,10 @@ class GenerationResponse(Response):
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A slow one begins early, with the white space that JSON allows before a value."""
-        blocks: list[list[Block]] = [[] for _ in self._generations]
         begun, due = False, time.monotonic() + WHOLE_REPLY_SECONDS
 
-        def collect(index: int, parts: list[Part]) -> None:
-            for part in parts:
-                add_part(blocks[index], part)
-
         def build() -> Response:
-            return json_response(self._reply.whole(blocks))
+            return json_response(self._reply.whole())
 
         failed = True
         try:
@@ -177,7 +171,7 @@ class GenerationResponse(Response):
                         await send(_start(_JSON_HEADERS))
                     begun, due = True, time.monotonic() + HEARTBEAT_SECONDS
                     await send(_body(b"\n"))
-                self._read(await self._take(scope), collect)
+                self._read(await self._take(scope), self._reply.collect)
             response = await asyncio.to_thread(build) if self._bulky else build()
             failed = False
         except (ApiError, CheckError) as error:

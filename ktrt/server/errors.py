@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from fastapi import Request, Response
@@ -25,30 +26,21 @@ _ROUTE_ADVICE = {
 }
 
 
+@dataclass(eq=False)
 class ApiError(Exception):
     """A refusal that needs a status or code of its own. An InputError is a plain 400."""
 
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        summary: str | None = None,
-    ) -> None:
-        """The log gets the `summary` of a message that may quote the request."""
-        super().__init__(message)
-        self._summary = summary or message
-        self.status = status
-        self.param = param
-        self.code = code
-        self.headers = headers
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+    summary: str | None = None  # For the log, if the message may quote the request.
 
     def openai_body(self) -> dict[str, Any]:
         kind = self._type(_OPENAI_TYPES, "server_error")
         return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         }
 
     def anthropic_body(self) -> dict[str, Any]:
@@ -56,7 +48,7 @@ class ApiError(Exception):
         return {"type": "error", "error": {"type": kind, "message": self._message_with_param()}}
 
     def note(self, scope: Scope) -> None:
-        scope[CAUSE] = self.status, self._summary
+        scope[CAUSE] = self.status, self.summary or self.message
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.response(scope)(scope, receive, send)
@@ -79,7 +71,7 @@ class ApiError(Exception):
         return by_status.get(self.status, "invalid_request_error")
 
     def _message_with_param(self) -> str:
-        message = str(self)
+        message = self.message
         return f"{self.param}: {message}" if self.param and self.param not in message else message
 
 

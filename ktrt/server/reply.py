@@ -76,7 +76,8 @@ def add_part(blocks: list[Block], part: Part) -> bool:
 class Reply(ABC):
     """The wire format of one reply.
 
-    A stream is `opening`, a `step` for each token, then `closing` or `failure`.
+    A stream is `opening`, a `step` for each token, then `closing` or `failure`. Any other reply
+    is a `collect` for each token, then `whole`.
     """
 
     reports_progress = False  # Whether a heartbeat is wanted after each step of the prefill.
@@ -84,6 +85,7 @@ class Reply(ABC):
     def __init__(self, context: ReplyContext) -> None:
         self.generations = context.generations
         self._n = context.options.n
+        self._blocks_by_choice: list[list[Block]] = [[] for _ in self.generations]
 
     def cancel(self) -> None:
         for generation in self.generations:
@@ -92,9 +94,12 @@ class Reply(ABC):
     def timings(self) -> Timings:
         return Timings.of(self.generations, self._n)
 
+    def collect(self, index: int, parts: list[Part]) -> None:
+        for part in parts:
+            add_part(self._blocks_by_choice[index], part)
+
     @abstractmethod
-    def whole(self, blocks: Sequence[list[Block]]) -> Any:
-        """Takes the blocks of each generation."""
+    def whole(self) -> Any: ...
 
     def opening(self) -> str:
         return ""
@@ -107,11 +112,11 @@ class Reply(ABC):
     def step(self, index: int, parts: list[Part]) -> str:
         """The events for the token that the generation at `index` has just read."""
 
-    @abstractmethod
-    def closing(self) -> str: ...
+    def closing(self) -> str:
+        return ""
 
-    @abstractmethod
-    def failure(self, error: ApiError) -> str: ...
+    def failure(self, error: ApiError) -> str:
+        return data_event(error.openai_body())
 
 
 class BlockReply(Reply):
@@ -120,7 +125,7 @@ class BlockReply(Reply):
     def __init__(self, context: ReplyContext) -> None:
         super().__init__(context)
         [self._generation] = context.generations
-        self._blocks: list[Block] = []
+        [self._blocks] = self._blocks_by_choice
 
     def step(self, index: int, parts: list[Part]) -> str:
         events = ""

@@ -14,7 +14,7 @@ from ktrt.inference.prompts import Prompt
 from ktrt.server.protocols.chat_input import ChatInput
 from ktrt.server.protocols.choices import ChoiceParameters, ChoiceReply, TopLogprobs
 from ktrt.server.protocols.token_text import scored_token
-from ktrt.server.reply import Block, Reply, ReplyContext, text_event
+from ktrt.server.reply import Reply, ReplyContext, text_event
 from ktrt.validation import Absent, Off, Only
 
 
@@ -84,7 +84,8 @@ class _ChatReply(ChoiceReply):
     def _text(self, index: int, name: str, text: str) -> str:
         return self._chunk(index, delta={name: text})
 
-    def _choice(self, index: int, blocks: list[Block]) -> dict[str, Any]:
+    def _choice(self, index: int) -> dict[str, Any]:
+        blocks = self._blocks_by_choice[index]
         content = "".join(block.text for block in blocks if block.kind == "content")
         message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
         if reasoning := "".join(block.text for block in blocks if block.kind == "reasoning"):

@@ -3,14 +3,13 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
 from ktrt.server.errors import ApiError
 from ktrt.server.protocols.sampling import SamplingParameters
-from ktrt.server.reply import Block, Reply, ReplyContext, data_event
+from ktrt.server.reply import Reply, ReplyContext, data_event
 from ktrt.validation import Absent, Only, RequestModel
 
 MAX_CHOICES = 128
@@ -64,9 +63,9 @@ class ChoiceReply(Reply):
             "model": context.model_name,
         }
 
-    def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
+    def whole(self) -> dict[str, Any]:
         choices = [
-            {"index": i, **self._choice(i, blocks[i]), "finish_reason": generation.finish_reason}
+            {"index": i, **self._choice(i), "finish_reason": generation.finish_reason}
             for i, generation in enumerate(self.generations)
         ]
         return self._header | {
@@ -82,10 +81,10 @@ class ChoiceReply(Reply):
         return self._event([], usage=self._usage(), **self._timings()) + _DONE
 
     def failure(self, error: ApiError) -> str:
-        return data_event(error.openai_body()) + _DONE
+        return super().failure(error) + _DONE
 
     @abstractmethod
-    def _choice(self, index: int, blocks: list[Block]) -> dict[str, Any]: ...
+    def _choice(self, index: int) -> dict[str, Any]: ...
 
     def _chunk(self, index: int, **members: Any) -> str:
         choice = {"index": index, "logprobs": None, "finish_reason": None} | members

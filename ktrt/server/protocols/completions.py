@@ -5,7 +5,8 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from ktformats.errors import InputError
-from ktrt.chat import Content, Part, Tokenizer
+from ktrt.chat import Content, Detokenizer, Part, Tokenizer
+from ktrt.chat.detokenizer import SPECIAL_TOKENS
 from ktrt.chat.infill import Infill
 from ktrt.engine.request import Logprob, Request, Token
 from ktrt.inference.lengths import MAX_CHARACTERS
@@ -14,8 +15,8 @@ from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
 from ktrt.server.parameters import Texts, as_batch
 from ktrt.server.protocols.choices import MAX_CHOICES, ChoiceParameters, ChoiceReply, TopLogprobs
-from ktrt.server.protocols.token_text import decode, finite, special_detokenizer, token_name
-from ktrt.server.reply import Block, Reply, ReplyContext, text_event
+from ktrt.server.protocols.token_text import decode, finite, token_name
+from ktrt.server.reply import Reply, ReplyContext, text_event
 from ktrt.validation import Tagged
 
 MAX_ECHOED_LOGPROBS = 2**21  # Each takes a few hundred bytes until the reply is sent.
@@ -88,7 +89,7 @@ class _Scores:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._detokenizer = special_detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, shown=SPECIAL_TOKENS)
         self._offset = 0
 
     def of_prompt(self, request: Request) -> dict[str, list[Any]]:
@@ -152,8 +153,8 @@ class _CompletionReply(ChoiceReply):
     def _text_chunk(self, index: int, text: str) -> str:
         return self._chunk(index, text=text)
 
-    def _choice(self, index: int, blocks: list[Block]) -> dict[str, Any]:
-        text = "".join(block.text for block in blocks)
+    def _choice(self, index: int) -> dict[str, Any]:
+        text = "".join(block.text for block in self._blocks_by_choice[index])
         return self._members(index, text, self.generations[index].tokens)
 
     def _members(self, index: int, text: str, tokens: Sequence[Token]) -> dict[str, Any]:

@@ -37,20 +37,17 @@ class EmbeddingParameters(Parameters):
             inputs.append(tokens)
         return inputs
 
-    def answer(self, model_name: str, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
-        return {"model": model_name, **self._members(vectors, tokens)}
+    @abstractmethod
+    def answer(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]: ...
 
     def _tokens(self, pipeline: Pipeline, given: str | list[int]) -> Sequence[int]:
         return pipeline.text_prompt(given).token_ids
-
-    @abstractmethod
-    def _members(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]: ...
 
 
 class OpenAiEmbeddingParameters(EmbeddingParameters):
     encoding_format: Literal["float", "base64"] = "float"
 
-    def _members(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
+    def answer(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
         data = [
             {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
             for index, vector in enumerate(vectors)
@@ -77,7 +74,7 @@ class OllamaEmbeddingParameters(EmbeddingParameters):
             return encode_start(pipeline.tokenizer, given, context)
         return given[:context]
 
-    def _members(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
+    def answer(self, vectors: list[np.ndarray], tokens: int) -> dict[str, Any]:
         return {"embeddings": [v.tolist() for v in vectors], "prompt_eval_count": tokens}
 
 

@@ -13,12 +13,11 @@ from ktrt.inference.generation import Generation
 from ktrt.inference.options import Options
 from ktrt.inference.pipeline import Pipeline
 from ktrt.inference.prompts import Prompt
-from ktrt.server.errors import ApiError
 from ktrt.server.parameters import Texts, as_batch
 from ktrt.server.protocols.choices import MAX_CHOICES, ChoiceParameters
 from ktrt.server.protocols.sampler_order import LLAMA_CPP_ORDER, Samplers
 from ktrt.server.protocols.token_text import scored_token
-from ktrt.server.reply import Block, Reply, ReplyContext, data_event
+from ktrt.server.reply import Reply, ReplyContext, data_event
 from ktrt.server.timings import Timings
 from ktrt.validation import RequestModel
 
@@ -88,10 +87,10 @@ class _NativeReply(Reply):
         self.reports_progress = parameters.return_progress
         self._context, self._asked = context, parameters
 
-    def whole(self, blocks: Sequence[list[Block]]) -> Any:
+    def whole(self) -> Any:
         results = []
         for index, generation in enumerate(self.generations):
-            text = "".join(block.text for block in blocks[index])
+            text = "".join(block.text for block in self._blocks_by_choice[index])
             piece = self._piece(index, text, generation.tokens, self._asked.return_tokens)
             results.append(self._chosen(piece | self._ending(index)))
         return results if len(results) > 1 else results[0]
@@ -111,12 +110,6 @@ class _NativeReply(Reply):
             return data_event(piece)
         last = self._chosen(self._piece(index, "", ()) | self._ending(index))
         return data_event(piece) + data_event(last)
-
-    def closing(self) -> str:
-        return ""
-
-    def failure(self, error: ApiError) -> str:
-        return data_event(error.openai_body())
 
     def _piece(
         self, index: int, text: str, tokens: Sequence[Token], with_ids: bool = True

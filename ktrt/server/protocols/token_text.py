@@ -41,12 +41,8 @@ def scored_token(tokenizer: Tokenizer, token_id: int, logprob: Logprob) -> dict[
     return entry(token_id, logprob.value) | {"top_logprobs": [entry(*e) for e in logprob.top]}
 
 
-def special_detokenizer(tokenizer: Tokenizer) -> Detokenizer:
-    return Detokenizer(tokenizer, shown=SPECIAL_TOKENS)
-
-
 def decode(tokenizer: Tokenizer, token_ids: Sequence[int], field: str) -> str:
-    detokenizer, parts, size = special_detokenizer(tokenizer), [], 0
+    detokenizer, parts, size = Detokenizer(tokenizer, shown=SPECIAL_TOKENS), [], 0
     for start in range(0, len(token_ids), _TOKENS_AT_ONCE):
         check_cancelled()
         parts.append("".join(map(detokenizer.push, token_ids[start : start + _TOKENS_AT_ONCE])))

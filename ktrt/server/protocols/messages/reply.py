@@ -3,7 +3,6 @@
 import itertools
 import json
 import uuid
-from collections.abc import Sequence
 from typing import Any
 
 from ktrt.chat import Part, json_values
@@ -32,8 +31,8 @@ class MessagesReply(BlockReply):
             "model": context.model_name,
         }
 
-    def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
-        kept, ending = [_as_text(b) if _is_broken(b) else b for b in blocks[0]], self._ending()
+    def whole(self) -> dict[str, Any]:
+        kept, ending = [_as_text(b) if _is_broken(b) else b for b in self._blocks], self._ending()
         if ending["stop_reason"] == "tool_use" and not any(block.call for block in kept):
             ending["stop_reason"] = "end_turn"
         content = [_content_block(block, block.text) for block in kept]

@@ -9,13 +9,7 @@ from ktformats.errors import InputError
 from ktrt.chat.attachments import Attachment, ContentPart, ImagePart
 from ktrt.chat.messages import Detail, RefusalPart, ToolName
 from ktrt.server.protocols.conversations import History
-from ktrt.server.protocols.responses.tools import (
-    SEARCH,
-    AnyTool,
-    ToolRegistry,
-    custom_arguments,
-    full_name,
-)
+from ktrt.server.protocols.responses.tools import INPUT, SEARCH, AnyTool, ToolRegistry, full_name
 from ktrt.server.protocols.tools import announcement
 from ktrt.validation import RequestModel, Tagged, UnknownType
 
@@ -137,7 +131,7 @@ def add_item(history: History, registry: ToolRegistry, item: Item, field: str) -
             history.add_call(item.call_id, full_name(item.name, item.namespace), item.arguments)
         case _CustomCall():
             name = full_name(item.name, item.namespace)
-            history.add_call(item.call_id, name, custom_arguments(item.input))
+            history.add_call(item.call_id, name, {INPUT: item.input})
         case _Output():
             history.add_result(item.call_id, _parts(item.output, f"{field}.output"))
         case _SearchCall(call_id=str(call_id)):

@@ -3,7 +3,6 @@
 import itertools
 import time
 import uuid
-from collections.abc import Sequence
 from typing import Any
 
 from ktrt.chat import json_values
@@ -42,8 +41,7 @@ class ResponsesReply(BlockReply):
             "usage": None,
         }
 
-    def whole(self, blocks: Sequence[list[Block]]) -> dict[str, Any]:
-        [self._blocks] = blocks
+    def whole(self) -> dict[str, Any]:
         response = self._header | {"output": self._output(), "usage": self._usage()}
         response["timings"] = self.timings().reported()
         if self._generation.finish_reason != "length":
@@ -61,11 +59,11 @@ class ResponsesReply(BlockReply):
         return self._event("response.in_progress", response=response)
 
     def closing(self) -> str:
-        response = self.whole([self._blocks])
+        response = self.whole()
         return self._event(f"response.{response['status']}", response=response)
 
     def failure(self, error: ApiError) -> str:
-        cause = {"code": "server_error", "message": str(error)}
+        cause = {"code": "server_error", "message": error.message}
         response = self._header | {"status": "failed", "error": cause, "output": self._output()}
         return self._event("response.failed", response=response)
 

@@ -17,11 +17,11 @@ _Item = Literal["function_call", "custom_tool_call", "tool_search_call"]
 
 SEARCH = "tool_search"
 _USUAL_NAMESPACE = "functions"
-_INPUT = "input"
-_TEXT_INPUT = {
+INPUT = "input"
+_TEXT_SCHEMA = {
     "type": "object",
-    "properties": {_INPUT: {"type": "string", "description": "The tool's whole input, as text"}},
-    "required": [_INPUT],
+    "properties": {INPUT: {"type": "string", "description": "The tool's whole input, as text"}},
+    "required": [INPUT],
 }
 
 
@@ -47,11 +47,11 @@ class _Custom(RequestModel):
     defer_loading: bool = False
 
     def tool(self) -> Tool:
-        description = f'{self.description}\n\nPass that text as the argument "{_INPUT}".'
+        description = f'{self.description}\n\nPass that text as the argument "{INPUT}".'
         if self.format and self.format.definition:
             syntax, definition = self.format.syntax, self.format.definition.strip()
             description += f" It must fit this {syntax} grammar:\n{definition}"
-        return Tool(self.name, description.lstrip(), _TEXT_INPUT)
+        return Tool(self.name, description.lstrip(), _TEXT_SCHEMA)
 
 
 class _Namespace(RequestModel):
@@ -141,10 +141,6 @@ def full_name(name: str, namespace: str | None) -> str:
             f"With its namespace, the name {name} has over {MAX_NAME_LENGTH} characters.", "tools"
         )
     return full
-
-
-def custom_arguments(text: str) -> dict[str, str]:
-    return {_INPUT: text}
 
 
 def custom_input(arguments: str) -> str:
