@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,69 +18,50 @@ if TYPE_CHECKING:
 _MAX_ERROR_LENGTH = 300
 
 
+@dataclass
 class GrammarConstraint:
-    """Holds one reply to a grammar."""
+    """Holds one reply to a grammar.
 
-    def __init__(self, matcher: LLMatcher, stop_tokens: Sequence[int]) -> None:
-        self._matcher = matcher
-        self._stop_tokens = list(stop_tokens)
+    A second matcher, for a reply that reasons, is followed too until the start shows which holds.
+    """
+
+    matcher: LLMatcher
+    stop_tokens: list[int]
+    token_bytes: Callable[[int], bytes | None]
+    reasoning: LLMatcher | None = None
+    start: bytes = b""
 
     def copy(self) -> GrammarConstraint:
         """Copies it for another reply, which costs next to nothing, unlike compiling."""
-        return GrammarConstraint(self._matcher.deep_copy(), self._stop_tokens)
+        reasoning = self.reasoning and self.reasoning.deep_copy()
+        return replace(self, matcher=self.matcher.deep_copy(), reasoning=reasoning)
 
     def mask(self, logits: np.ndarray) -> None:
-        np.putmask(logits, ~self._allowed(self._matcher, len(logits)), -np.inf)
+        allowed = self._allowed(self.matcher, len(logits))
+        if self.reasoning:
+            allowed |= self._allowed(self.reasoning, len(logits))
+        np.putmask(logits, ~allowed, -np.inf)
 
     def advance(self, token: int) -> None:
-        if token not in self._stop_tokens:
-            self._matcher.consume_token(token)
-            _check(self._matcher)
+        reasoning, self.reasoning = self.reasoning, None
+        if token in self.stop_tokens:
+            return
+        if reasoning and reasoning.try_consume_tokens([token]):
+            self.start += self.token_bytes(token) or b""
+            if THINK_OPEN.encode() in self.start or not self.matcher.try_consume_tokens([token]):
+                self.matcher = reasoning
+            else:
+                self.reasoning = reasoning
+        else:
+            self.matcher.consume_token(token)
+            _check(self.matcher)
 
     def _allowed(self, matcher: LLMatcher, size: int) -> np.ndarray:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         _check(matcher)
         allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
-        allowed[self._stop_tokens] = matcher.is_accepting()
+        allowed[self.stop_tokens] = matcher.is_accepting()
         return allowed
-
-
-class OptionalReasoning(GrammarConstraint):
-    """Follows a second matcher, for a reply that reasons, until the start shows which holds."""
-
-    def __init__(
-        self,
-        matcher: LLMatcher,
-        reasoning: LLMatcher | None,
-        stop_tokens: Sequence[int],
-        token_bytes: Callable[[int], bytes | None],
-        start: bytes = b"",
-    ) -> None:
-        super().__init__(matcher, stop_tokens)
-        self._reasoning, self._token_bytes, self._start = reasoning, token_bytes, start
-
-    def copy(self) -> OptionalReasoning:
-        reasoning = self._reasoning and self._reasoning.deep_copy()
-        return OptionalReasoning(
-            self._matcher.deep_copy(), reasoning, self._stop_tokens, self._token_bytes, self._start
-        )
-
-    def mask(self, logits: np.ndarray) -> None:
-        allowed = self._allowed(self._matcher, len(logits))
-        if self._reasoning:
-            allowed |= self._allowed(self._reasoning, len(logits))
-        np.putmask(logits, ~allowed, -np.inf)
-
-    def advance(self, token: int) -> None:
-        reasoning, self._reasoning = self._reasoning, None
-        if reasoning and token not in self._stop_tokens and reasoning.try_consume_tokens([token]):
-            self._start += self._token_bytes(token) or b""
-            if THINK_OPEN.encode() in self._start or not self._matcher.try_consume_tokens([token]):
-                self._matcher = reasoning
-            else:
-                self._reasoning = reasoning
-        else:
-            super().advance(token)
 
 
 def cause(error: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
-from ktrt.chat.constraints import GrammarConstraint, OptionalReasoning, cause
+from ktrt.chat.constraints import GrammarConstraint, cause
 from ktrt.chat.dialects import Dialect
 from ktrt.chat.errors import QuotingError
 from ktrt.chat.json_values import children, require_json
@@ -87,7 +87,7 @@ class Grammars:
                 self.constraint(dialect, prompt, tools=tools)  # Raises if the fault is theirs.
             fault = cause(matcher.get_error())
             raise QuotingError(f"A schema in {field} cannot be enforced", fault, field)
-        return GrammarConstraint(matcher, self._stop_tokens)
+        return self._held_to(dialect, matcher)
 
     def from_source(
         self,
@@ -111,10 +111,13 @@ class Grammars:
             matchers.append(_compile(self._vocabulary(dialect.markers), grammar, _SOURCE_LIMITS))
             if error_text := matchers[-1].get_error():
                 raise QuotingError(f"{field} cannot be enforced", cause(error_text), field)
-        if len(matchers) == 1:
-            return GrammarConstraint(matchers[0], self._stop_tokens)
+        return self._held_to(dialect, *reversed(matchers))
+
+    def _held_to(
+        self, dialect: Dialect, matcher: LLMatcher, reasoning: LLMatcher | None = None
+    ) -> GrammarConstraint:
         token_bytes = partial(self._tokenizer.token_bytes, shown=dialect.markers)
-        return OptionalReasoning(matchers[1], matchers[0], self._stop_tokens, token_bytes)
+        return GrammarConstraint(matcher, self._stop_tokens, token_bytes, reasoning)
 
     def _try(self, subject: str, field: str, function: str, *arguments: object) -> Any:
         """Compiles in a child first, since in this process nothing could stop it."""

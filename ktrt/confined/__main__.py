@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import Any
 
-from ktrt.confined.protocol import MAX_BYTES, OUT_OF_MEMORY, encode, receive, send
+from ktrt.confined.protocol import MAX_BYTES, OUT_OF_MEMORY, receive, send
 
 _MAX_ERROR_LENGTH = 2000
 
@@ -34,7 +34,7 @@ def main() -> None:
     pkgutil.resolve_name("ktrt.confined.templates")  # A child that is started ahead has the time.
     try:
         while True:
-            send(sys.stdout.buffer, encode(_answer(*receive(sys.stdin.buffer))))
+            send(sys.stdout.buffer, _answer(*receive(sys.stdin.buffer)))
     except MemoryError:
         os._exit(OUT_OF_MEMORY)
 

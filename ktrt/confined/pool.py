@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from ktrt.cancellation import check_cancelled
-from ktrt.confined.protocol import MAX_BYTES, OUT_OF_MEMORY, encode, receive, send
+from ktrt.confined.protocol import MAX_BYTES, OUT_OF_MEMORY, receive, send
 
 _POLL_MILLISECONDS = 50
 _MAX_IDLE = 4
@@ -35,7 +35,7 @@ class _Child:
             start_new_session=True,  # Ctrl-C is for the parent, which may go on.
         )
 
-    def ask(self, request: bytes) -> dict[str, Any]:
+    def ask(self, request: object) -> dict[str, Any]:
         assert self.process.stdin
         assert self.process.stdout
         send(self.process.stdin, request)
@@ -67,10 +67,9 @@ def call(name: str, *arguments: object, seconds: float) -> Any:
     The `seconds` are of the child's own CPU time, so that a busy machine fails no request.
     """
     check_cancelled()
-    request = encode([name, arguments, seconds])
     child = _take()
     try:
-        answer = child.ask(request)
+        answer = child.ask([name, arguments, seconds])
     except (BrokenPipeError, EOFError):
         status = child.process.wait()
         child.close()

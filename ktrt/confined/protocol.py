@@ -7,12 +7,8 @@ MAX_BYTES = 512 * 2**20  # Of the child's address space.
 OUT_OF_MEMORY = 3  # The child's exit status.
 
 
-def encode(message: object) -> bytes:
-    return json.dumps(message, ensure_ascii=False).encode(errors="surrogatepass")
-
-
-def send(pipe: IO[bytes], encoded: bytes) -> None:
-    pipe.write(encoded)
+def send(pipe: IO[bytes], message: object) -> None:
+    pipe.write(json.dumps(message, ensure_ascii=False).encode(errors="surrogatepass"))
     pipe.write(b"\n")
     pipe.flush()
 

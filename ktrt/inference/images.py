@@ -3,9 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-
-import numpy as np
 
 from ktformats.errors import InputError
 from ktrt.chat import ImagePart
@@ -58,9 +55,5 @@ def _image(spec: ImageFormat, file: ImageFile, start: int) -> Image:
     digest.update(file.data)
     # A waiting request holds only the file: its floats may be ten thousand times as large.
     return Image(
-        start, rows, columns, digest.digest(), partial(_patches, spec, file, rows, columns)
+        start, rows, columns, digest.digest(), lambda: patches(spec, file.pixels(), rows, columns)
     )
-
-
-def _patches(spec: ImageFormat, file: ImageFile, rows: int, columns: int) -> np.ndarray:
-    return patches(spec, file.pixels(), rows, columns)

@@ -167,7 +167,8 @@ class _Routes:
         self, schema: type[GenerationParameters], body: bytearray, record: RequestLog
     ) -> Response:
         queue = EventQueue(self._metrics.first_tokens.observe)
-        parameters, (prompts, options) = await self._read(schema, body, record, self._prompts)
+        parameters, asked = await self._read(schema, body, record, self._prompts)
+        prompts, options = asked
         self._require_capacity(len(prompts) * options.n)
 
         def prepare() -> Reply:

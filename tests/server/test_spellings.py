@@ -119,7 +119,7 @@ def test_a_budget(http, engine, given):
     for route in CHATS:
         http.post(route, json=GENERATING[route] | given)
         assert engine.last_prompt.endswith("[assistant]")
-        assert engine.requests[-1].constraint._left == 7
+        assert engine.requests[-1].constraint.budget == 7
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_a_request_overrides_the_operators_defaults(switch):
             ):
                 http.post(route, json=GENERATING[route] | given)
                 assert engine.last_prompt.startswith(prompt)
-                assert getattr(engine.requests[-1].constraint, "_left", None) == budget
+                assert getattr(engine.requests[-1].constraint, "budget", None) == budget
