@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(1)
+_CONVERSION = ("target", "revision", "no_mtp", "config", "experts_from", "mmproj")
 _HINTS = {  # The flags are llama-server's.
     "convert quant quantize": "the command ktconvert",
     "-m -hf -hfr --hf-repo": "MODEL, with no flag",
@@ -96,6 +98,7 @@ _engine_options = _options(
 _model_options = _options(
     click.option(
         "--to",
+        "target",
         metavar="TARGET",
         help="If MODEL is no pack yet.  [default: amxint8; amxint4 for a 4-bit model]",
     ),
@@ -122,17 +125,11 @@ _model_options = _options(
 
 def _loader(
     model: str,
-    to: str | None,
     cache_dir: Path | None,
     chat_template: Path | None,
     served_model_name: str | None = None,
-    config: str | None = None,
-    experts_from: str | None = None,
-    revision: str | None = None,
-    mmproj: str | None = None,
-    no_mtp: bool = False,
     speculative: str | None = None,
-    **settings: Any,
+    **options: Any,
 ) -> Callable[[], Model]:
     """Slow imports belong between this call and that of its result, while the hub is asked."""
     from ktrt.backends.native.device import usable_threads
@@ -140,11 +137,10 @@ def _loader(
     from ktrt.confined.pool import start_ahead
     from ktrt.settings import Settings
 
-    settings["threads"] = settings["threads"] and usable_threads(settings["threads"])
-    checked = Settings(speculative=speculative or "off", **settings)
-    sources = {"config": config, "experts_from": experts_from, "mmproj": mmproj}
-    options = {"target": to, "revision": revision, "no_mtp": no_mtp, **sources}
-    find = look_up(model, cache_dir, checked.threads, options)
+    conversion = {name: options.pop(name, None) for name in _CONVERSION}
+    options["threads"] = options["threads"] and usable_threads(options["threads"])
+    checked = Settings(speculative=speculative or "off", **options)
+    find = look_up(model, cache_dir, checked.threads, conversion)
     start_ahead()  # For the chat template.
 
     def load() -> Model:
@@ -294,24 +290,14 @@ def run(
 @click.option("--profile", is_flag=True, help="Also print the time of each operation.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_engine_options
-def bench(
-    pack: Path,
-    prompt_tokens: int,
-    new_tokens: int,
-    depth: int,
-    batch: int,
-    repeats: int,
-    profile: bool,
-    as_json: bool,
-    **settings: Any,
-) -> None:
+def bench(pack: Path, profile: bool, as_json: bool, **options: Any) -> None:
     """Measure prefill and decode, and this machine's limits."""
     from ktrt.commands.bench import Workload, describe, run_bench
     from ktrt.loading import open_pack
     from ktrt.settings import Settings
 
-    checked = Settings(**settings)
-    work = Workload(prompt_tokens, new_tokens, depth, batch, repeats)
+    work = Workload(**{field.name: options.pop(field.name) for field in fields(Workload)})
+    checked = Settings(**options)
     result = run_bench(open_pack(pack, checked), checked, work, profile)
     click.echo(json.dumps(result, indent=1) if as_json else describe(result))
 

@@ -69,9 +69,8 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
         stages[phase] = {name: each / tokens for name, each in spent.items()}
 
     try:
-        measure(
-            "prefill", min(work.prompt_tokens, runner.capacity.batch_tokens), 1
-        )  # Touches the buffers.
+        # This run only touches the buffers.
+        measure("prefill", min(work.prompt_tokens, runner.capacity.batch_tokens), 1)
         rates["prefill"].clear()
         for _ in range(work.repeats):
             measure("prefill", work.prompt_tokens, 1)

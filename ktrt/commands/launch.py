@@ -90,11 +90,11 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         raise click.UsageError("Give the model once: as MODEL, or with --model.")
     model = model or named or weights
     if method := ours.pop("kt_method"):
-        ours["to"] = ours["to"] or _TARGETS[method]
+        ours["target"] = ours["target"] or _TARGETS[method]
         if method.startswith("FP8"):
             notice(f"--kt-method {method} becomes amxint8: CPUs multiply int8, and not FP8.")
     if weights and Path(weights).resolve() != Path(model).resolve():
-        _refuse_kt_kernel_files(Path(weights), model, ours["to"])
+        _refuse_kt_kernel_files(Path(weights), model, ours["target"])
         has_weights = not Path(model).is_dir() or any(Path(model).glob("*.safetensors"))
         if has_weights:
             ours["experts_from"] = weights
