@@ -10,14 +10,14 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 import numpy as np
 import tokenizers
 
 from ktconvert.texts import CALIBRATION
-from ktformats.container import Array
+from ktformats.container import Array, plan_header
 
 MODELS = {path.stem: path for path in sorted(Path(__file__).with_name("data").glob("models/*"))}
 
@@ -68,7 +68,7 @@ def write(
         path = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
         files |= dict.fromkeys(shard, path.name)
         with path.open("wb") as file:
-            _write_header(file, shard)
+            file.write(plan_header({"": shard.items()}, alignment=1)[0])
             end = file.tell() + sum(array.nbytes for array in shard.values())
             for name, array in shard.items() if filled else ():
                 file.writelines(_values(name, array, arrays, noise))
@@ -114,16 +114,6 @@ def _slice(
             name = f"{name[: layer.start()]}{layers.index(int(layer[0]))}{name[layer.end() :]}"
         kept[name] = array
     return kept
-
-
-def _write_header(file: BinaryIO, arrays: dict[str, Array]) -> None:
-    ends = itertools.accumulate(array.nbytes for array in arrays.values())
-    entries = {
-        name: {**vars(array), "data_offsets": [end - array.nbytes, end]}
-        for (name, array), end in zip(arrays.items(), ends, strict=True)
-    }
-    text = json.dumps(entries).encode()
-    file.write(len(text).to_bytes(8, "little") + text)
 
 
 def _values(
