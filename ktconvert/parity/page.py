@@ -4,6 +4,7 @@ Everything is drawn here, as HTML and SVG. The page's only script is the heat ma
 """
 
 import base64
+import functools
 import io
 import math
 from collections.abc import Iterable, Sequence
@@ -33,17 +34,22 @@ MAX_RINGS = 48
 LEFT, RIGHT, TOP, BOTTOM = 64, 1068, 34, 286
 
 
-def render_page(report: Record) -> str:
-    """Return parity.html for the contents of parity.json."""
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["percent"] = _percent
     environment.tests["finite"] = _finite
     environment.globals["share"] = _share
-    template = resources.files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
+    source = resources.files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
+    return environment.from_string(source)
+
+
+def render_page(report: Record) -> str:
+    """Return parity.html for the contents of parity.json."""
     layers, stages = report["layers"], report["vision"]["stages"] if report["vision"] else []
-    return environment.from_string(template).render(
+    return _template().render(
         report=report,
         stages=sorted(stages, key=_tensor_share, reverse=True),
         findings=sorted(report["findings"], key=lambda finding: finding["severity"] != "fail"),
