@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -22,6 +23,8 @@ from real_models import GRANITE
 # Tests run side by side, on tiny models: threads within torch would only get in each other's way.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# With torch and transformers loaded, the default threshold spends a tenth of the time collecting.
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
