@@ -34,7 +34,7 @@ class Host:
         self._lookup = NativeOps(cpu, pack, capacity, 0)
         self._embedded = self._lookup.embed(model.embedding, 1.0).array()
         self._width = model.residual_width
-        self._selects = max(s.block.selects for layer in model.layers for s in layer.sublayers)
+        self._selects = max(sublayer.block.selects for sublayer in model.sublayers)
         # Layers share these, and the buffers of `_lookup`, since a long step touches them in each.
         self._x, self._chosen, self._weights = (
             self._lookup.blank(width) for width in (model.hidden_size, model.top_k, model.top_k)

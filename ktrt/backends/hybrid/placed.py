@@ -38,9 +38,8 @@ class Placed:
         self.decode_rows = 1 + plan.options.draft_tokens  # The most, for each sequence.
         self.tensors, self.host = DeviceTensors(), Host(cpu, pack, model, capacity)
         self.placement = plan.placement
-        sublayers = [sublayer for layer in model.layers for sublayer in layer.sublayers]
-        self.selection_readers = {each.name for each in sublayers if each.block.reuses_selection}
-        for sublayer in sublayers:
+        self.selection_readers = {s.name for s in model.sublayers if s.block.reuses_selection}
+        for sublayer in model.sublayers:
             if plan.placement[sublayer.name] == HOST:
                 self.host.add_sublayer(sublayer, plan.capacity.pages, plan.capacity.slots)
         self.splits: dict[str, Split] = {}  # By the gate's name.

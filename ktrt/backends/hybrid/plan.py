@@ -64,6 +64,9 @@ class Network(Protocol):
     def layers(self) -> Sequence[Layer]: ...
 
     @property
+    def sublayers(self) -> Sequence[Sublayer]: ...
+
+    @property
     def outer_weights(self) -> list[Weight]: ...
 
     @property

@@ -43,7 +43,7 @@ class HybridRunner:
     ) -> None:
         self.device, self.plan, self.sample = cpu, plan, cpu.machine.sample
         self.capacity, self.vocab_size = plan.capacity, model.vocab_size
-        blocks = [sublayer.block for layer in model.layers for sublayer in layer.sublayers]
+        blocks = [sublayer.block for sublayer in model.sublayers]
         self.kinds = list(dict.fromkeys(state.kind for block in blocks for state in block.states))
         self._paged = [kind for kind in dict.fromkeys([FULL, *self.kinds]) if kind != RECURRENT]
         spare = {kind: [block_count(kind, self.capacity)] for kind in self._paged}
