@@ -27,9 +27,8 @@ class WindowGroup(CacheGroup):
         size, blocks = self.capacity.page_tokens, sequence.blocks[self.kind]
         while len(blocks) > self.capacity.pages_for(sequence.computed):  # Of rejected drafts.
             self.pool.release(blocks.pop())
-        for at in range(
-            self._first[sequence], first := self.needs(sequence.computed // size).start
-        ):
+        first = self.needs(sequence.computed // size).start
+        for at in range(self._first[sequence], first):
             marked = any(at in self.needs(mark // size) for mark in sequence.marks)
             self.pool.release(blocks[at], evict_first=not marked)
             blocks[at] = 0

@@ -5,7 +5,7 @@
 // For each token, with decay a, beta b, and q and k of unit length, a head's state S becomes
 //   d = b (v - a S^T k),   S = a S + k d^T,   and the output is S^T q / sqrt(key_dim).
 // A few tokens take those steps one by one. More go in chunks, as matrix products: with A[t] the
-// product of the chunk's dt up to t, and S the state before it,
+// product of the chunk's decays up to t, and S the state before it,
 //   d[t] = b[t] (v[t] - A[t] S^T k[t] - sum over s < t of A[t] / A[s] (k[t] . k[s]) d[s]).
 // The two ways round differently.
 #include "ops/floats.h"

@@ -136,9 +136,8 @@ class GpuOps(TorchOps):
         self, x: Tensor, weights: Gated, pieces: Callable[[Weight], Iterable[Piece]]
     ) -> Tensor:
         gate, up = self._multiply(x, pieces(weights.gate), pieces(weights.up))
-        return self._multiply(ACTIVATIONS[weights.activation](gate).mul_(up), pieces(weights.down))[
-            0
-        ]
+        gated = ACTIVATIONS[weights.activation](gate).mul_(up)
+        return self._multiply(gated, pieces(weights.down))[0]
 
     def _multiply(self, x: Tensor, *stacks: Iterable[Piece]) -> list[Tensor]:
         """Each piece is done with before the next is asked for."""

@@ -104,10 +104,8 @@ class DeltaNet(Block):
         self.states = [self.conv_state, self.recurrent_state]
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        mixed, gate, dt, beta = ops.linear(x, *self.in_proj)
-        mixed = ops.conv_silu(
-            mixed, self.conv_weight, self.conv_state
-        )  # [tokens, queries + keys + values]
-        read = ops.delta_rule(mixed, dt, beta, self.negative_a, self.dt_bias, self.recurrent_state)
+        qkv, gate, dt, beta = ops.linear(x, *self.in_proj)
+        qkv = ops.conv_silu(qkv, self.conv_weight, self.conv_state)
+        read = ops.delta_rule(qkv, dt, beta, self.negative_a, self.dt_bias, self.recurrent_state)
         silu = ops.times(gate, ops.sigmoid(gate))
         return ops.linear(ops.times(ops.rms_norm(read, self.gain, self.eps), silu), self.output)[0]
