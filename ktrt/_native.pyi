@@ -30,7 +30,6 @@ class Encoding(Enum):
     bf16 = 3
     f32 = 4
     f16 = 5
-    byte = 6
 
 class Offset(Enum):
     centre = 0
@@ -73,27 +72,61 @@ class Cache:
 
 class KvCache(Cache):
     def __init__(
-        self, pages: int, table: int, heads: int, dim: int, encoding: Encoding, /
+        self, machine: Machine, pages: int, table: int, heads: int, dim: int, encoding: Encoding, /
     ) -> None: ...
     @staticmethod
     def page_bytes(heads: int, head_dim: int, encoding: Encoding, /) -> int: ...
 
 class RowCache(Cache):
-    def __init__(self, pages: int, table: int, width: int, encoding: Encoding, /) -> None: ...
+    def __init__(
+        self,
+        machine: Machine,
+        pages: int,
+        table: int,
+        width: int,
+        rope_dim: int,
+        encoding: Encoding,
+        /,
+    ) -> None: ...
     @staticmethod
-    def page_bytes(width: int, encoding: Encoding, /) -> int: ...
+    def page_bytes(width: int, rope_dim: int, encoding: Encoding, /) -> int: ...
 
 class SlotStates(Cache):
-    def __init__(self, slots: int, floats: int, /) -> None: ...
+    def __init__(self, machine: Machine, slots: int, floats: int, heads: int, /) -> None: ...
 
 class Activation(Enum):
     silu = 0
     gelu = 1
 
+class Gated:
+    def __init__(
+        self,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        chosen: Tensor | None,
+        weights: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None: ...
+
 def delta_state_floats(heads: int, key_dim: int, value_dim: int, /) -> int: ...
+def resident_scratch_bytes() -> int: ...
+
+class Simulation:
+    def __init__(self, worker_bytes_per_second: float, /) -> None: ...
+    def take(self) -> dict[str, list[float]]:
+        """Gives each stage's ideal, predicted and serial seconds since the last call."""
 
 class Machine:
-    def __init__(self, kernels: str, nodes_and_cpus: Sequence[tuple[int, int]], /) -> None: ...
+    def __init__(
+        self,
+        kernels: str,
+        nodes_and_cpus: Sequence[tuple[int, int]],
+        simulation: Simulation | None,
+        /,
+    ) -> None: ...
     def sample(
         self,
         logits: np.ndarray,
@@ -106,9 +139,10 @@ class Machine:
     ) -> int: ...
     def read_rate(self, regions: Sequence[np.ndarray], streams: int, prefetch: int, /) -> float: ...
     def int8_peak(self) -> float: ...
-    def place(
-        self, matrix: Matrix, system_nodes: Sequence[int], move: bool, /
-    ) -> dict[tuple[int, int], int]: ...
+    def copy_to_nodes(
+        self, source: np.ndarray, target: np.ndarray, panel_bytes: int, panels: int, /
+    ) -> list[int]:
+        """Each node copies its share of every run of panels. Returns the bytes of each."""
 
 class Program:
     def __init__(self, machine: Machine, capacity: int, /) -> None: ...

@@ -116,6 +116,7 @@ class RowState:
     name: str
     width: int
     kind: CacheKind = FULL
+    rope_dim: int = 0  # So many at its end are MLA's k_rope, whose size differs from the latent's.
 
 
 @dataclass(frozen=True)

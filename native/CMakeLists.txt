@@ -56,6 +56,9 @@ endforeach()
 file(GLOB KT_SOURCES CONFIGURE_DEPENDS kernels/scalar/*.cpp ops/*.cpp quantize/*.cpp runtime/*.cpp)
 add_library(core STATIC ${KT_SOURCES})
 target_link_libraries(core PUBLIC Threads::Threads)
+# Parsing these is half of the work in most files.
+target_precompile_headers(core PRIVATE <algorithm> <any> <cmath> <condition_variable> <functional>
+                          <map> <memory> <mutex> <numeric> <random> <span> <thread> <vector>)
 
 if(KT_TESTS)
   add_subdirectory(tests)
@@ -69,6 +72,8 @@ else()
   file(GLOB KT_BINDINGS CONFIGURE_DEPENDS bindings/*.cpp)
   pybind11_add_module(_native NO_EXTRAS ${KT_BINDINGS} ${KT_KERNEL_OBJECTS})
   target_link_libraries(_native PRIVATE core)
+  # They only pass arguments on, and optimizing them further takes a third of the build.
+  set_source_files_properties(${KT_BINDINGS} PROPERTIES COMPILE_OPTIONS -O1)
   # With a private libstdc++, the module also loads where the system's or conda's is older.
   include(CheckLinkerFlag)
   check_linker_flag(CXX -static-libstdc++ KT_STATIC_LIBSTDCXX)

@@ -4,7 +4,7 @@
 
 transformers runs the source in float32. Its log-probabilities are saved in the file format of
 `llama-perplexity --kl-divergence-base`, and both sides are scored against that one file by the
-same rule: the second half of each 512-token chunk, leaving out probabilities below e^-16.
+same rule: the second half of each chunk, leaving out probabilities below e^-16.
 """
 
 import re
@@ -20,8 +20,6 @@ from harness import EXISTING, ROOT, Benchmark, run, table, threads_option
 import ktrt
 
 CHUNK = 512
-FIRST_SCORED = CHUNK // 2
-SCORED = CHUNK - 1 - FIRST_SCORED
 FLOOR = 16.0
 REFERENCE_CHUNKS = 33
 LIBRARY_MODULES = (
@@ -56,8 +54,14 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-def find_or_write_reference(source: str, name: str, text: str, chunks: int, cache: Path) -> Path:
-    key = xxhash.xxh3_64_hexdigest(f"{source} {chunks} {text}".encode())
+def scored(context: int) -> int:
+    return context - 1 - context // 2
+
+
+def find_or_write_reference(
+    source: str, name: str, text: str, chunks: int, cache: Path, context: int = CHUNK
+) -> Path:
+    key = xxhash.xxh3_64_hexdigest(f"{source} {chunks} {context} {text}".encode())
     if (path := cache / f"{name}-{key}.logits").exists():
         return path
     import torch
@@ -65,9 +69,9 @@ def find_or_write_reference(source: str, name: str, text: str, chunks: int, cach
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     ids = tokenizer(text, add_special_tokens=False)["input_ids"]
-    if len(ids) < chunks * CHUNK:
+    if len(ids) < chunks * context:
         raise click.UsageError(f"The text has {len(ids)} tokens, too few for {chunks} chunks.")
-    tokens = np.array(ids[: chunks * CHUNK], "<i4").reshape(chunks, CHUNK)
+    tokens = np.array(ids[: chunks * context], "<i4").reshape(chunks, context)
     if start := tokenizer("")["input_ids"]:  # llama-perplexity begins each chunk with it too.
         tokens[:, 0] = start[0]
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
@@ -75,12 +79,12 @@ def find_or_write_reference(source: str, name: str, text: str, chunks: int, cach
     cache.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file, torch.inference_mode():
-        file.write(b"_logits_" + np.array([CHUNK, vocab_size, chunks], "<i4").tobytes())
+        file.write(b"_logits_" + np.array([context, vocab_size, chunks], "<i4").tobytes())
         file.write(tokens.tobytes())
         for chunk in torch.from_numpy(tokens).long():
-            logits = model(chunk[None], logits_to_keep=SCORED + 1).logits[0, :-1]
+            logits = model(chunk[None], logits_to_keep=scored(context) + 1).logits[0, :-1]
             logs = log_softmax(logits.numpy())
-            rows = np.zeros(SCORED, row_type(vocab_size))
+            rows = np.zeros(scored(context), row_type(vocab_size))
             rows["lowest"] = np.maximum(logs.min(axis=1), logs.max(axis=1) - FLOOR)
             rows["step"] = (logs.max(axis=1) - rows["lowest"]) / 65535
             steps = (logs - rows["lowest"][:, None]) / rows["step"][:, None]
@@ -91,13 +95,14 @@ def find_or_write_reference(source: str, name: str, text: str, chunks: int, cach
 
 def score_pack(pack: Path, reference: Path, count: int, **options: Any) -> tuple[float, float]:
     """The mean KL over the first `count` chunks, and its standard error."""
-    _, vocab_size, chunks = np.fromfile(reference, "<i4", 3, offset=8).tolist()
-    tokens = np.fromfile(reference, "<i4", chunks * CHUNK, offset=20).reshape(chunks, CHUNK)
-    stored = np.memmap(reference, row_type(vocab_size), "r", 20 + tokens.nbytes, (chunks, SCORED))
+    context, vocab_size, chunks = np.fromfile(reference, "<i4", 3, offset=8).tolist()
+    tokens = np.fromfile(reference, "<i4", chunks * context, offset=20).reshape(chunks, context)
+    shape = chunks, scored(context)
+    stored = np.memmap(reference, row_type(vocab_size), "r", 20 + tokens.nbytes, shape)
     divergences = []
     with ktrt.load(pack, **options) as model:
         for chunk, rows in zip(tokens[:count], stored[:count], strict=True):
-            ours = log_softmax(model.logits(chunk.tolist())[FIRST_SCORED:-1])
+            ours = log_softmax(model.logits(chunk.tolist())[context // 2 : -1])
             base = rows["steps"][:, :vocab_size] * rows["step"][:, None] + rows["lowest"][:, None]
             terms = np.where(base > -FLOOR, np.exp(base) * (base - ours), 0)
             divergences.append(terms.sum(axis=1, dtype=np.float64))
@@ -110,7 +115,8 @@ def score_gguf(binary: Path, gguf: Path, reference: Path, threads: int) -> tuple
     stamps = [(path.resolve(), path.stat().st_mtime_ns) for path in (binary, gguf)]
     log = reference.with_suffix(f".{xxhash.xxh3_64_hexdigest(repr(stamps).encode())}.log")
     if not log.exists():
-        command = [binary, "-m", gguf, "-c", CHUNK, "-t", threads, "--kl-divergence"]
+        context = np.fromfile(reference, "<i4", 1, offset=8)[0]
+        command = [binary, "-m", gguf, "-c", context, "-t", threads, "--kl-divergence"]
         done = run(*command, "--kl-divergence-base", reference)
         if "KLD:" not in done.stdout + done.stderr:
             raise click.ClickException(f"{binary} failed:\n{done.stderr[-2000:]}")
@@ -126,8 +132,9 @@ def score_gguf(binary: Path, gguf: Path, reference: Path, threads: int) -> tuple
 @click.option("--llama-perplexity", "binary", type=EXISTING)
 @click.option("--text", "texts", type=click.Choice(["prose", "code", "languages"]), multiple=True)
 @prose_option
-@click.option("--chunks", default=REFERENCE_CHUNKS, help=f"{SCORED} tokens of each are scored.")
-@click.option("--kv-cache-dtype", default="f16")
+@click.option("--chunks", default=REFERENCE_CHUNKS)
+@click.option("--context", default=CHUNK, help="The tokens in a chunk.")
+@click.option("--kv-cache-dtype", default="auto")
 @threads_option
 @cache_option
 def main(
@@ -138,6 +145,7 @@ def main(
     texts: tuple[str, ...],
     prose: Path,
     chunks: int,
+    context: int,
     kv_cache_dtype: str,
     threads: int,
     cache: Path,
@@ -146,10 +154,11 @@ def main(
         raise click.UsageError("--gguf needs --llama-perplexity.")
     options = {"threads": threads, "kv_cache_dtype": kv_cache_dtype}
     for name in texts or ("prose", "code", "languages"):
-        reference = find_or_write_reference(source, name, corpus(name, prose), chunks, cache)
+        text = corpus(name, prose)
+        reference = find_or_write_reference(source, name, text, chunks, cache, context)
         peers = {g: score_gguf(binary, g, reference, threads) for g in ggufs} if binary else {}
         ours = {pack: score_pack(pack, reference, chunks, **options) for pack in packs}
-        title = f"{name}, {chunks * SCORED:,} scored tokens"
+        title = f"{name}, {chunks * scored(context):,} scored tokens"
         row = table(title, "MB", "KL ± standard error", *(f"× {gguf.stem}" for gguf in peers))
         for path, (mean, error) in (peers | ours).items():
             size = sum(file.stat().st_size for file in (path.iterdir() if path in ours else [path]))

@@ -51,6 +51,7 @@ class Pack:
             name: self._view_parts(name, headers[entry.file])
             for name, entry in self.manifest.tensors.items()
         }
+        self._replaced: dict[str, dict[str, np.ndarray]] = {}
         self.copies: dict[str, list[dict[str, np.ndarray]]] = {}  # Tensors in a backend's layout.
 
     @property
@@ -72,7 +73,22 @@ class Pack:
         return self.manifest.tensors[name].storage
 
     def parts(self, name: str) -> dict[str, np.ndarray]:
-        return self._parts[name]
+        return self._replaced.get(name) or self._parts[name]
+
+    def replace_parts(self, name: str, copies: dict[str, np.ndarray]) -> None:
+        """`parts` then gives these, and their bytes in the file leave the page cache."""
+        self._replaced[name] = self._parts[name] | copies
+        self.uncache(name, copies)
+
+    def uncache(self, name: str, parts: Iterable[str] = ()) -> None:
+        """Drops these parts of a tensor, or all, from the page cache."""
+        file = self.manifest.tensors[name].file
+        mapping = self.mappings[file]
+        for part in (self._parts[name][each] for each in parts or self._parts[name]):
+            start = part.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+            first, end = start - start % mmap.PAGESIZE, start + part.nbytes
+            mapping.madvise(mmap.MADV_DONTNEED, first, end - first)
+            os.posix_fadvise(self._descriptors[file], first, end - first, os.POSIX_FADV_DONTNEED)
 
     def expect_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse a missing, extra or misshapen tensor."""

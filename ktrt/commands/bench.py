@@ -15,7 +15,7 @@ import numpy as np
 
 from ktformats.errors import CheckError
 from ktformats.reader import Pack
-from ktrt.backends.native import residency
+from ktrt.backends.native import numa
 from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.runner import NativeRunner
@@ -84,7 +84,7 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
     prefill, decode, read, peak = (median(rates[k]) for k in ("prefill", "decode", "read", "peak"))
     token_bytes = _bytes_per_token(pack, model)
     cached = work.depth + work.new_tokens / 2
-    for kind, size in group_bytes(model.states, settings.kv_cache_dtype).items():
+    for kind, size in group_bytes(model.states, runner.kv_dtype).items():
         token_bytes += (
             0 if kind == RECURRENT else min(cached, kind.window or cached) * size / PAGE_TOKENS
         )
@@ -93,6 +93,7 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
         "target": pack.description.target,
         "kernels": device.kernels,
         "threads": device.threads,
+        "kv_cache_dtype": runner.kv_dtype,
         "prefill_tokens_per_second": prefill,
         "decode_tokens_per_second": decode,
         "read_bytes_per_second": read,
@@ -101,7 +102,7 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
         # A batch shares some of its weights, by how it is routed, so there it has no one value.
         "decode_share_of_read_rate": decode * token_bytes / read if work.batch == 1 else None,
         "prefill_share_of_int8_peak": prefill * _operations_per_token(model) / peak,
-        "pages": str(residency.place(pack, device, move=False)),
+        "pages": _placement(pack),
     }
     if not isinstance(runner, NativeRunner):  # The CPU's limits do not bound work that is shared.
         result |= dict.fromkeys(("decode_share_of_read_rate", "prefill_share_of_int8_peak"))
@@ -109,10 +110,19 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
     return result | ({"seconds_per_token": stages} if profile else {})
 
 
+def _placement(pack: Pack) -> str:
+    parts = (part for name in pack.manifest.tensors for part in pack.parts(name).values())
+    try:
+        return numa.describe(numa.resident_by_node(parts))
+    except OSError:
+        return "on nodes that the system does not name"
+
+
 def describe(result: dict[str, Any]) -> str:
     share, of_peak = result["decode_share_of_read_rate"], result["prefill_share_of_int8_peak"]
     lines = [
         f"{result['target']}, {result['kernels']} kernels, {result['threads']} threads, "
+        f"{result['kv_cache_dtype']} cache, "
         f"{'and the GPU, ' * ('gpu_plan' in result)}"
         f"batch {result['batch']}, median of {result['repeats']}",
         f"Machine  reads {result['read_bytes_per_second'] / 1e9:.1f} GB/s, "

@@ -9,11 +9,12 @@ namespace kt {
 namespace {
 
 std::shared_ptr<Machine> make_machine(const std::string& name,
-                                      const std::vector<std::pair<int, int>>& nodes_and_cpus) {
+                                      const std::vector<std::pair<int, int>>& nodes_and_cpus,
+                                      std::shared_ptr<Simulation> simulation) {
   std::vector<Affinity> affinities;
   for (auto [node, cpu] : nodes_and_cpus) affinities.push_back({node, cpu});
   for (const Kernels* kernels : usable_kernels()) {
-    if (name == kernels->name) return std::make_shared<Machine>(*kernels, affinities);
+    if (name == kernels->name) return std::make_shared<Machine>(*kernels, affinities, simulation);
   }
   throw std::invalid_argument("this CPU cannot run the " + name + " kernels");
 }
@@ -24,6 +25,15 @@ void bind_machine(py::module_& module) {
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
     return names;
   });
+  module.def("resident_scratch_bytes", &resident_scratch_bytes);
+  py::class_<Simulation, std::shared_ptr<Simulation>>(module, "Simulation")
+      .def(py::init<double>())
+      .def("take", [](Simulation& simulation) {
+        std::map<std::string, std::array<double, 3>> stages;
+        for (const auto& [name, own] : simulation.take())
+          stages[name] = {own.ideal, own.predicted, own.serial};
+        return stages;
+      });
   py::class_<Machine, std::shared_ptr<Machine>>(module, "Machine")
       .def(py::init(&make_machine))
       .def("sample",
@@ -40,19 +50,23 @@ void bind_machine(py::module_& module) {
              return read_rate(machine, regions, streams, prefetch);
            })
       .def("int8_peak", &int8_peak, Unlocked())
-      .def(
-          "place",
-          [](Machine& machine, const Matrix& matrix, const std::vector<int>& system_nodes,
-             bool move) {
-            require(int(system_nodes.size()) == machine.pool.nodes(), "each node needs a number");
-            auto [pages, wanted] = page_owners(matrix, machine.pool);
-            for (int& node : wanted) node = system_nodes[node];
-            const std::vector<int> found = place_pages(pages, move ? wanted : std::vector<int>());
-            std::map<std::pair<int, int>, size_t> counts;
-            for (size_t i = 0; i < found.size(); ++i) ++counts[{wanted[i], std::max(found[i], -1)}];
-            return counts;
-          },
-          Unlocked());
+      .def("copy_to_nodes", [](Machine& machine, const py::array& source, py::array target,
+                               size_t panel_bytes, int panels) {
+        const auto from = view<uint8_t>(source);
+        require(view<uint8_t>(target).size() == from.size() && panel_bytes > 0 && panels > 0,
+                "the copy does not fit its source");
+        uint8_t* to = static_cast<uint8_t*>(target.mutable_data());
+        const Slicing slicing = {panel_bytes, panels};
+        const py::gil_scoped_release unlocked;
+        std::vector<size_t> owned(machine.pool.nodes());
+        for (int node = 0; node < machine.pool.nodes(); ++node) {
+          for_own_pages(machine.pool, node, 0, from.size(), slicing,
+                        [&](size_t, size_t bytes) { owned[node] += bytes; });
+        }
+        const std::lock_guard lock(machine.busy);
+        first_touch(machine.pool, to, 0, from.size(), slicing, from.data());
+        return owned;
+      });
   py::class_<MappingGuard>(module, "MappingGuard")
       .def(py::init([](const py::array& mapping) {
              return std::make_unique<MappingGuard>(mapping.data(), mapping.nbytes());

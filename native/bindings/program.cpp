@@ -41,18 +41,18 @@ void bind_buffers(py::module_& module) {
   py::class_<Cache, std::shared_ptr<Cache>>(module, "Cache")
       .def("views", [](const py::object& self, int block) {
         std::vector<py::array_t<uint8_t>> arrays;
-        for (auto view : self.cast<const Cache&>().views(block))
-          arrays.emplace_back(view.size(), view.data(), self);
+        Cache& cache = self.cast<Cache&>();
+        for (auto view : cache.views(block)) arrays.emplace_back(view.size(), view.data(), self);
         return arrays;
       });
   py::class_<KvCache, Cache, std::shared_ptr<KvCache>>(module, "KvCache")
-      .def(py::init<int, int, int, int, Encoding>())
+      .def(py::init<std::shared_ptr<Machine>, int, int, int, int, Encoding>())
       .def_static("page_bytes", &KvCache::page_bytes);
   py::class_<RowCache, Cache, std::shared_ptr<RowCache>>(module, "RowCache")
-      .def(py::init<int, int, int, Encoding>())
+      .def(py::init<std::shared_ptr<Machine>, int, int, int, int, Encoding>())
       .def_static("page_bytes", &RowCache::page_bytes);
   py::class_<SlotStates, Cache, std::shared_ptr<SlotStates>>(module, "SlotStates")
-      .def(py::init<int, size_t>());
+      .def(py::init<std::shared_ptr<Machine>, int, size_t, int>());
   module.def("delta_state_floats", &delta_state_floats);
 }
 
@@ -64,6 +64,9 @@ void bind_program(py::module_& module) {
   py::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu);
+  py::class_<Gated>(module, "Gated")
+      .def(py::init<Matrix, Matrix, Matrix, Activation, TensorPtr, TensorPtr, TensorPtr>(),
+           py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>());
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Machine>, int>())
       .def(
@@ -93,14 +96,13 @@ void bind_program(py::module_& module) {
       .def("gelu", recording(gelu))
       .def("concat", recording(concat))
       .def("times", recording(times))
-      .def("linear_by_head", recording(linear_by_head), py::keep_alive<1, 3>())
-      .def("latent_attention", recording(latent_attention))
+      .def("latent_attention", recording(latent_attention), py::keep_alive<1, 7>(),
+           py::keep_alive<1, 8>())
       .def("select_tokens", recording(select_tokens))
       .def("conv_silu", recording(conv_silu), py::keep_alive<1, 3>())
       .def("delta_rule", recording(delta_rule), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
       .def("linear", recording(linear), py::keep_alive<1, 4>())
-      .def("experts", recording(experts), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(),
-           py::keep_alive<1, 7>())
+      .def("experts", recording(experts), py::keep_alive<1, 3>())
       .def("attention", recording(attention));
 }
 

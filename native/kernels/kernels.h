@@ -18,10 +18,11 @@ constexpr int kInt8TileBytes = 1024;
 constexpr int kGroupInputs = 32;    // Inputs that share an int4 sub-scale.
 constexpr int kMaxInputs = 131072;  // 128 * 127 * kMaxInputs fits in int32.
 constexpr int kRowSlack = 16;       // Readable rows that must follow a quantized input, for AMX.
+constexpr int kMaxAttentionRows = 32;
 constexpr int kStateColumns = kMaxPanels * kPanelOutputs;  // In one block of a recurrent state.
 
 // Each has a Codec in kernels/codecs/. Their order means nothing.
-enum Encoding : int { kInt8, kInt4, kExact, kBf16, kF32, kF16, kByte, kEncodingCount };
+enum Encoding : int { kInt8, kInt4, kExact, kBf16, kF32, kF16, kEncodingCount };
 
 // An array of what `make<encoding>()` gives for each.
 consteval auto per_encoding(auto make) {
@@ -104,8 +105,32 @@ struct RowScale {
   int32_t sum;
 };
 
+// One of attention's products. A block is four int8 tiles: 64 columns by 64 inputs.
+struct ByteProduct {
+  static constexpr int kBlockBytes = kMaxPanels * kInt8TileBytes;
+  static constexpr int kLeadBlocks = 4;
+
+  Input input;
+  // [groups of columns][depth], and then kLeadBlocks more, which are only prefetched.
+  const uint8_t* const* blocks;
+  int groups, depth;
+  float* out;
+  size_t out_stride;
+  // For scores only.
+  const float* scales = nullptr;  // Of each column.
+  const float* addend = nullptr;
+  size_t addend_stride = 0;
+};
+
+// Each token's share is a multiple of exp(score - reference), the same multiple in every call.
+struct Shares {
+  float reference;
+  float sum;  // Of each share, before rounding, times its inverse scale.
+};
+
 struct Kernels {
   const char* name;
+  int attention_rows;  // How many queries to take through both products at once.
   std::array<void (*)(const Matmul&), kEncodingCount> matmul;
 
   // The orthonormal Hadamard transform of each block of 64 or 128 values. `out` may be `x`.
@@ -123,6 +148,19 @@ struct Kernels {
   // `values` has one for each column, and is replaced by the output.
   void (*delta_step)(float* state, int key_dim, const float* query, const float* key, float decay,
                      float beta, float* values);
+
+  // Attention in integers. As `quantize`, but within what this table's `scores` can add exactly.
+  RowScale (*quantize_query)(const float* x, int n, int8_t* codes);
+  // Queries times keys (code + 128), times both scales, plus the addend.
+  void (*scores)(const ByteProduct&);
+  // Rounds the softmax of n scores to unsigned bytes, and may overwrite the scores. 64 divides n,
+  // and in each 64 the share of token i + 16 j is byte 4 i + j.
+  Shares (*weigh_shares)(float* scores, const float* inverse_scales, int n, uint8_t* shares);
+  // Those shares times signed values.
+  void (*mix_values)(const ByteProduct&);
+  // out[i] gains weights[r] * max(x[r][i], 0) for each row r in turn; 64 divides n.
+  void (*add_relus)(const float* x, size_t stride, const float* weights, int rows, int n,
+                    float* out);
 
   // These take any n, and `out` may be an input.
   void (*rms_norm)(const float* x, const float* weight, float eps, int n, float* out);

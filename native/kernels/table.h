@@ -6,11 +6,20 @@ namespace {
 
 constexpr auto kMatmuls = per_encoding([]<Encoding e> { return &matmul<Codec<e>>; });
 
-consteval Kernels make_kernels(const char* name, decltype(kMatmuls) matmuls = kMatmuls,
-                               int64_t (*peak)(int) = int8_peak) {
-  return {name,     matmuls,    rotate,   quantize, quantize_groups, group_offsets, to_f16,
-          from_f16, delta_step, rms_norm, swiglu,   sigmoid,         relu_dot,      combine,
-          multiply, rope,       maximum,  exp_sum,  read_streams,    peak};
+consteval Kernels make_kernels(const char* name) {
+  return {name,           kAttentionRows,
+          kMatmuls,       rotate,
+          quantize,       quantize_groups,
+          group_offsets,  to_f16,
+          from_f16,       delta_step,
+          quantize_query, multiply_bytes<true>,
+          weigh_shares,   multiply_bytes<false>,
+          add_relus,      rms_norm,
+          swiglu,         sigmoid,
+          relu_dot,       combine,
+          multiply,       rope,
+          maximum,        exp_sum,
+          read_streams,   int8_peak};
 }
 
 }  // namespace

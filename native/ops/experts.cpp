@@ -3,7 +3,10 @@
 // gate and up are split by expert and output. down is split by output alone, and each task adds
 // all experts into its columns in ascending order: the sum's order is fixed, it needs no buffer
 // for each pair, and skewed routing leaves the tasks equal.
+//
+// A shared expert is too narrow to occupy many workers, so it runs in the same stages.
 #include <array>
+#include <deque>
 #include <numeric>
 
 #include "ops/floats.h"
@@ -16,116 +19,45 @@ void geglu(const float* gate, const float* up, int n, float* out) {
   for (int i = 0; i < n; ++i) out[i] = gelu(gate[i]) * up[i];
 }
 
-class Experts {
+// One stack of experts, or one plain MLP. `index` tells it from those that run beside it.
+class Stack {
  public:
-  Experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
-          const Matrix& up, const Matrix& down, Activation activation, TensorPtr out)
+  Stack(Program& program, TensorPtr x, const Gated& in, int index)
       : machine_(program.machine()),
         x_(x),
-        chosen_(chosen),
-        weights_(weights),
-        out_(out),
-        gate_(gate),
-        up_(up),
-        down_(down),
-        activate_(activation == Activation::kSilu ? machine_.kernels.swiglu : geglu),
-        top_k_(chosen ? chosen->width : 1),
-        inputs_(machine_, std::array{gate, up}, program.capacity() * top_k_),
-        hidden_rows_(machine_, {&down, 1}, program.capacity() * top_k_),
-        hidden_(machine_.shared(kHiddenRegion)),
-        hidden_stride_(round_up(gate.outputs, 32) + 16) {
+        in_(in),
+        activate_(in.activation == Activation::kSilu ? machine_.kernels.swiglu : geglu),
+        top_k_(in.chosen ? in.chosen->width : 1),
+        inputs_(machine_, std::array{in.gate, in.up}, program.capacity() * top_k_, 2 * index),
+        hidden_rows_(machine_, {&in.down, 1}, program.capacity() * top_k_, 2 * index + 1),
+        hidden_(machine_.shared(kHiddenRegion - index)),
+        hidden_stride_(round_up(in.gate.outputs, 32) + 16),
+        unfinished_(top_k_) {
     hidden_.reserve(size_t(program.capacity()) * top_k_ * hidden_stride_ * sizeof(float));
     machine_.reserve_scratch(Machine::kOwn, 2 * kMaxTaskOutputs * sizeof(float));
   }
 
-  void gather(const Batch& batch) {
-    tokens_ = row_count(batch, x_->extent);
-    assign_slots();
-    for_rows(machine_.pool, tokens_, [&](int token, int worker) {
-      const size_t first = first_pairs_[token], count = first_pairs_[token + 1] - first;
-      inputs_.put(x_->row(token), {slots_.data() + first, count}, {experts_.data() + first, count},
-                  nullptr, worker);
-    });
-  }
-
-  void gate_and_up() {
-    for (int e : active_) tasks_.add({e, 0, gate_.panels, starts_[e], starts_[e + 1] - starts_[e]});
-    tasks_.deal(machine_.pool);
-    tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
-      inputs_.prefetch(task.row, task.rows + (next.row > task.row ? next.rows : 0));
-      const size_t width = task.panels * kPanelOutputs;
-      float* gated = machine_.scratch<float>(Machine::kOwn, worker);
-      float* lifted = gated + task.rows * width;
-      multiply(machine_, gate_, task.matrix, task, inputs_.get(0, task.row, task.rows),
-               {gated, width, nullptr}, up_.slice(task.matrix, task.panel, task.panels), worker);
-      multiply(machine_, up_, task.matrix, task, inputs_.get(1, task.row, task.rows),
-               {lifted, width, nullptr}, gate_.slice(next.matrix, next.panel, next.panels), worker);
-      for (int row = 0; row < task.rows; ++row) {
-        activate_(gated + row * width, lifted + row * width, int(width),
-                  hidden(task.row + row) + task.panel * kPanelOutputs);
-      }
-    });
-  }
-
-  void prepare_hidden() {
-    for_rows(machine_.pool, int(slots_.size()), [&](int slot, int worker) {
-      hidden_rows_.put(hidden(slot), {&slot, 1}, {&expert_of_[slot], 1}, weight_of_.data(), worker);
-    });
-  }
-
-  void down() {
-    if (tokens_ == 0) return;
-    tasks_.add({0, 0, down_.panels, 0, tokens_});
-    tasks_.deal(machine_.pool, std::max(1, int(active_.size()) / top_k_));
-    tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
-      hidden_rows_.prefetch(0, int(slots_.size()));
-      float* columns = out_->row(0) + task.panel * kPanelOutputs;
-      for (int token = task.row; token < task.row + task.rows; ++token) {
-        std::fill_n(columns + token * out_->stride, task.panels * kPanelOutputs, 0.0f);
-      }
-      for (size_t i = 0; i < active_.size(); ++i) {
-        const int e = active_[i];
-        const int first = first_slot(e, task.row), end = first_slot(e, task.row + task.rows);
-        if (first == end) continue;
-        const Panels upcoming = i + 1 < active_.size()
-                                    ? down_.slice(active_[i + 1], task.panel, task.panels)
-                                    : down_.slice(active_[0], next.panel, next.panels);
-        multiply(machine_, down_, e, task, hidden_rows_.get(0, first, end - first),
-                 {columns, out_->stride, &token_of_[first]}, upcoming, worker);
-      }
-    });
-  }
-
- private:
-  float* hidden(int slot) const { return hidden_.as<float>() + slot * hidden_stride_; }
-
-  // The expert's first slot whose token is `token` or later.
-  int first_slot(int expert, int token) const {
-    if (token == 0 || token == tokens_) return starts_[token ? expert + 1 : expert];
-    const int32_t* tokens = token_of_.data();
-    return int(std::lower_bound(tokens + starts_[expert], tokens + starts_[expert + 1], token) -
-               tokens);
-  }
+  int slots() const { return int(slots_.size()); }
+  int active() const { return int(active_.size()); }
 
   // A counting sort.
-  void assign_slots() {
+  void assign_slots(int tokens) {
+    tokens_ = tokens;
     experts_.clear(), pair_weights_.clear(), first_pairs_.assign(1, 0);
-    starts_.assign(gate_.experts + 2, 0);
+    starts_.assign(in_.gate.experts + 2, 0);
+    active_.clear();
     for (int token = 0; token < tokens_; ++token) {
       for (int i = 0; i < top_k_; ++i) {
-        const float expert = chosen_ ? chosen_->row(token)[i] : 0;
+        const float expert = in_.chosen ? in_.chosen->row(token)[i] : 0;
         if (expert == -1) continue;
-        require(expert >= 0 && expert < gate_.experts, "a chosen expert does not exist");
+        require(expert >= 0 && expert < in_.gate.experts, "a chosen expert does not exist");
         experts_.push_back(int(expert));
-        pair_weights_.push_back(weights_ ? weights_->row(token)[i] : 1);
-        ++starts_[experts_.back() + 2];
+        pair_weights_.push_back(in_.weights ? in_.weights->row(token)[i] : 1);
+        if (starts_[experts_.back() + 2]++ == 0) active_.push_back(int(expert));
       }
       first_pairs_.push_back(int32_t(experts_.size()));
     }
-    active_.clear();
-    for (int e = 0; e < gate_.experts; ++e) {
-      if (starts_[e + 2]) active_.push_back(e);
-    }
+    std::ranges::sort(active_);
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     const size_t pairs = experts_.size();
     slots_.resize(pairs), token_of_.resize(pairs), expert_of_.resize(pairs),
@@ -136,11 +68,107 @@ class Experts {
         token_of_[slot] = token, expert_of_[slot] = expert, weight_of_[slot] = pair_weights_[pair];
       }
     }
+    one_input_ = tokens == 1 && active() == slots() && !in_.gate.order && !in_.up.order;
+    for (int i = 0; tokens == 1 && i < active(); ++i) {
+      unfinished_[i].count.store(in_.gate.panels * rows_of(active_[i]), std::memory_order_relaxed);
+    }
+  }
+
+  void gather(int token, int worker) const {
+    constexpr int32_t kFirst = 0;
+    if (one_input_) return inputs_.put(x_->row(0), {&kFirst, 1}, {}, nullptr, worker);
+    const size_t first = first_pairs_[token], count = first_pairs_[token + 1] - first;
+    inputs_.put(x_->row(token), {slots_.data() + first, count}, {experts_.data() + first, count},
+                nullptr, worker);
+  }
+
+  // A task's matrix is `first` plus its expert's place among the active ones.
+  void add_gate_and_up(TaskList& tasks, int first) const {
+    for (int i = 0; i < active(); ++i) {
+      const int e = active_[i];
+      tasks.add({{first + i, 0, in_.gate.panels, starts_[e], rows_of(e)},
+                 2 * in_.gate.inputs,
+                 in_.gate.format().bits});
+    }
+  }
+
+  Panels first_gate(int place, const Task& task) const {
+    return in_.gate.slice(active_[place], task.panel, task.panels);
+  }
+
+  void gate_and_up(int place, const Task& task, const Panels& upcoming, int worker) {
+    const int e = active_[place], input = one_input_ ? 0 : task.row;
+    inputs_.prefetch(input, task.rows);
+    const size_t width = task.panels * kPanelOutputs;
+    float* gated = machine_.scratch<float>(Machine::kOwn, worker);
+    float* lifted = gated + task.rows * width;
+    multiply(machine_, in_.gate, e, task, inputs_.get(0, input, task.rows), {gated, width, nullptr},
+             in_.up.slice(e, task.panel, task.panels), worker);
+    multiply(machine_, in_.up, e, task, inputs_.get(1, input, task.rows), {lifted, width, nullptr},
+             upcoming, worker);
+    for (int row = 0; row < task.rows; ++row) {
+      activate_(gated + row * width, lifted + row * width, int(width),
+                hidden(task.row + row) + task.panel * kPanelOutputs);
+    }
+    // For one token, whoever finishes an expert prepares its row, which saves a barrier.
+    const int done = task.panels * task.rows;
+    if (tokens_ > 1 || unfinished_[place].count.fetch_sub(done, std::memory_order_acq_rel) > done)
+      return;
+    for (int slot = starts_[e]; slot < starts_[e + 1]; ++slot) prepare_hidden(slot, worker);
+  }
+
+  void prepare_hidden(int slot, int worker) const {
+    hidden_rows_.put(hidden(slot), {&slot, 1}, {&expert_of_[slot], 1}, weight_of_.data(), worker);
+  }
+
+  void add_down(TaskList& tasks, int index) const {
+    tasks.add({{index, 0, in_.down.panels, 0, tokens_},
+               int64_t(std::max(1, active())) * in_.down.inputs,
+               in_.down.format().bits,
+               std::max(1, active() / top_k_)});
+  }
+
+  Panels first_down(const Task& task) const {
+    return in_.down.slice(active_.empty() ? 0 : active_[0], task.panel, task.panels);
+  }
+
+  void down(const Task& task, const Panels& next, int worker) const {
+    hidden_rows_.prefetch(0, slots());
+    const size_t stride = in_.out->stride;
+    float* columns = in_.out->row(0) + task.panel * kPanelOutputs;
+    for (int token = task.row; token < task.row + task.rows; ++token) {
+      std::fill_n(columns + token * stride, task.panels * kPanelOutputs, 0.0f);
+    }
+    for (int i = 0; i < active(); ++i) {
+      const int e = active_[i];
+      const int first = first_slot(e, task.row), end = first_slot(e, task.row + task.rows);
+      if (first == end) continue;
+      multiply(machine_, in_.down, e, task, hidden_rows_.get(0, first, end - first),
+               {columns, stride, &token_of_[first]},
+               i + 1 < active() ? in_.down.slice(active_[i + 1], task.panel, task.panels) : next,
+               worker);
+    }
+  }
+
+ private:
+  struct alignas(128) Counter {
+    std::atomic<int> count;
+  };
+
+  float* hidden(int slot) const { return hidden_.as<float>() + slot * hidden_stride_; }
+  int rows_of(int expert) const { return starts_[expert + 1] - starts_[expert]; }
+
+  // The expert's first slot whose token is `token` or later.
+  int first_slot(int expert, int token) const {
+    if (token == 0 || token == tokens_) return starts_[token ? expert + 1 : expert];
+    const int32_t* tokens = token_of_.data();
+    return int(std::lower_bound(tokens + starts_[expert], tokens + starts_[expert + 1], token) -
+               tokens);
   }
 
   Machine& machine_;
-  const TensorPtr x_, chosen_, weights_, out_;
-  const Matrix gate_, up_, down_;
+  const TensorPtr x_;
+  const Gated in_;
   const decltype(Kernels::swiglu) activate_;
   const int top_k_;
   const PreparedRows inputs_, hidden_rows_;
@@ -148,29 +176,88 @@ class Experts {
   const size_t hidden_stride_;
 
   int tokens_ = 0;
+  bool one_input_ = false;                // Every expert then reads the first slot of `inputs_`.
   std::vector<int32_t> experts_, slots_;  // Of each pair.
   std::vector<int32_t> first_pairs_;      // Of each token.
   std::vector<int32_t> token_of_, expert_of_, starts_, active_;
   std::vector<float> pair_weights_, weight_of_;
-  TaskList tasks_;
+  std::vector<Counter> unfinished_;  // Of each active expert's outputs, for a single token.
+};
+
+class Experts {
+ public:
+  Experts(Program& program, TensorPtr x, const std::vector<Gated>& stacks)
+      : pool_(program.machine().pool), extent_(x->extent) {
+    for (const Gated& gated : stacks) stacks_.emplace_back(program, x, gated, int(stacks_.size()));
+  }
+
+  void gather(const Batch& batch) {
+    tokens_ = row_count(batch, extent_);
+    for (Stack& stack : stacks_) stack.assign_slots(tokens_);
+    for_rows(pool_, tokens_, [&](int token, int worker) {
+      for (const Stack& stack : stacks_) stack.gather(token, worker);
+    });
+  }
+
+  void gate_and_up() {
+    int first = 0;
+    for (const Stack& stack : stacks_) {
+      stack.add_gate_and_up(first_tasks_, std::exchange(first, first + stack.active()));
+    }
+    first_tasks_.run(pool_, [&](const Task& task, const Task& next, int worker) {
+      const auto [stack, place] = locate(task.matrix, &Stack::active);
+      const auto [next_stack, next_place] = locate(next.matrix, &Stack::active);
+      stack->gate_and_up(place, task, next_stack->first_gate(next_place, next), worker);
+    });
+  }
+
+  void prepare_hidden() {
+    int slots = 0;
+    for (const Stack& stack : stacks_) slots += tokens_ > 1 ? stack.slots() : 0;
+    for_rows(pool_, slots, [&](int index, int worker) {
+      const auto [stack, slot] = locate(index, &Stack::slots);
+      stack->prepare_hidden(slot, worker);
+    });
+  }
+
+  void down() {
+    for (int index = 0; const Stack& stack : stacks_) stack.add_down(down_tasks_, index++);
+    down_tasks_.run(pool_, [&](const Task& task, const Task& next, int worker) {
+      stacks_[task.matrix].down(task, stacks_[next.matrix].first_down(next), worker);
+    });
+  }
+
+ private:
+  // Finds an index among the stacks' things laid end to end.
+  std::pair<Stack*, int> locate(int index, int (Stack::*count)() const) {
+    auto stack = stacks_.begin();
+    for (; index >= (*stack.*count)(); ++stack) index -= (*stack.*count)();
+    return {&*stack, index};
+  }
+
+  Pool& pool_;
+  const Extent extent_;
+  std::deque<Stack> stacks_;
+  int tokens_ = 0;
+  TaskList first_tasks_, down_tasks_;
 };
 
 }  // namespace
 
-void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
-             const Matrix& up, const Matrix& down, Activation activation, TensorPtr out) {
-  require(gate.experts == up.experts && gate.experts == down.experts &&
-              gate.outputs == up.outputs && gate.outputs == down.inputs,
-          "gate, up and down do not fit together");
-  program.expect(x, gate.inputs, x->extent);
-  program.expect(out, down.outputs, x->extent);
-  if (chosen || weights) {
+void experts(Program& program, TensorPtr x, const std::vector<Gated>& stacks) {
+  require(x && !stacks.empty(), "an operand is missing");
+  for (const auto& [gate, up, down, activation, chosen, weights, out] : stacks) {
+    require(gate.experts == up.experts && gate.experts == down.experts &&
+                gate.outputs == up.outputs && gate.outputs == down.inputs,
+            "gate, up and down do not fit together");
+    program.expect(x, gate.inputs, x->extent);
+    program.expect(out, down.outputs, x->extent);
+    if (!chosen && !weights) continue;
     require(chosen && weights, "routing needs both experts and weights");
     for (const auto& tensor : {chosen, weights}) program.expect(tensor, chosen->width, x->extent);
   }
-  const auto op =
-      std::make_shared<Experts>(program, x, chosen, weights, gate, up, down, activation, out);
-  const std::string name = chosen ? "experts" : "mlp";
+  const auto op = std::make_shared<Experts>(program, x, stacks);
+  const std::string name = stacks.front().chosen ? "experts" : "mlp";
   program.add(name + " gather", [op](const Batch& batch) { op->gather(batch); });
   program.add(name + " gate, up", [op](const Batch&) { op->gate_and_up(); });
   program.add(name + " prepare", [op](const Batch&) { op->prepare_hidden(); });

@@ -1,4 +1,4 @@
-// What operations share: GELU, products of plain float arrays, and partial softmaxes.
+// What operations share: GELU, and products of plain float arrays.
 #pragma once
 
 #include <algorithm>
@@ -17,16 +17,18 @@ inline Input float_rows(const float* data, size_t stride, int rows) {
   return {reinterpret_cast<const uint8_t*>(data), stride * sizeof(float), rows, nullptr, nullptr};
 }
 
+// As Output::add_into, this adds each row to itself.
+inline constexpr auto kSameRow = [] {
+  std::array<int32_t, 64> rows;
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}();
+
 // out[rows][columns] is, or with `add` gains, x[rows][inner] times right[inner][columns].
 // Whole panels of columns are read and written.
 inline void multiply_floats(const Kernels& kernels, Input x, int inner, const float* right,
                             size_t right_stride, int columns, float* out, size_t out_stride,
                             bool add) {
-  static constexpr auto kSameRow = [] {
-    std::array<int32_t, 64> rows;
-    std::iota(rows.begin(), rows.end(), 0);
-    return rows;
-  }();
   constexpr int kWidest = kMaxPanels * kPanelOutputs, kTallest = kSameRow.size();
   for (int first = 0; first < columns; first += kWidest) {
     const auto* panels = reinterpret_cast<const uint8_t*>(right + first);
@@ -42,32 +44,5 @@ inline void multiply_floats(const Kernels& kernels, Input x, int inner, const fl
     }
   }
 }
-
-// One query's softmax over part of its context: `dim` weighted values, then two numbers.
-struct Partial {
-  float* values;
-  int dim;
-
-  float& largest() const { return values[dim]; }
-  float& weight_sum() const { return values[dim + 1]; }
-
-  // Turns scores into their weights.
-  void weigh(const Kernels& kernels, float* scores, int count) const {
-    largest() = kernels.maximum(scores, count);
-    weight_sum() = kernels.exp_sum(scores, largest(), 1, count, scores);
-  }
-
-  void absorb(const Kernels& kernels, const Partial& later) const {
-    const float gap = later.largest() - largest(), shrink = std::exp(-std::abs(gap));
-    const float old_share = gap > 0 ? shrink : 1, new_share = gap > 0 ? 1 : shrink;
-    kernels.combine(values, old_share, later.values, new_share, dim, values);
-    weight_sum() = weight_sum() * old_share + later.weight_sum() * new_share;
-    largest() = std::max(largest(), later.largest());
-  }
-
-  void write(const Kernels& kernels, int count, float* out) const {
-    kernels.combine(values, 1 / weight_sum(), values, 0, count, out);
-  }
-};
 
 }  // namespace kt

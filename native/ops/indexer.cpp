@@ -4,14 +4,15 @@
 
 #include "ops/floats.h"
 #include "ops/ops.h"
+#include "ops/top_positions.h"
 
 namespace kt {
 namespace {
 
-constexpr int kBlockTokens = 48;  // Their keys and scores fit in L1.
-constexpr int kTaskTokens = 16 * kBlockTokens;
-constexpr size_t kWaveScores = 1 << 20;  // So that memory does not grow as batch times context.
-constexpr int kMaxHeads = HeadQueries::kMaxHeads;
+constexpr int kChunk = TopPositions::kChunk;
+constexpr int kTaskTokens = 8;           // They share the packing of each segment's keys.
+constexpr size_t kWaveScores = 1 << 22;  // So that memory does not grow as batch times context.
+static_assert(kChunk % kSegmentTokens == 0);
 
 struct IndexerInputs {
   TensorPtr query, key, weights;
@@ -26,87 +27,125 @@ class Indexer {
         cache_(cache),
         selected_(selected),
         first_scores_(first_scores),
-        scores_(machine.shared(kPartialsRegion)) {
-    const size_t floats =
-        HeadQueries::floats(cache->width) + kBlockTokens * (cache->padded_width + kMaxHeads);
-    machine.reserve_scratch(Machine::kOwn, floats * sizeof(float));
+        format_(cache->encoding, cache->first.dim, 0, 0),
+        heads_(in.weights->width),
+        memory_(machine.shared(kPartialsRegion)) {
+    Carver counter;
+    const Work sized(*this, counter);
+    machine.reserve_scratch(Machine::kOwn, std::max(counter.used, kMaxHeadDim * sizeof(float)));
   }
 
   void store(const Batch& batch, int row, int worker) const {
-    float* key = machine_.scratch<float>(Machine::kOwn, worker);
-    std::fill(std::copy_n(in_.key->row(row), cache_->width, key), key + cache_->padded_width, 0.0f);
-    cache_->store(machine_.kernels, batch.span_of(row), batch.positions[row], key);
+    cache_->store(machine_.kernels, batch.span_of(row), batch.positions[row], in_.key->row(row),
+                  nullptr, machine_.scratch<float>(Machine::kOwn, worker));
   }
 
   void run(const Batch& batch) {
     const int rows = int(batch.tokens.size());
     for (int first = 0, end = 0; first < rows; first = end) {
-      starts_.assign(1, 0), tasks_.clear();
-      for (; end < rows && (starts_.back() < kWaveScores || end - first < machine_.pool.workers());
-           ++end) {
-        const int context = batch.positions[end] + 1;
-        const int scored = context > selected_->width || first_scores_ ? context : 0;
-        for (int at = 0; at < scored; at += kTaskTokens) tasks_.push_back({end, at});
-        starts_.push_back(starts_.back() + 2 * scored);  // The scores, and room to rank them.
+      size_t bytes = 0;
+      for (size_t scores = 0; end < rows && scores < kWaveScores; ++end) {
+        scores += scored(batch, end), bytes += TopPositions::bytes(scored(batch, end));
       }
-      scores_.reserve(std::bit_ceil(starts_.back()) * sizeof(float));
-      const auto scores = [&](int row) { return scores_.as<float>() + starts_[row - first]; };
-      machine_.pool.run(int(tasks_.size()), [&](int i, int worker) {
-        score(batch, tasks_[i].first, tasks_[i].second, scores(tasks_[i].first), worker);
-      });
-      machine_.pool.run(end - first,
-                        [&](int i, int) { select(batch, first + i, scores(first + i)); });
+      memory_.reserve(std::bit_ceil(bytes));
+      run_wave(batch, first, end);
     }
   }
 
  private:
-  void score(const Batch& batch, int row, int first, float* out, int worker) const {
+  // Some tokens of one span, over some chunks of its positions.
+  struct Task {
+    int row, tokens, first_chunk, end_chunk;
+  };
+
+  struct Work {
+    Work(const Indexer& owner, Carver& carver)
+        : queries(owner.format_, kTaskTokens * owner.heads_, carver),
+          pages(carver.take(kSegmentPages * owner.format_.bytes())),
+          products(carver.take<float>(kMaxAttentionRows * kScoreStride)) {}
+
+    Queries queries;
+    uint8_t* pages;
+    float* products;
+  };
+
+  int scored(const Batch& batch, int row) const {
+    const int context = batch.positions[row] + 1;
+    return context > selected_->width || first_scores_ ? context : 0;
+  }
+
+  void run_wave(const Batch& batch, int first, int end) {
+    Pool& pool = machine_.pool;
+    tops_.clear(), tasks_.clear(), first_row_ = first;
+    uint8_t* room = memory_.as();
+    int chunks = 0;
+    for (int row = first; row < end; room += TopPositions::bytes(scored(batch, row++))) {
+      chunks += tops_.emplace_back(scored(batch, row), selected_->width, room).chunks();
+    }
+    const int tallest = std::clamp(chunks / (8 * pool.workers()), 1, kTaskTokens);
+    const int longest = std::clamp(chunks / tallest / (16 * pool.workers()), 1, 16);
+    for (int row = first, tokens; row < end; row += tokens) {
+      const Span& span = batch.span_of(row);
+      tokens = std::min({tallest, end - row, span.start + span.count - batch.positions[row]});
+      const int own = top(row + tokens - 1).chunks();
+      for (int at = 0; at < own; at += longest) {
+        tasks_.push_back({row, tokens, at, std::min(own, at + longest)});
+      }
+    }
+    pool.run(int(tasks_.size()), [&](int i, int worker) { score(batch, tasks_[i], worker); });
+
+    for (int row = first; first_scores_ && row < end; ++row) {
+      float* kept = first_scores_->row(row);
+      const int count = std::min(scored(batch, row), first_scores_->width);
+      std::fill(std::copy_n(top(row).scores(), count, kept), kept + first_scores_->width, 0.0f);
+    }
+    pool.run(end - first, [&](int i, int) { tops_[i].find_floor(); });
+    pool.run(int(tasks_.size()), [&](int i, int) {
+      const Task& task = tasks_[i];
+      for (int row = task.row; row < task.row + task.tokens; ++row) {
+        for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) top(row).sift(chunk);
+      }
+    });
+    pool.run(end - first, [&](int i, int) {
+      float* out = selected_->row(first + i);
+      const int context = batch.positions[first + i] + 1;
+      context <= selected_->width ? std::iota(out, out + context, 0.0f) : tops_[i].pick(out);
+    });
+  }
+
+  const TopPositions& top(int row) const { return tops_[row - first_row_]; }
+
+  void score(const Batch& batch, const Task& task, int worker) const {
     const Kernels& kernels = machine_.kernels;
-    const int width = cache_->width, end = std::min(first + kTaskTokens, batch.positions[row] + 1);
-    float* room = machine_.scratch<float>(Machine::kOwn, worker);
-    float* keys = room + HeadQueries::floats(width);
-    float* products = keys + kBlockTokens * cache_->padded_width;
-    const Span& span = batch.span_of(row);
-    std::fill(out + first, out + end, 0.0f);
-    for (int head = 0; head < in_.weights->width; head += kMaxHeads) {
-      const int heads = std::min(kMaxHeads, in_.weights->width - head);
-      const HeadQueries queries(room, width, heads);
-      for (int h = 0; h < heads; ++h)
-        queries.set(h, 0, width, in_.query->row(row) + (head + h) * width, 1);
-      for (int at = first; at < end; at += kBlockTokens) {
-        const int count = std::min(kBlockTokens, end - at);
-        for (int i = 0; i < count; ++i) {
-          if (at + i + kBlockTokens < end) cache_->prefetch(span, at + i + kBlockTokens);
-          cache_->load(kernels, span, at + i, keys + i * cache_->padded_width);
-        }
-        queries.multiply(kernels, keys, cache_->padded_width, count, products);
-        for (int i = 0; i < count; ++i) {
-          out[at + i] +=
-              kernels.relu_dot(products + i * kMaxHeads, in_.weights->row(row) + head, heads);
+    Carver carver = {machine_.scratch(Machine::kOwn, worker)};
+    const Work work(*this, carver);
+    for (int i = 0; i < task.tokens * heads_; ++i) {
+      const float* query = in_.query->row(task.row + i / heads_) + i % heads_ * cache_->first.dim;
+      work.queries.set(kernels, i, 0, query, 1);
+    }
+    const int end = std::min(task.end_chunk * kChunk, scored(batch, task.row + task.tokens - 1));
+    for (int first = task.first_chunk * kChunk; first < end; first += kSegmentTokens) {
+      const int count = std::min(kSegmentTokens, end - first);
+      SegmentPages pages = {};
+      cache_->gather(
+          format_, batch.span_of(task.row), count, end - first - count,
+          [first](int i) { return first + i; }, work.pages, pages.pages);
+      const Segment segment(kernels, format_, pages, {0, count});
+      for (int token = 0; token < task.tokens; ++token) {
+        const int row = task.row + token, seen = std::min(count, scored(batch, row) - first);
+        if (seen <= 0) continue;
+        float* out = top(row).scores() + first;
+        std::fill_n(out, kSegmentTokens, 0.0f);
+        for (int head = 0, heads; head < heads_; head += heads) {
+          heads = std::min(kernels.attention_rows, heads_ - head);
+          segment.score(work.queries, token * heads_ + head, heads, work.products);
+          kernels.add_relus(work.products, kScoreStride, in_.weights->row(row) + head, heads,
+                            int(round_up(seen, kPageTokens)), out);
         }
       }
     }
-  }
-
-  void select(const Batch& batch, int row, float* scores) const {
-    const int context = batch.positions[row] + 1, wanted = selected_->width;
-    float* out = selected_->row(row);
-    if (first_scores_) {
-      float* kept = first_scores_->row(row);
-      std::fill(std::copy_n(scores, std::min(context, first_scores_->width), kept),
-                kept + first_scores_->width, 0.0f);
-    }
-    if (context <= wanted) return std::iota(out, out + context, 0.0f);
-
-    // NaN has no rank. As the largest it is selected, and what caused it shows in the attention.
-    float* ranked = scores + context;
-    for (int i = 0; i < context; ++i)
-      ranked[i] = scores[i] = std::isnan(scores[i]) ? INFINITY : scores[i];
-    std::nth_element(ranked, ranked + wanted - 1, ranked + context, std::greater());
-    const float lowest = ranked[wanted - 1];
-    int ties = int(std::count(ranked, ranked + wanted, lowest));
-    for (int i = 0; i < context; ++i) {
-      if (scores[i] > lowest || (scores[i] == lowest && ties-- > 0)) *out++ = float(i);
+    for (int row = task.row; row < task.row + task.tokens; ++row) {
+      for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) top(row).summarize(chunk);
     }
   }
 
@@ -114,9 +153,13 @@ class Indexer {
   const IndexerInputs in_;
   const std::shared_ptr<RowCache> cache_;
   const TensorPtr selected_, first_scores_;
-  Memory& scores_;
-  std::vector<size_t> starts_;
-  std::vector<std::pair<int, int>> tasks_;  // A row, and the first position to score.
+  const PageFormat format_;
+  const int heads_;
+  Memory& memory_;
+
+  int first_row_ = 0;
+  std::vector<TopPositions> tops_;  // Of each row in the wave.
+  std::vector<Task> tasks_;
 };
 
 }  // namespace
@@ -124,15 +167,15 @@ class Indexer {
 void select_tokens(Program& program, TensorPtr query, TensorPtr key, TensorPtr weights,
                    std::shared_ptr<RowCache> cache, TensorPtr first_scores, TensorPtr selected) {
   const IndexerInputs in = {query, key, weights};
-  require(in.weights && selected && cache, "an operand is missing");
-  program.expect(in.key, cache->width, Extent::kTokens);
-  program.expect(in.query, in.weights->width * cache->width, Extent::kTokens);
+  require(in.weights && selected && cache && !cache->rope.dim, "an operand is missing");
+  program.expect(in.key, cache->first.dim, Extent::kTokens);
+  program.expect(in.query, in.weights->width * cache->first.dim, Extent::kTokens);
   for (const auto& tensor : {in.weights, selected, first_scores}) {
     if (tensor) program.expect(tensor, tensor->width, Extent::kTokens);
   }
   const auto op = std::make_shared<Indexer>(program.machine(), in, cache, selected, first_scores);
 
-  program.expect_pages(cache->pages, cache->table);
+  program.use_pages(cache, cache->table);
   program.add_check([](const Batch& batch) {
     for (int32_t position : batch.positions)
       require(position < 1 << 24, "a position is past a float's integers");

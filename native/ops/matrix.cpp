@@ -1,7 +1,5 @@
 #include "ops/matrix.h"
 
-#include <unistd.h>
-
 #include <cstring>
 
 namespace kt {
@@ -79,7 +77,8 @@ void Matrix::read_row(int output, float* out) const {
   }
 }
 
-PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, int capacity)
+PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, int capacity,
+                           int bank)
     : machine_(machine), inputs_(matrices.front().inputs), capacity_(round_up(capacity, 16)) {
   for (const Matrix& matrix : matrices) {
     require(matrix.inputs == inputs_, "matrices that share an input differ in width");
@@ -97,7 +96,7 @@ PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, i
       machine.reserve_scratch(Machine::kKernel, kMaxPanels * kPanelOutputs * matrix.padded_inputs);
     }
   }
-  int region = kPreparedRegion;
+  int region = kPreparedRegion + 2 * bank;  // Only bank 0 has more than two matrices.
   for (Form& form : forms_) {
     const size_t n = form.padded_inputs;
     const size_t group_bytes = form.kind == Format::kGroupScales ? sizeof(InputGroup)
@@ -178,8 +177,8 @@ Input PreparedRows::get(int matrix, int first_slot, int rows) const {
           sums(form) + first_slot};
 }
 
-void multiply(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
-              const Input& input, const Output& output, const Panels& upcoming, int worker) {
+void multiply_cached(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
+                     const Input& input, const Output& output, const Panels& upcoming, int worker) {
   Output part = output;
   for (int done = 0; done < task.panels;
        done += kMaxPanels, part.data += kMaxPanels * kPanelOutputs) {
@@ -202,28 +201,10 @@ void multiply(const Machine& machine, const Matrix& matrix, int expert, const Ta
   }
 }
 
-std::pair<std::vector<const void*>, std::vector<int>> page_owners(const Matrix& matrix,
-                                                                  const Pool& pool) {
-  const size_t page_bytes = sysconf(_SC_PAGESIZE);
-  std::vector<const void*> pages;
-  std::vector<int> owners;
-  const auto add_part = [&](const void* data, size_t panel_bytes) {
-    if (!data) return;
-    const uintptr_t begin = uintptr_t(data);
-    const size_t bytes = panel_bytes * matrix.panels * matrix.experts;
-    for (uintptr_t page = begin / page_bytes * page_bytes; page < begin + bytes;
-         page += page_bytes) {
-      const uintptr_t middle = std::clamp(page + page_bytes / 2, begin, begin + bytes - 1);
-      const int panel = int((middle - begin) / panel_bytes % matrix.panels);
-      int node = 0;
-      while (pool.share_start(node + 1, matrix.panels) <= panel) ++node;
-      pages.push_back(reinterpret_cast<const void*>(page));
-      owners.push_back(node);
-    }
-  };
-  add_part(matrix.codes, matrix.panel_bytes);
-  add_part(matrix.subscales, matrix.panel_subscale_bytes);
-  return {std::move(pages), std::move(owners)};
+void multiply(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
+              const Input& input, const Output& output, const Panels& upcoming, int worker) {
+  machine.pool.note_read(task.panels * (matrix.panel_bytes + matrix.panel_subscale_bytes));
+  multiply_cached(machine, matrix, expert, task, input, output, upcoming, worker);
 }
 
 }  // namespace kt

@@ -43,7 +43,8 @@ struct Matrix {
 // Rows made ready for some matrices of one input width. Matrices that want the same form share it.
 class PreparedRows {
  public:
-  PreparedRows(Machine& machine, std::span<const Matrix> matrices, int capacity);
+  // Those that are in use at the same time need different `bank`s of memory.
+  PreparedRows(Machine& machine, std::span<const Matrix> matrices, int capacity, int bank = 0);
 
   // Prepares x and puts it in each of `slots`: the i-th for experts[i], and weighted by
   // weights[slot], where those are given.
@@ -78,15 +79,16 @@ class PreparedRows {
   std::vector<int> form_of_;
 };
 
-// The regions of Machine::shared(). Prepared rows take one for each form, from kPreparedRegion on.
-enum Region { kHiddenRegion, kPartialsRegion, kPreparedRegion };
+// The regions of Machine::shared(). Prepared rows take one for each form, from kPreparedRegion on,
+// and stacks of experts one each, from kHiddenRegion down.
+enum Region { kHiddenRegion, kPartialsRegion, kLatentRegion, kPreparedRegion };
 
 // Multiplies a task's panels, while fetching those that the worker will want next.
 void multiply(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
               const Input& input, const Output& output, const Panels& upcoming, int worker);
 
-// The pages of a matrix, each with the pool's node that multiplies most of it.
-std::pair<std::vector<const void*>, std::vector<int>> page_owners(const Matrix& matrix,
-                                                                  const Pool& pool);
+// The same, for panels that the worker keeps in its cache, and so does not read from memory.
+void multiply_cached(const Machine& machine, const Matrix& matrix, int expert, const Task& task,
+                     const Input& input, const Output& output, const Panels& upcoming, int worker);
 
 }  // namespace kt

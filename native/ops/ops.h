@@ -41,14 +41,16 @@ void weigh_chosen(Program& program, TensorPtr values, TensorPtr chosen, bool sof
 // linear.cpp
 void linear(Program& program, const std::string& name, TensorPtr x, std::vector<Matrix> matrices,
             std::vector<TensorPtr> outs);
-// Each matrix of the stack takes its own run of x, and gives its own run of `out`.
-void linear_by_head(Program& program, TensorPtr x, const Matrix& matrix, TensorPtr out);
 
-// experts.cpp: the weighted sum of down(activation(gate x) * up x). With no `chosen`, it is one
-// plain MLP. A choice of -1 adds nothing: that expert runs on another device.
+// experts.cpp: each `out` is the weighted sum of down(activation(gate x) * up x). With no `chosen`,
+// it is one plain MLP. A choice of -1 adds nothing: that expert runs on another device.
 enum class Activation { kSilu, kGelu };
-void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights, const Matrix& gate,
-             const Matrix& up, const Matrix& down, Activation activation, TensorPtr out);
+struct Gated {
+  Matrix gate, up, down;
+  Activation activation;
+  TensorPtr chosen, weights, out;
+};
+void experts(Program& program, TensorPtr x, const std::vector<Gated>& stacks);
 
 // attention.cpp: stores k and v, and attends within each span's sequence: up to the token if
 // `causal`, and otherwise to the end of the span. With a `window`, a token sees only so many, and
@@ -56,11 +58,13 @@ void experts(Program& program, TensorPtr x, TensorPtr chosen, TensorPtr weights,
 void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
                std::shared_ptr<KvCache> cache, float scale, bool causal, int window, TensorPtr out);
 
-// latent_attention.cpp: stores latent and k_rope, and gives each head's mean of the latents.
-// `selected` is from select_tokens, or null for all.
-void latent_attention(Program& program, TensorPtr query, TensorPtr q_rope, TensorPtr latent,
-                      TensorPtr k_rope, TensorPtr selected, std::shared_ptr<RowCache> cache,
-                      float scale, TensorPtr out);
+// latent_attention.cpp: stores latent and k_rope, and attends. For each head, `keys` takes a query
+// into the latent's space and `values` takes a latent out. `selected` is from select_tokens, or
+// null for all.
+void latent_attention(Program& program, TensorPtr q, TensorPtr q_rope, TensorPtr latent,
+                      TensorPtr k_rope, TensorPtr selected, const Matrix& keys,
+                      const Matrix& values, std::shared_ptr<RowCache> cache, float scale,
+                      TensorPtr out);
 
 // indexer.cpp: stores the key, and writes the positions that each token attends to, as many as
 // fit. `first_scores`, if given, gets the scores of the first positions, for checking.
@@ -70,15 +74,17 @@ void select_tokens(Program& program, TensorPtr query, TensorPtr key, TensorPtr w
 // recurrent.cpp
 class SlotStates : public Cache {
  public:
-  SlotStates(int slots, size_t floats);
-  float* of(int slot) const { return memory_.as<float>() + slot * round_up(floats, 16); }
-  std::vector<std::span<uint8_t>> views(int slot) const override;
+  // A slot is `heads` equal parts, which the nodes share as they share the work.
+  SlotStates(std::shared_ptr<Machine> machine, int slots, size_t floats, int heads);
+  float* of(int slot) const { return reinterpret_cast<float*>(data() + bytes_through(slot - 1)); }
 
-  const int slots;
   const size_t floats;  // In each.
 
  private:
-  Memory memory_;
+  std::vector<std::span<uint8_t>> parts(int slot) const override;
+  size_t bytes_through(int slot) const final {
+    return (slot + 1) * round_up(floats, 16) * sizeof(float);
+  }
 };
 // Gives the SiLU of each channel's causal convolution with weight[kernel size][channels].
 void conv_silu(Program& program, TensorPtr x, Floats weight, std::shared_ptr<SlotStates> states,

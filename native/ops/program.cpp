@@ -5,10 +5,6 @@
 
 namespace kt {
 
-void require(bool condition, const char* what) {
-  if (!condition) throw std::invalid_argument(what);
-}
-
 Batch::Batch(std::vector<int32_t> all_tokens, std::vector<Span> all_spans)
     : tokens(std::move(all_tokens)), spans(std::move(all_spans)) {
   for (const Span& span : spans) {
@@ -49,13 +45,6 @@ Tensor::Tensor(int capacity, int width, Extent extent)
   memory.reserve(capacity * stride * sizeof(float));
 }
 
-Machine::Machine(const Kernels& kernels, std::vector<Affinity> affinities)
-    : kernels(kernels), pool(std::move(affinities)), scratch_(2 * pool.workers()) {}
-
-void Machine::reserve_scratch(Use use, size_t bytes) {
-  for (int worker = 0; worker < pool.workers(); ++worker) scratch_[worker * 2 + use].reserve(bytes);
-}
-
 Program::Program(std::shared_ptr<Machine> machine, int capacity)
     : machine_(std::move(machine)), capacity_(capacity) {
   require(machine_ && capacity > 0, "a program needs a machine and room for a token");
@@ -80,17 +69,20 @@ void Program::expect(const TensorPtr& tensor, int width, Extent extent) const {
       "a tensor has the wrong shape");
 }
 
-void Program::expect_pages(int pages, int table) {
+void Program::use_pages(std::shared_ptr<Cache> cache, int table) {
   add_check([=](const Batch& batch) {
     if (batch.spans.empty()) return;
     require(size_t(table) < batch.last_pages.size(), "a page table is missing");
-    require(batch.last_pages[table] < pages, "a page is beyond the KV cache");
+    require(batch.last_pages[table] < cache->blocks, "a page is beyond the KV cache");
+    cache->place_through(batch.last_pages[table]);
   });
 }
 
-void Program::expect_slots(int slots) {
-  add_check(
-      [=](const Batch& batch) { require(batch.last_slot < slots, "a slot is beyond the states"); });
+void Program::use_slots(std::shared_ptr<Cache> cache) {
+  add_check([=](const Batch& batch) {
+    require(batch.last_slot < cache->blocks, "a slot is beyond the states");
+    cache->place_through(batch.last_slot);
+  });
 }
 
 void Program::name_place(const std::string& place) {
@@ -103,7 +95,9 @@ void Program::run(const Batch& batch) {
   const std::lock_guard lock(machine_->busy);
   require(int(batch.tokens.size()) <= capacity_, "the batch is larger than the program");
   for (const Step& check : checks_) check(batch);
+  Simulation* simulation = machine_->pool.simulation();
   for (Stage& stage : stages_) {
+    if (simulation) simulation->enter(stage.name);
     const auto start = timing_ ? Clock::now() : Clock::time_point();
     if (stage.step) {
       try {
@@ -119,6 +113,7 @@ void Program::run(const Batch& batch) {
     }
     if (timing_) stage.seconds += std::chrono::duration<double>(Clock::now() - start).count();
   }
+  if (simulation) simulation->enter("");
 }
 
 std::map<std::string, double> Program::take_profile(bool keep_timing) {

@@ -7,11 +7,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "kernels/kernels.h"
-#include "runtime/memory.h"
-#include "runtime/pool.h"
+#include "ops/cache.h"
 
 namespace kt {
 
@@ -64,39 +63,6 @@ struct Tensor {
 
 using TensorPtr = std::shared_ptr<Tensor>;
 
-// A layer's state, in numbered blocks: pages of tokens, or slots of sequences.
-class Cache {
- public:
-  virtual ~Cache() = default;
-  // Gives all of a block's bytes, for copying and export.
-  virtual std::vector<std::span<uint8_t>> views(int block) const = 0;
-};
-
-// Kernels, threads, and the working memory that operations use in turn.
-class Machine {
- public:
-  Machine(const Kernels& kernels, std::vector<Affinity> affinities);
-
-  // Two regions for each worker: an operation's own, and the one that it lends to kernels.
-  enum Use { kOwn, kKernel };
-  void reserve_scratch(Use use, size_t bytes);
-  template <class T = uint8_t>
-  T* scratch(Use use, int worker) const {
-    return scratch_[worker * 2 + use].as<T>();
-  }
-
-  // Regions for all workers. Each holds what one operation hands from stage to stage.
-  Memory& shared(int index) { return shared_[index]; }
-
-  const Kernels& kernels;
-  Pool pool;
-  std::mutex busy;  // Held while recording or running.
-
- private:
-  std::vector<Memory> scratch_;
-  std::map<int, Memory> shared_;
-};
-
 class Program {
  public:
   using RowStep = std::function<void(const Batch&, int row, int worker)>;
@@ -111,9 +77,10 @@ class Program {
   void add(const std::string& name, Step step);
   // Runs before any stage, and throws if the batch would take an operation out of bounds.
   void add_check(Step check) { checks_.push_back(std::move(check)); }
-  // The checks of an operation whose state has this many pages, or slots.
-  void expect_pages(int pages, int table);
-  void expect_slots(int slots);
+  // Before any stage, checks that a batch's pages, or its slots, are in this cache, and places
+  // them.
+  void use_pages(std::shared_ptr<Cache> cache, int table);
+  void use_slots(std::shared_ptr<Cache> cache);
   // For errors in the stages that have no place yet.
   void name_place(const std::string& place);
 
@@ -155,7 +122,5 @@ void for_rows(Pool& pool, int rows, const Body& body) {
     for (int row = task * block; row < std::min(rows, (task + 1) * block); ++row) body(row, worker);
   });
 }
-
-void require(bool condition, const char* what);
 
 }  // namespace kt

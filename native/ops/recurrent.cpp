@@ -199,13 +199,13 @@ class DeltaRule {
 
 }  // namespace
 
-SlotStates::SlotStates(int slots, size_t floats) : slots(slots), floats(floats) {
-  require(slots > 0 && floats > 0 && floats < size_t(1) << 32, "not a possible state");
-  memory_.reserve(slots * round_up(floats, 16) * sizeof(float));
+SlotStates::SlotStates(std::shared_ptr<Machine> machine, int slots, size_t floats, int heads)
+    : Cache(machine, slots), floats(floats) {
+  require(heads > 0 && floats > 0 && floats < size_t(1) << 32, "not a possible state");
+  allocate(heads > 1 ? Slicing{bytes_through(0) / heads, heads} : kInterleaved);
 }
 
-std::vector<std::span<uint8_t>> SlotStates::views(int slot) const {
-  require(slot >= 0 && slot < slots, "no such slot");
+std::vector<std::span<uint8_t>> SlotStates::parts(int slot) const {
   return {{reinterpret_cast<uint8_t*>(of(slot)), floats * sizeof(float)}};
 }
 
@@ -223,7 +223,7 @@ void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
   Machine& machine = program.machine();
   machine.reserve_scratch(Machine::kOwn, kChannelBlock * sizeof(float));
 
-  program.expect_slots(states->slots);
+  program.use_slots(states);
   program.add("convolution", [=, &machine,
                               ones = std::vector<float>(kChannelBlock, 1)](const Batch& batch) {
     const Kernels& kernels = machine.kernels;
@@ -270,7 +270,7 @@ void delta_rule(Program& program, TensorPtr qkv, TensorPtr dt, TensorPtr beta, F
               int(in.negative_a.size()) == heads && int(in.dt_bias.size()) == heads &&
               states->floats == delta_state_floats(heads, key_dim, out->width / heads),
           "the heads of a delta rule do not fit together");
-  program.expect_slots(states->slots);
+  program.use_slots(states);
   program.add("delta rule", [op = DeltaRule(program.machine(), in, key_dim, states, out)](
                                 const Batch& batch) { op.run(batch); });
 }

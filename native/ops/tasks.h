@@ -11,25 +11,34 @@ namespace kt {
 // Some panels of one matrix or expert, for some rows.
 struct Task {
   int32_t matrix, panel, panels, row, rows;
+  bool operator==(const Task&) const = default;
 };
 
 // The most rows times outputs in one task, at a `sparsity` of 1.
 constexpr int kMaxTaskOutputs = 256 * kMaxPanels * kPanelOutputs;
 
+struct Product {
+  Task whole;
+  int64_t inputs;    // Of all the weights that one output meets.
+  int bits;          // Of each weight.
+  int sparsity = 1;  // Each weight meets one in so many of the rows.
+  bool operator==(const Product&) const = default;
+};
+
 // Each node gets the same slice of every product's panels, the one that lives in its memory, so
 // skewed routing cannot unbalance the nodes. Its workers get unbroken runs of equal cost.
 class TaskList {
  public:
-  void add(const Task& product) {
-    if (product.rows) products_.push_back(product);
+  void add(const Product& product) {
+    if (product.whole.rows) products_.push_back(product);
   }
 
-  // Turns the added products into tasks. Each weight meets one in `sparsity` of a task's rows.
-  void deal(const Pool& pool, int sparsity = 1);
-
-  // Calls body(task, the task after it, worker).
+  // Turns the added products into tasks, and calls body(task, the task after it, worker).
   template <class Body>
-  void run(Pool& pool, const Body& body) const {
+  void run(Pool& pool, const Body& body) {
+    // While decoding, each step has the products of the last.
+    if (products_ != dealt_ || starts_.empty()) deal(pool);
+    products_.clear();
     pool.run(starts_,
              [&body, tasks = tasks_.data(), last = int(tasks_.size()) - 1](int i, int worker) {
                body(tasks[i], tasks[i < last ? i + 1 : i], worker);
@@ -37,9 +46,11 @@ class TaskList {
   }
 
  private:
-  void deal_node(int workers, int sparsity);
+  void deal(const Pool& pool);
+  void deal_node(int workers);
 
-  std::vector<Task> products_, slices_, tasks_;
+  std::vector<Product> products_, dealt_, slices_;
+  std::vector<Task> tasks_;
   std::vector<int> starts_;
 };
 

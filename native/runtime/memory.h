@@ -2,18 +2,20 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 namespace kt {
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 constexpr int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
 
-// Zeroed, page-aligned memory that costs nothing until it is touched.
+constexpr size_t kHugePageBytes = 2 << 20;
+
+// Zeroed memory that costs nothing until it is touched. It is aligned to a page, and if it is large
+// enough to a huge one.
 class Memory {
  public:
-  Memory() = default;
-  explicit Memory(size_t bytes) { reserve(bytes); }
+  enum Use { kScratch, kState };
+  explicit Memory(Use use = kScratch) : use_(use) {}
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
   ~Memory();
@@ -27,12 +29,14 @@ class Memory {
   }
 
  private:
+  void release();
+
+  const Use use_;
   void* data_ = nullptr;
   size_t bytes_ = 0;
 };
 
-// Moves each page to its NUMA node, or with no `nodes` only looks. Returns where each page then
-// is, or a negative errno for it.
-std::vector<int> place_pages(const std::vector<const void*>& pages, const std::vector<int>& nodes);
+// How much of all scratch in this process is in memory.
+size_t resident_scratch_bytes();
 
 }  // namespace kt

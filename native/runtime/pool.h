@@ -9,12 +9,15 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <thread>
 #include <vector>
 
 #include "runtime/memory.h"
+#include "runtime/simulation.h"
 
 namespace kt {
 
@@ -25,8 +28,9 @@ struct Affinity {
 
 class Pool {
  public:
-  // The thread that calls run() is the first worker, and pins itself if it wants to.
-  explicit Pool(std::vector<Affinity> affinities);
+  // The thread that calls run() is the first worker, and pins itself if it wants to. With a
+  // `simulation`, it is the only thread, and plays every worker.
+  explicit Pool(std::vector<Affinity> affinities, std::shared_ptr<Simulation> simulation = nullptr);
   ~Pool();
 
   int workers() const { return int(affinities_.size()); }
@@ -35,8 +39,19 @@ class Pool {
   int share_start(int node, int count) const {
     return int(int64_t(count) * first_worker_[node] / workers());
   }
-
+  // The node that thing `index` of those falls to.
+  int owner(int index, int count) const {
+    int node = 0;
+    while (share_start(node + 1, count) <= index) ++node;
+    return node;
+  }
   int first_worker(int node) const { return first_worker_[node]; }
+
+  Simulation* simulation() const { return simulation_.get(); }
+  // A task tells of the weights or states that it reads, so that a simulation can count them.
+  void note_read(size_t bytes) const {
+    if (simulation_) simulation_->note_read(bytes);
+  }
 
   // Calls body(task, worker) for each task; those in [starts[w], starts[w + 1]) are worker w's run.
   template <class Body>
@@ -49,9 +64,12 @@ class Pool {
   // For tasks that belong to no node.
   template <class Body>
   void run(int count, const Body& body) {
-    for (int w = 0; w <= workers(); ++w) even_starts_[w] = divide_up(count * w, workers());
-    run(even_starts_, body);
+    if (count == 1) body(0, 0);
+    if (count > 1) run(even_starts(count), body);
   }
+
+  // Calls body(node, part, parts) for each of a node's parts, and only ever on that node.
+  void run_on_nodes(const std::function<void(int, int, int)>& body);
 
  private:
   using Call = void (*)(const void* body, int task, int worker);
@@ -67,18 +85,26 @@ class Pool {
     int take(bool from_end);  // -1 when empty.
   };
 
-  void dispatch(std::span<const int> starts, const void* body, Call call);
+  // Each node counts its own tasks down, so that a job's end is not a queue for one cache line.
+  struct alignas(128) Unfinished {
+    std::atomic<int> tasks{0};
+  };
+
+  std::span<const int> even_starts(int count);
+  void dispatch(std::span<const int> starts, const void* body, Call call, bool caller_helps = true);
+  void wake_sleepers();
   void drain(int owner, int worker);
-  void work(int worker, int first_owner, int end_owner);
+  void work(int worker, int node);
   void serve(int worker);
   void stop();
 
   std::vector<Affinity> affinities_;
   std::vector<int> first_worker_, even_starts_;
   std::vector<Run> runs_;
+  std::vector<Unfinished> unfinished_;
   std::vector<std::thread> threads_;
+  std::shared_ptr<Simulation> simulation_;
 
-  alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   std::mutex sleep_mutex_;

@@ -1,4 +1,5 @@
-add_library(harness STATIC harness.cpp test_matmul.cpp test_ops.cpp test_rows.cpp)
+add_library(harness STATIC harness.cpp test_attention.cpp test_matmul.cpp test_ops.cpp
+            test_rows.cpp)
 target_link_libraries(harness PUBLIC core)
 
 # Apart, since it needs only the scalar kernels.
@@ -7,9 +8,6 @@ add_executable(kernel_tests kernels.cpp ${KT_KERNEL_OBJECTS})
 target_link_libraries(thread_tests PRIVATE harness)
 target_link_libraries(kernel_tests PRIVATE harness)
 
-# Parsing these is half of the work in most files.
-target_precompile_headers(core PRIVATE <algorithm> <cmath> <condition_variable> <functional>
-                          <memory> <mutex> <numeric> <random> <span> <thread> <vector>)
 target_precompile_headers(harness REUSE_FROM core)
 
 if(KT_SANITIZE)

@@ -17,7 +17,7 @@ std::span<const uint8_t> raw(const std::vector<T>& values) {
 TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme)
     : encoding(encoding), panels(panels), inputs(inputs), values(size_t(panels) * 16 * inputs) {
   bytes.resize(values.size() * kFormats[encoding].bits / 8);
-  if (kFormats[encoding].inputs == Format::kRowScale || encoding == kF16 || encoding == kByte) {
+  if (kFormats[encoding].inputs == Format::kRowScale || encoding == kF16) {
     scales = random_floats(panels * 16, 0x1p-9f);
   }
   if (encoding == kInt4) subscales.resize(values.size() / 32);
@@ -47,14 +47,12 @@ TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme
       } else if (encoding == kF32) {
         value = code / 500.0f;
         put(float(value));
-      } else if (encoding == kF16) {
+      } else {
+        CHECK(encoding == kF16);
         const int exponent = random_int(0, 20), fraction = random_int(0, 1023);
         value = std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25) *
                 (code < 0 ? -1 : 1);
         put(uint16_t((code < 0) << 15 | exponent << 10 | fraction));
-      } else {
-        CHECK(encoding == kByte);
-        put(int8_t(code));
       }
     }
   }

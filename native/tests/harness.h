@@ -54,6 +54,7 @@ struct TestWeights {
 };
 
 void test_matmul(const Kernels& kernels);
+void test_attention(const Kernels& kernels);
 void test_rows(const Kernels& kernels);
 void test_ops(const Kernels& kernels, bool all_topologies);
 void test_pool();

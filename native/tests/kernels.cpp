@@ -29,6 +29,7 @@ void test_round_int4(const Kernels& kernels) {
 
 void test_table(const Kernels& kernels, const char* how) {
   test_matmul(kernels);
+  test_attention(kernels);
   test_rows(kernels);
   test_ops(kernels, false);
   test_round_int4(kernels);

@@ -30,7 +30,8 @@ struct Layer {
   std::vector<float> run(const Kernels& kernels, std::vector<Affinity> affinities,
                          Encoding kv_encoding, const std::vector<int>& chunks) const {
     const int capacity = *std::max_element(chunks.begin(), chunks.end());
-    Program program(std::make_shared<Machine>(kernels, std::move(affinities)), capacity);
+    const auto machine = std::make_shared<Machine>(kernels, std::move(affinities));
+    Program program(machine, capacity);
     const auto rows = [&](int width, Extent extent = Extent::kTokens) {
       return std::make_shared<Tensor>(capacity, width, extent);
     };
@@ -47,14 +48,23 @@ struct Layer {
     rope_angles(program, std::vector<float>(kHeadDim / 2, 0.1f), 1, {}, nullptr, angles);
     for (const auto& rotated : {queries, keys}) rope(program, rotated, angles, kHeadDim, rotated);
     attention(program, queries, keys, values,
-              std::make_shared<KvCache>(5, 0, 1, kHeadDim, kv_encoding), 1, true, window, mixed);
+              std::make_shared<KvCache>(machine, 5, 0, 1, kHeadDim, kv_encoding), 1, true, window,
+              mixed);
     add_bias(program, mixed, gain, mixed);
     linear(program, "router", mixed, {router.matrix(1, kExperts, kWidth)}, {scores});
     top_k(program, scores, 1, 1, chosen);
     weigh_chosen(program, scores, chosen, true, false, 1, weights);
-    experts(program, mixed, chosen, weights, gate.matrix(kExperts, kExpertWidth, kWidth),
-            up.matrix(kExperts, kExpertWidth, kWidth), down.matrix(kExperts, kWidth, kExpertWidth),
-            Activation::kSilu, sum);
+    const auto stack = [&](TensorPtr picks, TensorPtr shares, TensorPtr to) -> Gated {
+      return {gate.matrix(kExperts, kExpertWidth, kWidth),
+              up.matrix(kExperts, kExpertWidth, kWidth),
+              down.matrix(kExperts, kWidth, kExpertWidth),
+              Activation::kSilu,
+              picks,
+              shares,
+              to};
+    };
+    experts(program, mixed, {stack(chosen, weights, sum), stack(nullptr, nullptr, queries)});
+    combine(program, sum, 1, queries, 1, sum);
     combine(program, sum, 1, x, 0.5f, sum);
     keep_outputs(program, sum, out);
 
@@ -77,14 +87,15 @@ struct Layer {
 struct Mixers {
   static constexpr int kHeads = 70, kRank = 20, kRope = 4, kNope = 9, kSelected = 140;
   static constexpr int kKeyDim = 12, kValueDim = 70, kMixed = 2 * kKeyDim + 8 * kValueDim;
-  TestWeights absorb{kInt8, kHeads * 2, 64};
+  TestWeights absorb{kInt8, kHeads * 2, 64}, release{kInt8, kHeads, 64};
   std::vector<float> values = random_floats(4096), conv_weight = random_floats(3 * kMixed);
   std::vector<float> negative_a = std::vector<float>(8, -0.1f);
 
   std::vector<float> run(const Kernels& kernels, std::vector<Affinity> affinities,
                          Encoding encoding, bool recurrent, const std::vector<int>& chunks) const {
     const int capacity = *std::max_element(chunks.begin(), chunks.end()) + 1;
-    Program program(std::make_shared<Machine>(kernels, std::move(affinities)), capacity);
+    const auto machine = std::make_shared<Machine>(kernels, std::move(affinities));
+    Program program(machine, capacity);
     const auto rows = [&](int width) {
       return std::make_shared<Tensor>(capacity, width, Extent::kTokens);
     };
@@ -95,20 +106,23 @@ struct Mixers {
       });
       return x;
     };
-    const auto out = rows(recurrent ? 8 * kValueDim : kHeads * kRank);
+    const auto out = rows(recurrent ? 8 * kValueDim : kHeads * kNope);
     if (recurrent) {
       const auto mixed = rows(kMixed);
-      conv_silu(program, given(kMixed), conv_weight, std::make_shared<SlotStates>(2, 2 * kMixed),
-                mixed);
-      delta_rule(program, mixed, given(8), given(8), negative_a, negative_a, kKeyDim,
-                 std::make_shared<SlotStates>(2, delta_state_floats(8, kKeyDim, kValueDim)), out);
+      conv_silu(program, given(kMixed), conv_weight,
+                std::make_shared<SlotStates>(machine, 2, 2 * kMixed, 1), mixed);
+      delta_rule(
+          program, mixed, given(8), given(8), negative_a, negative_a, kKeyDim,
+          std::make_shared<SlotStates>(machine, 2, delta_state_floats(8, kKeyDim, kValueDim), 8),
+          out);
     } else {
-      const auto query = rows(kHeads * kRank), selected = rows(kSelected);
-      linear_by_head(program, given(kHeads * kNope), absorb.matrix(kHeads, kRank, kNope), query);
+      const auto selected = rows(kSelected);
       select_tokens(program, given(kHeads * 3), given(3), given(kHeads),
-                    std::make_shared<RowCache>(4, 0, 3, encoding), rows(16), selected);
-      latent_attention(program, query, given(kHeads * kRope), given(kRank), given(kRope), selected,
-                       std::make_shared<RowCache>(4, 0, kRank + kRope, encoding), 1, out);
+                    std::make_shared<RowCache>(machine, 4, 0, 3, 0, encoding), rows(16), selected);
+      latent_attention(
+          program, given(kHeads * kNope), given(kHeads * kRope), given(kRank), given(kRope),
+          selected, absorb.matrix(kHeads, kRank, kNope), release.matrix(kHeads, kNope, kRank),
+          std::make_shared<RowCache>(machine, 4, 0, kRank + kRope, kRope, encoding), 1, out);
     }
 
     std::vector<float> results;
@@ -128,7 +142,7 @@ void test_mixers(const Kernels& kernels, bool all_topologies) {
   const Mixers mixers;
   const std::vector<int> chunks = {1, 2, 127, 1, 18, 1};
   const auto many = all_topologies ? workers(8, 50) : workers(3, 7);
-  const Encoding encoding = all_topologies ? kByte : kF16;
+  const Encoding encoding = all_topologies ? kInt8 : kF16;
   const auto attended = mixers.run(kernels, workers(1, 1), encoding, false, {150});
   for (float value : attended) CHECK(std::isfinite(value));
   CHECK(mixers.run(kernels, many, encoding, false, chunks) == attended);
@@ -142,12 +156,42 @@ void test_mixers(const Kernels& kernels, bool all_topologies) {
     CHECK(std::abs(chunked[i] - stepped[i]) < 100 * kEpsilon);
 }
 
+// A span that is long enough is expanded, whichever workers take which heads and segments.
+void test_expanded(const Kernels& kernels, Encoding encoding) {
+  constexpr int kHeads = 2, kRank = 20, kDim = 9;
+  const TestWeights keys(encoding == kInt8 ? kInt4 : kBf16, 2 * kHeads,
+                         encoding == kInt8 ? 64 : kDim);
+  const TestWeights values(kInt8, kHeads, 64);
+  const std::vector<float> inputs = random_floats(kTokens + 200);
+  const auto run = [&](std::vector<Affinity> affinities) {
+    const auto machine = std::make_shared<Machine>(kernels, std::move(affinities));
+    Program program(machine, kTokens + 1);
+    const auto given = [&](int width) {
+      const auto x = std::make_shared<Tensor>(kTokens + 1, width, Extent::kTokens);
+      for (int row = 0; row <= kTokens; ++row)
+        std::copy_n(&inputs[row + width], width, x->row(row));
+      return x;
+    };
+    const auto out = given(kHeads * kDim);
+    latent_attention(program, given(kHeads * kDim), given(kHeads * 4), given(kRank), given(4),
+                     nullptr, keys.matrix(kHeads, kRank, kDim), values.matrix(kHeads, kDim, kRank),
+                     std::make_shared<RowCache>(machine, 6, 0, kRank + 4, 4, encoding), 1, out);
+    program.run(Batch(std::vector<int32_t>(kTokens + 1),
+                      {{0, kTokens, 0, {{3, 0, 4, 1, 2}}}, {0, 1, 0, {{5}}}}));
+    return std::vector<float>(out->row(0), out->row(kTokens + 1));
+  };
+  const auto expected = run(workers(1, 1));
+  for (float value : expected) CHECK(std::isfinite(value));
+  CHECK(run(workers(3, 7)) == expected);
+}
+
 }  // namespace
 
 void test_ops(const Kernels& kernels, bool all_topologies) {
+  test_expanded(kernels, all_topologies ? kF16 : kInt8);
   test_mixers(kernels, all_topologies);
   Layer layer;
-  for (auto [kv, window] : {std::pair{kF16, 0}, {kByte, 0}, {kByte, 37}}) {
+  for (auto [kv, window] : {std::pair{kF16, 0}, {kInt8, 0}, {kInt8, 37}}) {
     layer.window = window;
     const auto expected = layer.run(kernels, workers(1, 1), kv, {kTokens});
     for (float value : expected) CHECK(std::isfinite(value) && value != 0);
@@ -158,6 +202,28 @@ void test_ops(const Kernels& kernels, bool all_topologies) {
       CHECK(layer.run(kernels, workers(nodes, threads), kv, {kTokens}) == expected);
       CHECK(layer.run(kernels, workers(nodes, threads), kv, chunks) == expected);
     }
+  }
+}
+
+// No thread touches memory for two nodes, and every byte is copied.
+static void test_placement(Pool& pool) {
+  std::mutex mutex;
+  std::map<std::thread::id, int> node_of;
+  for (int job = 0; job < 20; ++job) {
+    if (job == 10) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    pool.run_on_nodes([&](int node, int, int) {
+      const std::lock_guard lock(mutex);
+      CHECK(node_of.emplace(std::this_thread::get_id(), node).first->second == node);
+    });
+  }
+  const auto source = random_floats(600'001);
+  const size_t bytes = source.size() * sizeof(float);
+  for (Slicing slicing : {kInterleaved, Slicing{1000, 7}}) {
+    Memory copy;
+    copy.reserve(bytes);
+    first_touch(pool, copy.as(), 0, bytes, slicing,
+                reinterpret_cast<const uint8_t*>(source.data()));
+    CHECK(std::equal(source.begin(), source.end(), copy.as<float>()));
   }
 }
 
@@ -179,6 +245,7 @@ void test_pool() {
       CHECK(runs == std::vector<int>(starts.back(), 1));
       CHECK(std::accumulate(by_worker.begin(), by_worker.end(), 0) == starts.back());
     }
+    test_placement(pool);
   }
 }
 

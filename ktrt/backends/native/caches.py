@@ -12,7 +12,7 @@ from ktrt.kv_cache.kinds import block_bytes, block_count
 from ktrt.ops import CacheKind, ConvolutionState, DeltaState, KvState, RowState, State
 
 PAGE_TOKENS: int = _native.PAGE_TOKENS
-KV_ENCODINGS = {"f16": _native.Encoding.f16, "int8": _native.Encoding.byte}
+KV_ENCODINGS = {"f16": _native.Encoding.f16, "int8": _native.Encoding.int8}
 
 _Cache = TypeVar("_Cache", bound=_native.Cache)
 
@@ -30,7 +30,7 @@ def _state_bytes(state: State, kv_dtype: str = "f16") -> int:
     if isinstance(state, KvState):
         return _native.KvCache.page_bytes(state.heads, state.head_dim, KV_ENCODINGS[kv_dtype])
     if isinstance(state, RowState):
-        return _native.RowCache.page_bytes(state.width, KV_ENCODINGS[kv_dtype])
+        return _native.RowCache.page_bytes(state.width, state.rope_dim, KV_ENCODINGS[kv_dtype])
     if isinstance(state, DeltaState):
         return 4 * _native.delta_state_floats(state.heads, state.key_dim, state.value_dim)
     return 4 * (state.kernel_size - 1) * state.channels
@@ -39,27 +39,29 @@ def _state_bytes(state: State, kv_dtype: str = "f16") -> int:
 class Caches:
     """Makes the caches of one program."""
 
-    def __init__(self, capacity: Capacity, kv_dtype: str) -> None:
+    def __init__(self, machine: _native.Machine, capacity: Capacity, kv_dtype: str) -> None:
+        self._machine = machine
         self._capacity, self._encoding = capacity, KV_ENCODINGS[kv_dtype]
         self.tables: list[CacheKind] = []  # The program takes a page table for each, in this order.
         self.made: dict[CacheKind, list[_native.Cache]] = {}
 
     def kv(self, state: KvState) -> _native.KvCache:
         sizes = state.heads, state.head_dim, self._encoding
-        return self._keep(state, _native.KvCache(self._count(state), self._table(state), *sizes))
+        return self._keep(state, _native.KvCache(*self._blocks(state), self._table(state), *sizes))
 
     def rows(self, state: RowState) -> _native.RowCache:
-        sizes = state.width, self._encoding
-        return self._keep(state, _native.RowCache(self._count(state), self._table(state), *sizes))
+        sizes = state.width, state.rope_dim, self._encoding
+        return self._keep(state, _native.RowCache(*self._blocks(state), self._table(state), *sizes))
 
     def slots(self, state: ConvolutionState | DeltaState) -> _native.SlotStates:
-        return self._keep(state, _native.SlotStates(self._count(state), _state_bytes(state) // 4))
+        sizes = _state_bytes(state) // 4, state.heads if isinstance(state, DeltaState) else 1
+        return self._keep(state, _native.SlotStates(*self._blocks(state), *sizes))
 
     def views(self, kind: CacheKind, block: int) -> list[np.ndarray]:
         return [view for cache in self.made.get(kind, ()) for view in cache.views(block)]
 
-    def _count(self, state: State) -> int:
-        return block_count(state.kind, self._capacity)
+    def _blocks(self, state: State) -> tuple[_native.Machine, int]:
+        return self._machine, block_count(state.kind, self._capacity)
 
     def _table(self, state: State) -> int:
         if state.kind not in self.tables:

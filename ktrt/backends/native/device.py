@@ -31,6 +31,8 @@ def usable_threads(wanted: int | None) -> int:
 
 
 class Device:
+    simulation: _native.Simulation | None = None
+
     def __init__(
         self, threads: int | None = None, topology: Topology | None = None, kernels: str = ""
     ) -> None:
@@ -45,6 +47,7 @@ class Device:
         self.machine = _native.Machine(
             self.kernels,
             [(self.nodes.index(c.node), c.number if self._pinned else -1) for c in self.cpus],
+            self.simulation,
         )
 
     @property

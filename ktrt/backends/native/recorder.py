@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,11 +69,13 @@ class NativeOps(Ops[Rows]):
         self.program = _native.Program(device.machine, capacity)
         self._pack = pack
         self._capacity = capacity
-        self.caches = Caches(Capacity(pages, slots, capacity, PAGE_TOKENS), kv_dtype)
+        sizes = Capacity(pages, slots, capacity, PAGE_TOKENS)
+        self.caches = Caches(device.machine, sizes, kv_dtype)
         self._spares: dict[tuple[int, bool], list[_native.Tensor]] = (
             buffers_of._spares if buffers_of else defaultdict(list)
         )
         self._angles: dict[Rope, Rows] = {}
+        self._started: tuple[Rows, list[_native.Gated], Routing[Rows]] | None = None
         # What spans bring, where the program reads it.
         self._coordinates: Rows | None = None
         self._embedded: tuple[Rows, float] | None = None  # And the scale.
@@ -169,10 +171,9 @@ class NativeOps(Ops[Rows]):
     def latent_attention(
         self, q: Rows, q_rope: Rows, latent: Rows, k_rope: Rows, how: Latent, selection: Rows | None
     ) -> Rows:
-        """This is absorbed: queries go into the latent's space, and results come back out."""
-        inputs = self._by_head(q, how.keys), q_rope, latent, k_rope, selection
-        mixed = self._record("latent_attention", *inputs, self.caches.rows(how.cache), how.scale)
-        return self._by_head(mixed, how.values)
+        operands = q, q_rope, latent, k_rope, selection, how.keys, how.values
+        cache, width = self.caches.rows(how.cache), how.values.experts * how.values.shape[1]
+        return self._record("latent_attention", *operands, cache, how.scale, width=width)
 
     def select_tokens(
         self, q: Rows, k: Rows, head_weights: Rows, keys: RowState, top_k: int
@@ -208,19 +209,44 @@ class NativeOps(Ops[Rows]):
         return self._record("top_k", scores, router.groups, router.kept_groups, width=router.top_k)
 
     def experts(self, x: Rows, weights: Gated, routing: Routing[Rows] | None) -> Rows:
-        choices = (routing.chosen, routing.weights) if routing else (None, None)
-        activation = _native.Activation.__members__[weights.activation]
-        slices = zip(*(mapped_slices(self._pack, w.name) for w in weights.matrices), strict=True)
-        outs = (self._record("experts", x, *choices, *each, activation) for each in slices)
-        return functools.reduce(lambda total, out: self.add(total, out, 1.0), outs)
+        stacks, outs = self._stacks(x, weights, routing)
+        if self._started and self._started[0] is x:
+            stacks, self._started = self._started[1] + stacks, None
+        self.program.experts(x.tensor, stacks)
+        return self._sum(outs)
+
+    def start_experts(self, x: Rows, weights: Gated, routing: Routing[Rows]) -> Callable[[], Rows]:
+        """They wait to be recorded, so that a shared expert can run in the same stages."""
+        stacks, outs = self._stacks(x, weights, routing)
+        started = self._started = x, stacks, routing
+
+        def join() -> Rows:
+            if self._started is started:
+                self._started = None
+                self.program.experts(x.tensor, stacks)
+            return self._sum(outs)
+
+        return join
 
     def keep_outputs(self, x: Rows) -> Rows:
         out = self._rows(x.width, True)
         self.program.keep_outputs(x.tensor, out.tensor)
         return out
 
-    def _by_head(self, x: Rows, weight: Weight) -> Rows:
-        return self._record("linear_by_head", x, weight, width=weight.experts * weight.shape[1])
+    def _stacks(
+        self, x: Rows, weights: Gated, routing: Routing[Rows] | None
+    ) -> tuple[list[_native.Gated], list[Rows]]:
+        choices = (routing.chosen.tensor, routing.weights.tensor) if routing else (None, None)
+        activation = _native.Activation.__members__[weights.activation]
+        stacks, outs = [], list[Rows]()
+        slices = (mapped_slices(self._pack, weight.name) for weight in weights.matrices)
+        for gate, up, down in zip(*slices, strict=True):
+            outs.append(self._rows(x.width, x.outputs_only))
+            stacks.append(_native.Gated(gate, up, down, activation, *choices, outs[-1].tensor))
+        return stacks, outs
+
+    def _sum(self, outs: list[Rows]) -> Rows:
+        return functools.reduce(lambda total, out: self.add(total, out, 1.0), outs)
 
     def _record(self, name: str, x: Rows, *operands: object, width: int = 0) -> Rows:
         """Appends an operation of native/ops/ops.h, whose output is by default as wide as x."""

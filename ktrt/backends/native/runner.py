@@ -25,7 +25,7 @@ class NativeRunner:
         kv_dtype: str = "f16",
         slots: int = 1,
     ) -> None:
-        self.device = device
+        self.device, self.kv_dtype = device, kv_dtype
         self.capacity = Capacity(pages, slots, batch_tokens, PAGE_TOKENS)
         self.sample = device.machine.sample
         self._ops = NativeOps(device, pack, batch_tokens, pages, kv_dtype, slots)

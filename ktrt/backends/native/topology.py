@@ -67,6 +67,13 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def free_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """The bytes that are free, and those that would be without the page cache."""
+    words = _words(root / "proc/meminfo")
+    free, available = (int(words[words.index(key) + 1]) for key in ("MemFree:", "MemAvailable:"))
+    return free << 10, available << 10
+
+
 def _words(path: Path) -> list[str]:
     try:
         return path.read_text().split()

@@ -135,7 +135,7 @@ class LatentAttention(Block):
         self.latent = Latent(
             expander("k_b", (rank, nope_dim), each_head(heads, 0, nope_dim)),
             expander("v_b", (value, rank), each_head(heads, nope_dim, value)),
-            RowState(names.pack + "latent", rank + rope_dim),
+            RowState(names.pack + "latent", rank + rope_dim, rope_dim=rope_dim),
             (nope_dim + rope_dim) ** -0.5 * yarn_softmax_scale(config),
         )
         self.rope = read_rope(config, rope_dim)

@@ -19,6 +19,8 @@
   KT_TILE_MOVE("tilestored %%tmm" #tile ", (%0,%1,1)", to, stride)
 #define KT_TILE_ZERO(tile) asm volatile("tilezero %%tmm" #tile::)
 #define KT_TILE_DOT(sums, x, w) asm volatile("tdpbsud %%tmm" #w ", %%tmm" #x ", %%tmm" #sums::)
+#define KT_TILE_DOT_SHARES(sums, x, w) \
+  asm volatile("tdpbusd %%tmm" #w ", %%tmm" #x ", %%tmm" #sums::)
 
 namespace kt {
 namespace {
@@ -193,6 +195,60 @@ void amx_matmul(const Matmul& job) {
   matmul<Codec>(job);
 }
 
+// Up to 32 rows by two of a group's four panels.
+template <bool kScores, bool kTall>
+KT_INLINE void multiply_byte_block(const ByteProduct& job, int row, int panel, SumRow* sums) {
+  const size_t x_stride = job.input.stride, within = panel % kMaxPanels * kInt8TileBytes;
+  const uint8_t* x = job.input.data + row * x_stride;
+  const uint8_t* const* blocks = job.blocks + panel / kMaxPanels * job.depth;
+  KT_TILE_ZERO(0);
+  KT_TILE_ZERO(1);
+  KT_TILE_ZERO(2);
+  KT_TILE_ZERO(3);
+  for (int block = 0; block < job.depth; ++block, x += kTileInputs) {
+    KT_TILE_LOAD(4, x, x_stride);
+    KT_TILE_LOAD(6, blocks[block] + within, 64);
+    KT_TILE_LOAD(7, blocks[block] + within + kInt8TileBytes, 64);
+    if (kTall) KT_TILE_LOAD(5, x + 16 * x_stride, x_stride);
+    if constexpr (kScores) {
+      KT_TILE_DOT(0, 4, 6);
+      KT_TILE_DOT(1, 4, 7);
+      if (kTall) KT_TILE_DOT(2, 5, 6);
+      if (kTall) KT_TILE_DOT(3, 5, 7);
+    } else {
+      KT_TILE_DOT_SHARES(0, 4, 6);
+      KT_TILE_DOT_SHARES(1, 4, 7);
+      if (kTall) KT_TILE_DOT_SHARES(2, 5, 6);
+      if (kTall) KT_TILE_DOT_SHARES(3, 5, 7);
+    }
+    for (int at = 0; row == 0 && at < 2 * kInt8TileBytes; at += 64) {
+      __builtin_prefetch(blocks[block + kLeadBlocks] + within + at);
+    }
+  }
+  KT_TILE_STORE(0, &sums[0][0], sizeof(SumRow));
+  KT_TILE_STORE(1, &sums[0][16], sizeof(SumRow));
+  if (kTall) KT_TILE_STORE(2, &sums[16][0], sizeof(SumRow));
+  if (kTall) KT_TILE_STORE(3, &sums[16][16], sizeof(SumRow));
+}
+
+template <bool kScores>
+void amx_multiply_bytes(const ByteProduct& job) {
+  if (job.input.rows < kAmxFromRows) return multiply_bytes<kScores>(job);
+  const TileScope scope;
+  alignas(64) SumRow sums[32];
+  for (int panel = 0; panel < job.groups * kMaxPanels; panel += 2) {
+    for (int row = 0; row < job.input.rows; row += 32) {
+      const int rows = smaller(32, job.input.rows - row);
+      rows > 16 ? multiply_byte_block<kScores, true>(job, row, panel, sums)
+                : multiply_byte_block<kScores, false>(job, row, panel, sums);
+      for (int r = 0; r < rows; ++r) {
+        const I32 vectors[] = {load<I32>(&sums[r][0]), load<I32>(&sums[r][16])};
+        finish_bytes<kScores>(job, row + r, panel * kPanelOutputs, vectors);
+      }
+    }
+  }
+}
+
 int64_t amx_peak(int rounds) {
   const TileScope scope;
   for (int round = 0; round < rounds; ++round) {
@@ -206,7 +262,13 @@ int64_t amx_peak(int rounds) {
 
 }  // namespace
 
-constinit const Kernels kAmxKernels =
-    make_kernels("amx", per_encoding([]<Encoding e> { return &amx_matmul<Codec<e>>; }), amx_peak);
+constinit const Kernels kAmxKernels = []() consteval {
+  Kernels kernels = make_kernels("amx");
+  kernels.matmul = per_encoding([]<Encoding e> { return &amx_matmul<Codec<e>>; });
+  kernels.scores = amx_multiply_bytes<true>, kernels.mix_values = amx_multiply_bytes<false>;
+  kernels.attention_rows = kMaxAttentionRows;
+  kernels.int8_peak = amx_peak;
+  return kernels;
+}();
 
 }  // namespace kt

@@ -3,7 +3,7 @@
 // vpmaddubsw adds two products in int16, with saturation. For int8 it takes |weight| and the input
 // with the weight's sign, so a pair is at most 2 * 127 * 127. For int4 an int16 lane holds a whole
 // group: 16 products of at most 8 * 127, once the offset is taken out, or 15 * 127 without one.
-#include "kernels/avx2/floats.h"
+#include "kernels/avx2/byte_sum.h"
 
 namespace kt {
 namespace {
@@ -39,9 +39,16 @@ KT_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 x) {
   return partial;
 }
 
+// Gives each sub-scale in both words of its lane, as add_group() takes it.
+#define KT_OWN_SUBSCALES
+KT_INLINE I32 load_subscales(const int8_t* from, int group) {
+  const __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(from));
+  const I32 picks = (I32{0, 2, 4, 6, 8, 10, 12, 14} + group) * 0x01010101;
+  return I32(_mm256_srai_epi16(_mm256_shuffle_epi8(both, __m256i(picks)), 8));
+}
+
 KT_INLINE I32 add_group(I32 total, I32 partial, I32 subscale) {
-  const U32 twice = (U32(subscale) & 0xffff) | U32(subscale) << 16;
-  return total + I32(_mm256_madd_epi16(__m256i(partial), __m256i(twice)));
+  return total + I32(_mm256_madd_epi16(__m256i(partial), __m256i(subscale)));
 }
 
 KT_INLINE I32 group_sum(I32 partial) {
@@ -53,4 +60,12 @@ KT_INLINE I32 group_sum(I32 partial) {
 
 #include "kernels/vector/all.h"
 
-constinit const kt::Kernels kt::kAvx2Kernels = make_kernels("avx2");
+#include "kernels/avx2/int4.h"
+
+constinit const kt::Kernels kt::kAvx2Kernels = []() consteval {
+  Kernels kernels = make_kernels("avx2");
+  kernels.matmul[kInt4] = [](const Matmul& job) {
+    job.input.rows < kSpreadFromRows ? matmul<Codec<kInt4>>(job) : multiply_int4_spread(job);
+  };
+  return kernels;
+}();

@@ -43,3 +43,5 @@ KT_INLINE I32 group_sum(I32 partial) { return partial; }
 
 }  // namespace
 }  // namespace kt
+
+#include "kernels/vector/byte_sum.h"

@@ -19,6 +19,13 @@ inline int nibble(const Panels& weights, int n, int k) {
 KT_INLINE I32 low_nibbles(I32 pairs) { return pairs & 0x0f0f0f0f; }
 KT_INLINE I32 high_nibbles(I32 pairs) { return low_nibbles(I32(U32(pairs) >> 4)); }
 
+#ifndef KT_OWN_SUBSCALES
+// The sub-scales of one vector of outputs, for the first or second group of a tile.
+KT_INLINE I32 load_subscales(const int8_t* from, int group) {
+  return I32(U32(load_u16(from)) << (24 - 8 * group)) >> 24;
+}
+#endif
+
 inline void group_offsets(const int8_t* codes, int n, int32_t* offsets) {
   constexpr int kRun = smaller(kLanes, kGroupInputs / 4);
   constexpr int kStep = kVectorBytes > kGroupInputs ? kVectorBytes : kGroupInputs;
@@ -39,7 +46,7 @@ struct NibbleProduct {
   static KT_INLINE void multiply_group(I32 (&partials)[kRows][kVectors], const uint8_t*& w,
                                        size_t w_stride, const uint8_t*& x, size_t x_stride,
                                        Lookahead& ahead) {
-    _Pragma("GCC unroll 1") for (int line = 0; line < 4; ++line, w += 64, x += 8) {
+    const auto multiply_line = [&]() __attribute__((always_inline)) {
       ahead.advance<kVectors / kPanelVectors>();
       const auto pairs = [&](int v) {
         return load<I32>(w + v / kPanelVectors * w_stride + v % kPanelVectors * kVectorBytes);
@@ -51,6 +58,13 @@ struct NibbleProduct {
       outer_product(
           partials, [&](int v) { return high_nibbles(pairs(v)); },
           [&](int r) { return splat(load<int32_t>(x + r * x_stride + 4)); }, product);
+      w += 64, x += 8;
+    };
+    // With one row, the loop's own steps would take as long as its products.
+    if constexpr (kRows * kVectors <= kPanelVectors) {
+      KT_UNROLL for (int line = 0; line < 4; ++line) multiply_line();
+    } else {
+      _Pragma("GCC unroll 1") for (int line = 0; line < 4; ++line) multiply_line();
     }
   }
 };
@@ -72,11 +86,6 @@ struct Codec<kInt4> {
   }
 
 #ifdef KT_VECTOR_BYTES
-  // The sub-scales of one vector of outputs, for the first or second group of a tile.
-  static KT_INLINE I32 load_subscales(const int8_t* from, int group) {
-    return I32(U32(load_u16(from)) << (24 - 8 * group)) >> 24;
-  }
-
   // A 16-bit lane holds two nibbles of one output. s * nibble + (128 - 8s) is in 0..248 for each,
   // so the lane's product and sum, modulo 2^16, carry nothing from one byte into the other.
   static KT_INLINE void unpack(const uint8_t* w, const int8_t* s, uint8_t* out) {

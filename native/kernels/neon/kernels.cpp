@@ -45,6 +45,8 @@ KT_INLINE I32 group_sum(I32 partial) { return partial; }
 }  // namespace
 }  // namespace kt
 
+#include "kernels/vector/byte_sum.h"
+
 #include "kernels/vector/all.h"
 
 constinit const kt::Kernels kt::kNeonKernels = make_kernels("neon");

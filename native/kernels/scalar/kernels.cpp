@@ -126,6 +126,45 @@ void delta_step(float* state, int key_dim, const float* query, const float* key,
   }
 }
 
+constexpr int kAttentionRows = 8;
+constexpr auto quantize_query = quantize;
+
+template <bool kScores>
+void multiply_bytes(const ByteProduct& job) {
+  for (int m = 0; m < job.input.rows; ++m) {
+    const uint8_t* x = job.input.data + m * job.input.stride;
+    for (int n = 0; n < job.groups * 64; ++n) {
+      int32_t sum = 0;
+      for (int k = 0; k < job.depth * kTileInputs; ++k) {
+        const uint8_t* block = job.blocks[n / 64 * job.depth + k / 64];
+        const uint8_t w =
+            block[n % 64 / 16 * kInt8TileBytes + k % 64 / 4 * 64 + n % 16 * 4 + k % 4];
+        sum += kScores ? int8_t(x[k]) * (w - 128) : x[k] * int8_t(w);
+      }
+      job.out[m * job.out_stride + n] = kScores ? std::fma(sum * job.scales[n], job.input.scales[m],
+                                                           job.addend[m * job.addend_stride + n])
+                                                : sum;
+    }
+  }
+}
+
+Shares weigh_shares(float* scores, const float* inverse_scales, int n, uint8_t* shares) {
+  Shares found = {-INFINITY, 0};
+  for (int i = 0; i < n; ++i) found.reference = std::max(found.reference, scores[i]);
+  for (int i = 0; i < n; ++i) {
+    const float share = 255 * std::exp(scores[i] - found.reference);
+    found.sum += share * inverse_scales[i];
+    shares[i / 64 * 64 + i % 16 * 4 + i % 64 / 16] = share > 0 ? uint8_t(std::nearbyint(share)) : 0;
+  }
+  return found;
+}
+
+void add_relus(const float* x, size_t stride, const float* weights, int rows, int n, float* out) {
+  for (int r = 0; r < rows; ++r, x += stride) {
+    for (int i = 0; i < n; ++i) out[i] += (x[i] < 0 ? 0 : x[i]) * weights[r];
+  }
+}
+
 void rms_norm(const float* x, const float* weight, float eps, int n, float* out) {
   double squares = 0;
   for (int i = 0; i < n; ++i) squares += double(x[i]) * x[i];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/codecs/all.h"
+#include "kernels/vector/attention.h"
 #include "kernels/vector/matmul_float.h"
 #include "kernels/vector/matmul_groups.h"
 #include "kernels/vector/matmul_int8.h"

@@ -80,10 +80,7 @@ inline void rotate(const float* x, int n, int block, float* out) {
   block == 128 ? rotate_blocks<128>(x, n, out) : rotate_blocks<64>(x, n, out);
 }
 
-inline RowScale quantize(const float* x, int n, int8_t* codes) {
-  I32 bits = {};  // As integers, sizes keep their order and NaN is the largest.
-  for (int at = 0; at < n; at += kLanes) bits = larger(bits, load<I32>(x + at) & 0x7fffffff);
-  const float largest = F32(fold_lanes(bits, larger))[0];
+KT_INLINE RowScale quantize_within(const float* x, int n, float largest, int8_t* codes) {
   if (!(largest > 1e-30f && largest < kInfinity)) {
     __builtin_memset(codes, 0, n);
     return {largest / 127, 0};
@@ -96,6 +93,12 @@ inline RowScale quantize(const float* x, int n, int8_t* codes) {
     sums += rounded;
   }
   return {largest / 127, fold_lanes(sums, plus)[0]};
+}
+
+inline RowScale quantize(const float* x, int n, int8_t* codes) {
+  I32 bits = {};  // As integers, sizes keep their order and NaN is the largest.
+  for (int at = 0; at < n; at += kLanes) bits = larger(bits, load<I32>(x + at) & 0x7fffffff);
+  return quantize_within(x, n, F32(fold_lanes(bits, larger))[0], codes);
 }
 
 // Each group takes one lane for its division, which would otherwise bound the loop.

@@ -1,0 +1,166 @@
+"""`ktrt bench --simulate-cores`: what a machine with many cores would make of the real tasks.
+
+native/runtime/simulation.h defines the times. Each core is taken to be as fast as this one.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from ktformats.errors import CheckError, InputError
+from ktformats.reader import Pack
+from ktrt import _native
+from ktrt.backends.native import residency
+from ktrt.backends.native.caches import PAGE_TOKENS, pages_for
+from ktrt.backends.native.device import Device
+from ktrt.backends.native.runner import NativeRunner
+from ktrt.backends.native.topology import Cpu, Topology
+from ktrt.defaults import kv_cache_dtype, step_tokens
+from ktrt.engine.engine import Engine
+from ktrt.engine.request import Event, Failure, Request, Sampling
+from ktrt.kv_cache.manager import CacheManager
+from ktrt.models import model_of
+from ktrt.ops import FULL, RECURRENT, Span
+from ktrt.settings import Settings
+
+OUTSIDE = "outside the kernels"
+_REAL_PAGES = 2
+
+
+@dataclass(frozen=True)
+class Simulated:
+    cores: int
+    nodes: int
+    core_bytes_per_second: float
+
+    def __post_init__(self) -> None:
+        if self.nodes > self.cores:
+            raise InputError("--simulate-nodes cannot be more than --simulate-cores.")
+
+
+class SimulatedDevice(Device):
+    def __init__(self, machine: Simulated) -> None:
+        self.simulation = _native.Simulation(machine.core_bytes_per_second)
+        cpus = (Cpu(n, n * machine.nodes // machine.cores, 0) for n in range(machine.cores))
+        super().__init__(machine.cores, Topology(tuple(cpus)))
+
+    def pin_calling_thread(self) -> None:
+        """Its CPUs do not exist."""
+
+
+class _Runner(NativeRunner):
+    """While `skipping`, it fills a context with copies of its first pages. Computing a long one on
+    a single core would take hours, and a step's time does not depend on what the pages hold."""
+
+    skipping = False
+
+    def run(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
+        if not self.skipping:
+            return super().run(tokens, spans)
+        [span] = spans
+        real = min(span.length, _REAL_PAGES * PAGE_TOKENS if span.start == 0 else 1)
+        short = span._replace(start=0, length=real)
+        logits = super().run(tokens[:real], [short]) if span.start == 0 or span.outputs else None
+        for kind in (kind for kind in self.kinds if kind != RECURRENT):
+            table = span.table(kind)
+            for page in range(span.start // PAGE_TOKENS, pages_for(span.start + span.length)):
+                self.copy_block(kind, table[page % _REAL_PAGES], table[page])
+        return np.empty((0, self.vocab_size), np.float32) if logits is None else logits
+
+
+def run_simulation(
+    pack: Pack, settings: Settings, machine: Simulated, depth: int, turn: int, new_tokens: int
+) -> dict[str, Any]:
+    """Times a prompt of `turn` tokens after `depth` cached ones, and the decoding that follows."""
+    model, device = model_of(pack), SimulatedDevice(machine)
+    simulation, draw = device.simulation, random.Random(0)
+    assert simulation
+    residency.read_ahead(pack, 1, False, lambda _: None)
+    depth -= depth % PAGE_TOKENS
+    context = depth + turn + new_tokens + 2
+    pages, dtype = pages_for(context) + 1, kv_cache_dtype(pack, settings)
+    step = step_tokens(pack, model, device, settings)
+    runner = _Runner(device, pack, model, step, pages, dtype, slots=4)
+    keep = dict.fromkeys([FULL, *runner.kinds], pages)
+    engine = Engine(runner, context, CacheManager(runner.kinds, runner.capacity, keep, [runner]))
+
+    def generate(prompt: list[int], tokens: int) -> list[dict[str, list[float]]]:
+        """Gives the stages' times up to each token."""
+        events = SimpleQueue[tuple[Event, dict[str, list[float]]]]()
+        simulation.take()
+        request = Request(
+            prompt, lambda event: events.put((event, simulation.take())), tokens, Sampling(seed=0)
+        )
+        engine.submit(request)
+        taken: list[dict[str, list[float]]] = []
+        while len(taken) < tokens:
+            event, stages = events.get()
+            if isinstance(event, Failure):
+                raise CheckError(event.message)
+            taken.append(stages)
+        return taken
+
+    def random_tokens(count: int) -> list[int]:
+        return draw.choices(range(model.vocab_size), k=count)
+
+    try:
+        generate(random_tokens(turn), 1)  # This touches the buffers.
+        cached = random_tokens(depth)
+        runner.skipping = True
+        generate([*cached, 0], 1)
+        runner.skipping = False
+        prefill, _, *decode = generate(cached + random_tokens(turn), new_tokens + 2)
+        scratch_bytes = _native.resident_scratch_bytes()
+    finally:
+        engine.close()
+
+    phases = {"prefill": _per_token([prefill], turn), "decode": _per_token(decode, 1)}
+    found: dict[str, Any] = {**vars(machine), "scratch_bytes": scratch_bytes}
+    for phase, stages in phases.items():
+        total = sum(map(Counter, stages.values()), Counter[str]())
+        found[f"{phase}_efficiency"] = total["ideal"] / total["predicted"]
+        found[f"{phase}_tokens_per_second"] = 1 / total["predicted"]
+    return {
+        "target": pack.description.target,
+        "kernels": device.kernels,
+        "kv_cache_dtype": dtype,
+        "depth": depth,
+        "prompt_tokens": turn,
+        "new_tokens": new_tokens,
+        "simulated": found | {"seconds_per_token": phases},
+    }
+
+
+def _per_token(steps: list[dict[str, list[float]]], tokens: int) -> dict[str, dict[str, float]]:
+    """The median over steps, since this core's every pause would count as that of all cores."""
+    stages = {}
+    for name in steps[0]:
+        seconds = np.median([step[name] for step in steps], axis=0) / tokens
+        times = zip(("ideal", "predicted", "serial"), seconds.tolist(), strict=True)
+        stages[name or OUTSIDE] = dict(times)
+    return stages
+
+
+def describe(result: dict[str, Any], profile: bool) -> str:
+    found = result["simulated"]
+    lines = [
+        f"{result['target']}, {result['kernels']} kernels, {result['kv_cache_dtype']} cache. "
+        f"Simulated: {found['cores']} cores on {found['nodes']} NUMA nodes, "
+        f"each core reading {found['core_bytes_per_second'] / 1e9:g} GB/s",
+        f"Prefill  {found['prefill_tokens_per_second']:8.1f} tokens/s for "
+        f"{result['prompt_tokens']} after {result['depth']}, "
+        f"efficiency {found['prefill_efficiency']:.2f}",
+        f"Decode   {found['decode_tokens_per_second']:8.1f} tokens/s, "
+        f"efficiency {found['decode_efficiency']:.2f}",
+        f"Scratch  {found['scratch_bytes'] / 1e6:8.0f} MB",
+    ]
+    for phase, stages in found["seconds_per_token"].items() if profile else ():
+        lines.append(f"\n{phase.capitalize()}, microseconds a token: ideal, predicted, serial")
+        for name, times in sorted(stages.items(), key=lambda s: s[1]["ideal"] - s[1]["predicted"]):
+            lines.append("".join(f"{each * 1e6:10.1f}" for each in times.values()) + f"  {name}")
+    return "\n".join(lines)

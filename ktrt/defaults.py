@@ -1,0 +1,42 @@
+"""The settings that depend on the model and the machine, where the user gives none."""
+
+from ktformats.reader import Pack
+from ktrt.backends.native.device import Device
+from ktrt.backends.native.topology import usable_memory
+from ktrt.models.decoder import Decoder
+from ktrt.ops import RowState
+from ktrt.settings import Settings
+
+_LEAST_STEP, _LARGEST_STEP = 512, 4096
+# So many rows take about twice as long to multiply by a weight as that weight takes to fetch.
+_EXPERT_ROWS = {"amx": 128, "avx512": 64, "avxvnni": 64}
+_OTHER_EXPERT_ROWS = 32
+_EXPANDING_STEP = 2048  # Expanding MLA's latents is then a sixth of its attention.
+_SCRATCH_BYTES_PER_WIDTH = 100  # For each token of a step and each unit of the hidden size.
+
+
+def kv_cache_dtype(pack: Pack, settings: Settings) -> str:
+    """An int8 cache adds under a tenth to the KL divergence of weights that were rounded to four
+    bits, but more to that of weights which are closer to their source."""
+    if settings.kv_cache_dtype != "auto":
+        return settings.kv_cache_dtype
+    storages = [entry.storage for entry in pack.manifest.tensors.values()]
+    coarse = sum(s.nbytes for s in storages if s.codec.bits <= 4 and not s.codec.keeps_codes)
+    return "int8" if 4 * coarse > sum(each.nbytes for each in storages) else "f16"
+
+
+def step_tokens(pack: Pack, model: Decoder, device: Device, settings: Settings) -> int:
+    """The most tokens in a step on the CPU. Other requests wait for it, so it is no longer than
+    keeps the matrix units busy."""
+    if settings.chunked_prefill_size:
+        return settings.chunked_prefill_size
+    experts = max((w.experts for w in model.main_weights if w.role == "expert"), default=1)
+    wanted = _EXPERT_ROWS.get(device.kernels, _OTHER_EXPERT_ROWS) * experts // model.top_k
+    if any(isinstance(state, RowState) and state.rope_dim for state in model.states):
+        wanted = max(wanted, _EXPANDING_STEP)
+    spare = max(usable_memory() - pack.nbytes, usable_memory() // 16)
+    affordable = spare // 4 // (_SCRATCH_BYTES_PER_WIDTH * model.hidden_size)
+    step = _LEAST_STEP
+    while step < min(wanted, _LARGEST_STEP) and 2 * step <= affordable:
+        step *= 2
+    return step

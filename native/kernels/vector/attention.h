@@ -1,0 +1,165 @@
+// Attention in integers: its two products, and the softmax between them.
+#pragma once
+
+#include "kernels/vector/rows.h"
+
+namespace kt {
+namespace {
+
+constexpr int kLeadBlocks = ByteProduct::kLeadBlocks;
+
+// Writes one row's sums from column `first` on.
+template <bool kScores, int kVectors>
+KT_INLINE void finish_bytes(const ByteProduct& job, int row, int first,
+                            const I32 (&sums)[kVectors]) {
+  float* out = job.out + row * job.out_stride + first;
+  if constexpr (kScores) {
+    const I32 excess = splat(job.input.sums[row] * kKeyBias);
+    const F32 scale = splat(job.input.scales[row]);
+    const float *scales = job.scales + first,
+                *addend = job.addend + row * job.addend_stride + first;
+    KT_UNROLL for (int v = 0, at = 0; v < kVectors; ++v, at += kLanes) {
+      store(out + at, fma(to_float(sums[v] - excess) * load<F32>(scales + at), scale,
+                          load<F32>(addend + at)));
+    }
+  } else {
+    KT_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, to_float(sums[v]));
+  }
+}
+
+template <class Sum, bool kScores, int kRows>
+__attribute__((noinline)) void multiply_byte_rows(const ByteProduct& job, int first_row,
+                                                  int end_row) {
+  constexpr int kPanels = panels_within(Sum::kCount, kRows), kVectors = kPanels * kPanelVectors;
+  const size_t x_stride = job.input.stride;
+  const int depth = job.depth;
+  for (int panel = 0; panel < job.groups * kMaxPanels; panel += kPanels) {
+    const uint8_t* const* blocks = job.blocks + panel / kMaxPanels * depth;
+    const size_t within = panel % kMaxPanels * kInt8TileBytes;
+    for (int row = first_row; row < end_row; row += kRows) {
+      const uint8_t* x = job.input.data + row * x_stride;
+      Sum sums[kRows][kVectors] = {};
+      for (int block = 0; block < depth; ++block) {
+        const uint8_t *w = blocks[block] + within, *ahead = blocks[block + kLeadBlocks] + within;
+        _Pragma("GCC unroll 2") for (const uint8_t* end = x + kTileInputs; x != end;
+                                     x += 4, w += 64, ahead += 64 * kPanels) {
+          KT_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + 64 * p);
+          outer_product(
+              sums,
+              [&](int v) {
+                const I32 tile = load<I32>(w + v / kPanelVectors * kInt8TileBytes +
+                                           v % kPanelVectors * kVectorBytes);
+                return kScores && !kKeyBias ? I32(U32(tile) ^ 0x80808080u) : tile;
+              },
+              [&](int r) { return splat(load<int32_t>(x + r * x_stride)); },
+              [](Sum sum, I32 tile, I32 in) {
+                return kScores ? sum.plus(tile, in) : sum.plus(in, tile);
+              });
+        }
+      }
+      KT_UNROLL for (int r = 0; r < kRows; ++r) {
+        I32 totals[kVectors];
+        KT_UNROLL for (int v = 0; v < kVectors; ++v) totals[v] = sums[r][v].total();
+        finish_bytes<kScores>(job, row + r, panel * kPanelOutputs, totals);
+      }
+    }
+  }
+}
+
+template <class Sum, bool kScores, int kRows = Sum::kRows>
+void multiply_bytes_by(const ByteProduct& job, int row = 0) {
+  int blocks = (job.input.rows - row) / kRows;
+  // A last block of one row would be the slowest.
+  if (kRows > 2 && blocks && (job.input.rows - row) % kRows == 1) --blocks;
+  if (blocks) multiply_byte_rows<Sum, kScores, kRows>(job, row, row + blocks * kRows);
+  if constexpr (kRows > 1) multiply_bytes_by<Sum, kScores, kRows - 1>(job, row + blocks * kRows);
+}
+
+template <bool kScores>
+void multiply_bytes(const ByteProduct& job) {
+  with_byte_sum(job.depth, [&]<class Sum> { multiply_bytes_by<Sum, kScores>(job); });
+}
+
+inline RowScale quantize_query(const float* x, int n, int8_t* codes) {
+  if constexpr (!kPairsSaturate) return quantize(x, n, codes);
+  I32 bits = {};
+  for (int at = 0; at < n; at += kLanes) {
+    const F32 v = load<F32>(x + at);
+    bits = larger(bits, larger(I32(v) & 0x7fffffff, I32(v + swap_lanes<1>(v)) & 0x7fffffff));
+  }
+  return quantize_within(x, n, F32(fold_lanes(bits, larger))[0], codes);
+}
+
+// kLargestShare * exp(x) for x <= 0, to 1e-4, which is 0 from 2^-127 down. NaN stays NaN.
+KT_INLINE F32 share_of(F32 x) {
+  constexpr float kLog2e = 1.44269504f, kRounder = 0x1.8p23f + 127, kTop = kLargestShare;
+  x = larger(x, splat(-88.0f));
+  const F32 rounded = fma(x, splat(kLog2e), splat(kRounder));
+  const F32 f = fma(x, splat(kLog2e), kRounder - rounded);
+  F32 series = fma(f, splat(0.05500893f * kTop), splat(0.24221096f * kTop));
+  series = fma(fma(series, f, splat(0.69328293f * kTop)), f, splat(kTop));
+  return series * F32(U32(rounded) << 23);
+}
+
+inline Shares weigh_shares(float* scores, const float* inverse_scales, int n, uint8_t* shares) {
+  constexpr int kQuarter = kTileInputs / 4;
+  // Calls body(the first of some lanes, their place in `shares`), for a quarter of each block.
+  const auto for_quads = [n](auto body) {
+    for (int block = 0; block < n; block += kTileInputs) {
+      KT_UNROLL for (int i = 0; i < kQuarter; i += kLanes) body(block + i, block + 4 * i);
+    }
+  };
+  const auto put = [shares](int to, const F32(&quad)[4]) {
+    U32 bytes = U32(round_to_int(quad[0]));
+    KT_UNROLL for (int j = 1; j < 4; ++j) bytes |= U32(round_to_int(quad[j])) << 8 * j;
+    store(shares + to, bytes);
+  };
+
+  F32 largest = splat(-kInfinity), sums[2] = {}, widest = {};
+  for_quads([&](int at, int) {
+    const auto score = [&](int j) { return load<F32>(scores + at + j * kQuarter); };
+    largest = larger(largest, larger(larger(score(0), score(1)), larger(score(2), score(3))));
+  });
+  largest = splat(fold_lanes(largest, larger)[0]);
+  for_quads([&](int at, int to) {
+    F32 quad[4];
+    KT_UNROLL for (int j = 0; j < 4; ++j, at += kQuarter) {
+      quad[j] = share_of(load<F32>(scores + at) - largest);
+      sums[j % 2] = fma(quad[j], load<F32>(inverse_scales + at), sums[j % 2]);
+      if (kPairsSaturate) store(scores + at, quad[j]);
+    }
+    if (!kPairsSaturate) return put(to, quad);
+    widest = larger(widest, larger(quad[0] + quad[1], quad[2] + quad[3]));
+  });
+  const float sum = fold_lanes(sums[0] + sums[1], plus)[0];
+  if (!kPairsSaturate) return {largest[0], sum};
+
+  const float pair = fold_lanes(widest, larger)[0] * (1.0f / kLargestShare), shrink = 1 / pair;
+  for_quads([&](int at, int to) {
+    F32 quad[4];
+    KT_UNROLL for (int j = 0; j < 4; ++j) quad[j] = load<F32>(scores + at + j * kQuarter) * shrink;
+    put(to, quad);
+  });
+  // The logarithm of a number from 1 to 2, to 1e-4.
+  const float z = (pair - 1) / (pair + 1), zz = z * z;
+  return {largest[0] + z * (2 + zz * (2.0f / 3 + zz * 0.43f)), sum * shrink};
+}
+
+inline void add_relus(const float* x, size_t stride, const float* weights, int rows, int n,
+                      float* out) {
+  constexpr int kVectors = 4;
+  for (int first = 0; first < n; first += kVectors * kLanes) {
+    F32 sums[kVectors];
+    KT_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = load<F32>(out + first + v * kLanes);
+    for (int r = 0; r < rows; ++r) {
+      KT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const F32 positive = larger(load<F32>(x + r * stride + first + v * kLanes), F32{});
+        sums[v] = fma(positive, splat(weights[r]), sums[v]);
+      }
+    }
+    KT_UNROLL for (int v = 0; v < kVectors; ++v) store(out + first + v * kLanes, sums[v]);
+  }
+}
+
+}  // namespace
+}  // namespace kt

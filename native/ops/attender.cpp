@@ -1,0 +1,172 @@
+#include "ops/attender.h"
+
+#include <bit>
+#include <list>
+
+#include "ops/matrix.h"
+
+namespace kt {
+namespace {
+
+// Layers of one shape share a plan.
+AttentionPlan& shared_plan(Machine& machine, const AttentionShape& shape) {
+  auto& plans = machine.common<std::list<AttentionPlan>>();
+  const auto found = std::ranges::find(plans, shape, &AttentionPlan::shape);
+  return found != plans.end() ? *found : plans.emplace_back(shape);
+}
+
+}  // namespace
+
+// One task's scratch.
+struct Attender::Work {
+  Work(const Attender& owner, Carver& carver) : queries(owner.format_, owner.plan_.height, carver) {
+    const size_t rows = owner.kernels_.attention_rows;
+    scores = carver.take<float>(rows * kScoreStride);
+    shares = carver.take((rows + kRowSlack) * Segment::kShareStride);
+    partials = carver.take<float>(rows * owner.stride_);
+    room = carver.take(owner.room_bytes_);
+    const int levels = std::max(1, int(std::bit_width(unsigned(owner.plan_.subtree))) / 2);
+    totals = carver.take<float>(levels * owner.plan_.height * owner.stride_);
+  }
+
+  Queries queries;
+  float *scores, *partials;
+  float* totals;  // A tile's rows, for each level of the tree.
+  uint8_t *shares, *room;
+
+  const AttentionPlan::Tile* tile = nullptr;
+  const QueryGroup* group = nullptr;
+  Visible tokens = {};  // All that the task reads.
+  int worker = 0;
+};
+
+Attender::Attender(Machine& machine, const PageFormat& format, const AttentionShape& shape,
+                   float scale, size_t room_bytes)
+    : machine_(machine),
+      kernels_(machine.kernels),
+      format_(format),
+      plan_(shared_plan(machine, shape)),
+      scale_(scale),
+      room_bytes_(room_bytes),
+      dim_(format.value.padded),
+      stride_(Partial::stride(dim_)),
+      parked_(machine.shared(kPartialsRegion)) {}
+
+const AttentionPlan& Attender::plan(const std::vector<QueryGroup>& groups) {
+  plan_.update(machine_.pool, groups);
+  return plan_;
+}
+
+void Attender::attend() {
+  Carver counter;
+  const Work sized(*this, counter);
+  machine_.reserve_scratch(Machine::kOwn, counter.used);
+  parked_.reserve(std::bit_ceil(plan_.parked_rows) * stride_ * sizeof(float));
+  machine_.pool.run(plan_.starts, [this](int i, int worker) { run_task(plan_.tasks[i], worker); });
+  for_rows(machine_.pool, int(plan_.merges.size()), [this](int i, int) {
+    const auto [index, row] = plan_.merges[i];
+    const AttentionPlan::Tile& tile = plan_.tiles[index];
+    int segments = plan_.subtree;
+    while (segments < tile.segments.end) segments *= kBranches;
+    write(plan_.groups[tile.group], tile.first_row + row, merge(tile, row, 0, segments));
+  });
+}
+
+void Attender::run_task(const AttentionPlan::Task& task, int worker) const {
+  Carver carver = {machine_.scratch(Machine::kOwn, worker)};
+  Work work(*this, carver);
+  const AttentionPlan::Tile& tile = plan_.tiles[task.tile];
+  const QueryGroup& group = plan_.groups[tile.group];
+  const int size = plan_.shape.segment_tokens;
+  const int end = std::min(task.first_segment + task.segments, tile.segments.end);
+  work.tile = &tile, work.group = &group, work.worker = worker;
+  work.tokens = {std::max(task.first_segment * size, plan_.visible(group, tile.first_row).begin),
+                 std::min(end * size, plan_.visible(group, tile.first_row + tile.rows - 1).end)};
+
+  begin(group, work.tokens, work.room);
+  for (int row = 0; row < tile.rows; ++row) {
+    for (int part = 0; part < format_.parts; ++part) {
+      work.queries.set(kernels_, row, part, query(group, tile.first_row + row, part), scale_);
+    }
+  }
+  const bool parks = tile.parked >= 0;
+  float* totals = parks ? parked_.as<float>() + plan_.parked_row(tile, task.first_segment) * stride_
+                        : work.totals;
+  reduce(work, task.first_segment, task.segments, totals, work.totals + tile.rows * stride_);
+  for (int row = 0; !parks && row < tile.rows; ++row) {
+    write(group, tile.first_row + row, totals + row * stride_);
+  }
+}
+
+// Gives `into` the partials of a subtree, which has at least one of the tile's segments.
+void Attender::reduce(const Work& work, int first, int segments, float* into, float* spare) const {
+  const auto [begin, end] = work.tile->segments;
+  const int branch = std::max(1, segments / kBranches), rows = work.tile->rows;
+  const int start = std::max(first, begin / branch * branch);
+  for (int at = start; at < std::min(end, first + segments); at += branch) {
+    if (branch == 1) {
+      add_segment(work, at, into, at == start);
+    } else if (at == start) {
+      reduce(work, at, branch, into, spare);
+    } else {
+      reduce(work, at, branch, spare, spare + rows * stride_);
+      for (int row = 0; row < rows; ++row) partial(into, row).absorb(kernels_, partial(spare, row));
+    }
+  }
+}
+
+void Attender::add_segment(const Work& work, int index, float* into, bool fresh) const {
+  const int size = plan_.shape.segment_tokens, first = index * size;
+  const auto within = [&](Visible tokens) -> Visible {
+    return {std::clamp(tokens.begin - first, 0, size), std::clamp(tokens.end - first, 0, size)};
+  };
+  SegmentPages pages = {};
+  fetch(*work.group, first, within(work.tokens), std::max(0, work.tokens.end - first - size), pages,
+        work.room, work.worker);
+  Segment segment(kernels_, format_, pages, within(work.tokens));
+
+  Visible seen[kMaxAttentionRows];
+  for (int row = 0, rows; row < work.tile->rows; row += rows) {
+    rows = std::min(kernels_.attention_rows, work.tile->rows - row);
+    for (int r = 0; r < rows; ++r) {
+      seen[r] = within(plan_.visible(*work.group, work.tile->first_row + row + r));
+    }
+    float* totals = into + row * stride_;
+    const Visible any = {seen[0].begin, seen[rows - 1].end};
+    if (any.begin >= any.end) {
+      for (int r = 0; fresh && r < rows; ++r) partial(totals, r).weight_sum() = 0;
+      continue;
+    }
+    segment.select(any);
+    segment.score(work.queries, row, rows, work.scores);
+    segment.mix({seen, size_t(rows)}, work.scores, work.shares, fresh ? totals : work.partials);
+    for (int r = 0; !fresh && r < rows; ++r) {
+      partial(totals, r).absorb(kernels_, partial(work.partials, r));
+    }
+  }
+}
+
+// The rest of the tree, for one row, in place. Returns the subtree's partial.
+float* Attender::merge(const AttentionPlan::Tile& tile, int row, int first, int segments) const {
+  if (segments == plan_.subtree) {
+    float* own = parked_.as<float>() + (plan_.parked_row(tile, first) + row) * stride_;
+    // Another core wrote the next.
+    for (size_t at = 0; at < stride_; at += 16) __builtin_prefetch(own + tile.rows * stride_ + at);
+    return own;
+  }
+  const int branch = segments / kBranches;
+  int at = std::max(first, tile.segments.begin / branch * branch);
+  float* total = merge(tile, row, at, branch);
+  while ((at += branch) < std::min(tile.segments.end, first + segments)) {
+    partial(total).absorb(kernels_, partial(merge(tile, row, at, branch)));
+  }
+  return total;
+}
+
+void Attender::write(const QueryGroup& group, int row, float* total) const {
+  format_.value.rotate(kernels_, total);
+  kernels_.combine(total, 1 / partial(total).weight_sum(), total, 0, format_.value.dim,
+                   output(group, row));
+}
+
+}  // namespace kt
