@@ -26,15 +26,20 @@ def load(
     gpu_prefill_threshold: int | None = None,
     chunked_prefill_size: int | None = None,
     speculative: str = "off",
+    prompt_cache_dir: str | os.PathLike[str] | None = None,
+    prompt_cache_size: int | str | None = None,
 ) -> Model:
     """Map a pack, check it, and start its engine.
 
     Raises InputError for a pack that is missing or damaged, and CheckError for one that fails its
     probe or its parity report.
     """
+    from ktrt.console import parse_size
     from ktrt.loading import load_model  # Late, so that `--help` starts at once.
     from ktrt.settings import Settings
 
+    if isinstance(prompt_cache_size, str):
+        prompt_cache_size = parse_size(prompt_cache_size)
     settings = Settings(
         device,
         threads,
@@ -45,5 +50,7 @@ def load(
         gpu_experts=gpu_experts,
         gpu_prefill_threshold=gpu_prefill_threshold,
         speculative=speculative,
+        prompt_cache_dir=prompt_cache_dir,
+        prompt_cache_size=prompt_cache_size,
     )
     return load_model(Path(pack), settings)

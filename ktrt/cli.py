@@ -117,6 +117,17 @@ _model_options = _options(
         help="The longest draft.  [default: 15 for ngram, 3 for mtp]",
     ),
     click.option(
+        "--prompt-cache-dir",
+        metavar="DIR",
+        help="Keep prompts' state there, through evictions and restarts.",
+    ),
+    click.option(
+        "--prompt-cache-size",
+        metavar="SIZE",
+        type=parse_size,
+        help="The most that it may hold.  [default: the pack's size, at least 16G]",
+    ),
+    click.option(
         "--chat-template", type=_PATH, help="A Jinja file to use in place of the model's."
     ),
     _engine_options,

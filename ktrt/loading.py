@@ -25,12 +25,14 @@ from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
 from ktrt.inference import Model
 from ktrt.integrity import PackWatch, check_weights, was_checked
-from ktrt.kv_cache.group import Capacity, Store
+from ktrt.kv_cache.group import Capacity
 from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks
 from ktrt.kv_cache.manager import CacheManager
+from ktrt.kv_cache.tier import Store
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
-from ktrt.ops import CacheKind
+from ktrt.ops import FULL, CacheKind
+from ktrt.prompt_cache import open_tier
 from ktrt.settings import GPU_PREFILL_THRESHOLD, Settings
 
 if TYPE_CHECKING:
@@ -123,11 +125,14 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
     size = settings.prefix_cache_size
     if size is None:  # A large model has long prompts, and a machine to match.
         size = max(_MIN_CACHE_BYTES, pack.nbytes // 10)
-    keep = prefix_cache_blocks(_block_bytes(model, settings), size)
+    keep = prefix_cache_blocks(block_bytes := _block_bytes(model, settings), size)
+    tier = open_tier(
+        pack, settings, runner, stores, block_bytes.get(FULL) or max(block_bytes.values())
+    )
     return Engine(
         runner,
         context,
-        CacheManager(runner.kinds, runner.capacity, keep, stores),
+        CacheManager(runner.kinds, runner.capacity, keep, stores, tier),
         settings.max_queued_requests,
         settings.max_running_requests,
         planner,

@@ -1,12 +1,15 @@
 """How a pack is to be run: the options of the commands and of `ktrt.load`, checked."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from ktformats.errors import InputError
 from ktformats.files import is_count
 from ktrt.backends.hybrid.request import parse_devices
 from ktrt.backends.native.caches import KV_ENCODINGS
 from ktrt.engine.engine import MAX_WAITING
+from ktrt.kv_cache.folder import private_folder
 
 GPU_PREFILL_THRESHOLD = 2048
 DRAFT_TOKENS = {"off": 0, "ngram": 15, "mtp": 3}
@@ -29,6 +32,8 @@ class Settings:
     max_running_requests: int = 64
     max_queued_requests: int = MAX_WAITING
     prefix_cache_size: int | None = None  # In bytes.
+    prompt_cache_dir: str | os.PathLike[str] | None = None
+    prompt_cache_size: int | None = None  # In bytes.
     speculative: str = "off"
     speculative_tokens: int | None = None
 
@@ -63,3 +68,22 @@ class Settings:
                 f"Steps of {chunk} tokens never pass a --gpu-prefill-threshold of {threshold}. "
                 "Raise --chunked-prefill-size above it."
             )
+        self._check_prompt_cache()
+
+    def _check_prompt_cache(self) -> None:
+        """It makes the folder, so that a bad one does not wait for a long load."""
+        folder, size = self.prompt_cache_dir, self.prompt_cache_size
+        if size is not None and not is_count(size, 1):
+            raise InputError(f"prompt_cache_size must be bytes or a size like 16G, not {size!r}.")
+        if folder is None:
+            if size:
+                raise InputError("--prompt-cache-size needs --prompt-cache-dir.")
+            return
+        if not isinstance(folder, str | os.PathLike) or not folder or "\0" in str(folder):
+            raise InputError(f"--prompt-cache-dir must be a folder's path, not {folder!r}.")
+        if self.prefix_cache_size == 0:
+            raise InputError(
+                "--prompt-cache-dir needs the prefix cache. "
+                "Leave out --prefix-cache-size 0 and --disable-radix-cache."
+            )
+        private_folder(Path(os.path.expanduser(folder)))

@@ -62,6 +62,7 @@ class Engine:
         self.max_model_len = min(max_model_len, runner.capacity.pages * runner.capacity.page_tokens)
         cache = cache or CacheManager(runner.kinds, runner.capacity, {}, [runner])
         self._scheduler = Scheduler[Job](cache, max_running)
+        self.max_running, self._tier = self._scheduler.max_running, cache.tier
         self._stepper = Stepper(runner, self._scheduler, planner, encoder, watch)
         self._watch = watch
         self.max_waiting = max_waiting
@@ -107,6 +108,10 @@ class Engine:
             scheduler.preemptions,
             **self._stepper.totals.copy(),
         )
+
+    def flush(self, seconds: float) -> bool:
+        """Waits for the prompt cache's pending writes. Returns whether they are done."""
+        return not self._tier or self._tier.flush(seconds)
 
     def close(self) -> None:
         with self._changed:
@@ -179,6 +184,8 @@ class Engine:
         for job in self._scheduler.sequences() + self._arrivals:
             with contextlib.suppress(Exception):  # One caller's fault must not strand the others.
                 job.fail(self.failure or self.damage or "The engine was closed.")
+        if self._tier:
+            self._tier.close()
 
     def _wait_for_work(self) -> bool:
         with self._changed:

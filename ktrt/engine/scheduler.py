@@ -41,11 +41,9 @@ class Scheduler(Generic[AnySequence]):
 
     def __init__(self, cache: CacheManager, max_running: int | None = None) -> None:
         self.cache, self._batch_tokens = cache, cache.capacity.batch_tokens
-        self._max_running = min(
-            cache.capacity.slots, self._batch_tokens, max_running or sys.maxsize
-        )
+        self.max_running = min(cache.capacity.slots, self._batch_tokens, max_running or sys.maxsize)
         # If so, a prompt that waits for room for a whole page will get it.
-        self._page_fits = self._batch_tokens >= cache.capacity.page_tokens + self._max_running
+        self._page_fits = self._batch_tokens >= cache.capacity.page_tokens + self.max_running
         self.waiting: deque[AnySequence] = deque()
         self.running: list[AnySequence] = []
         self.preemptions = 0
@@ -69,9 +67,13 @@ class Scheduler(Generic[AnySequence]):
 
     def next_batch(self) -> list[tuple[AnySequence, Span]]:
         self._make_room()
-        lone = [each for each in self.running if each.computed < each.alone_until][:1]
+        self._restore()
+        ready = [each for each in self.running if not each.unread]
+        if len(ready) < len(self.running):  # A prompt's long step would hold up the reading.
+            ready = [each for each in ready if each.remaining == 1]
+        lone = [each for each in ready if each.computed < each.alone_until][:1]
         resting = self._resting()
-        ready = [each for each in self.running if each not in resting]
+        ready = [each for each in ready if each not in resting]
         lengths, budget = {}, self._batch_tokens
         for sequence in lone or sorted(ready, key=lambda sequence: sequence.remaining > 1):
             end = sequence.computed + min(sequence.remaining, budget)
@@ -115,9 +117,21 @@ class Scheduler(Generic[AnySequence]):
             while sequence in self.running and not self.cache.reserve(sequence):
                 self.preempt(self.running[-1])
                 self.preemptions += 1
-        while self.waiting and len(self.running) < self._max_running:
+        while self.waiting and len(self.running) < self.max_running:
             if not self.cache.admit(self.waiting[0], self.running):
                 break
             self.running.append(sequence := self.waiting.popleft())
-            if sequence.cached is None:
-                sequence.cached = sequence.computed
+            self._note_cached(sequence)
+
+    def _restore(self) -> None:
+        """Reads from the disk a little at a time, so that others go on decoding."""
+        if reading := [each for each in self.running if each.unread]:
+            sequence = min(reading, key=lambda each: len(each.unread))
+            if self.cache.restore(sequence):
+                self._note_cached(sequence)
+            else:
+                self.preempt(sequence)
+
+    def _note_cached(self, sequence: AnySequence) -> None:
+        if sequence.cached is None and not sequence.unread:
+            sequence.cached = sequence.computed

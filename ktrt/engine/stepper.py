@@ -17,7 +17,8 @@ from ktrt.engine.samplers import Sampler
 from ktrt.engine.scheduler import Scheduler
 from ktrt.engine.speculation.planner import Planner
 from ktrt.integrity import PackWatch
-from ktrt.kv_cache.group import Capacity, Store
+from ktrt.kv_cache.group import Capacity
+from ktrt.kv_cache.tier import Store
 from ktrt.ops import CacheKind, Span
 
 _Batch = list[tuple[Job, Span]]

@@ -1,16 +1,15 @@
 """What every cache group is, and what it knows of a sequence and of the memory behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple
 
+from ktrt.kv_cache.folder import Key
 from ktrt.kv_cache.pool import BlockPool
+from ktrt.kv_cache.tier import DiskTier, Store
 from ktrt.ops import CacheKind
-
-# Slower storage behind the pools, such as a disk. It gets each block that is worth keeping, by its
-# kind and the hash of its prefix, and may drop any between steps.
-Tier = MutableMapping[tuple[CacheKind, bytes], list[bytes]]
 
 
 class Capacity(NamedTuple):
@@ -21,17 +20,6 @@ class Capacity(NamedTuple):
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
-
-
-class Store(Protocol):
-    """A backend's memory. A block is one page or slot of every state of its kind."""
-
-    def copy_block(self, kind: CacheKind, source: int, target: int) -> None: ...
-
-    def export_block(self, kind: CacheKind, block: int) -> Iterator[bytes]: ...
-
-    def import_block(self, kind: CacheKind, block: int, parts: Iterator[bytes]) -> None:
-        """Takes as many parts as it exports."""
 
 
 @dataclass(eq=False)
@@ -46,6 +34,8 @@ class CachedSequence:
     computed: int = 0  # How many of the tokens have their state in its blocks.
     blocks: dict[CacheKind, list[int]] = field(default_factory=dict)
     marks: set[int] = field(default_factory=set)  # Where a later prompt may want to resume.
+    unread: list[Key] = field(default_factory=list)  # It waits for these blocks from the disk.
+    admitted: int = 0  # When, in nanoseconds since the epoch.
 
 
 @dataclass
@@ -56,10 +46,12 @@ class CacheGroup(ABC):
     capacity: Capacity
     keep: int  # The blocks that the prefix cache may fill.
     stores: Sequence[Store]
-    tier: Tier | None
+    tier: DiskTier | None
 
     def __post_init__(self) -> None:
-        self.pool = BlockPool(self.size(self.kind, self.capacity), self.keep)
+        self.pool = self._make_pool()
+        if self.tier:
+            self.pool.on_evict = partial(self.tier.release, self.kind)
 
     @staticmethod
     @abstractmethod
@@ -72,17 +64,36 @@ class CacheGroup(ABC):
 
     def longest_hit(self, hashes: Sequence[bytes], pages: int) -> int:
         def missing(at: int) -> bool:
-            in_tier = self.tier is not None and (self.kind, hashes[at]) in self.tier
-            return not (in_tier or hashes[at] in self.pool.by_hash)
+            if hashes[at] in self.pool.by_hash:
+                return False
+            return not self.tier or Key(self.kind, at, hashes[at]) not in self.tier
 
         while (gap := next(filter(missing, self.needs(pages)), None)) is not None:
             pages = gap
         return pages
 
     def resume(self, sequence: CachedSequence, pages: int) -> None:
-        needed = self.needs(pages)
-        sequence.blocks[self.kind] = [0] * needed.start
-        sequence.blocks[self.kind] += self._acquire([sequence.hashes[at] for at in needed])
+        """Those in memory are held first, so that taking blocks for the rest cannot evict them."""
+        needed, known, hashes = self.needs(pages), self.pool.by_hash, sequence.hashes
+        held = {at: self.pool.hold(known[hashes[at]]) for at in needed if hashes[at] in known}
+        blocks = [held[at] if at in held else self.pool.take() for at in needed]
+        sequence.blocks[self.kind] = [0] * needed.start + blocks
+        sequence.unread += [Key(self.kind, at, hashes[at]) for at in needed if at not in held]
+
+    def block_at(self, sequence: CachedSequence, page: int) -> int:
+        """Gives the block that an unread page goes into."""
+        return sequence.blocks[self.kind][page]
+
+    def restored(self, sequence: CachedSequence, page: int) -> None:
+        blocks = sequence.blocks[self.kind]
+        blocks[page] = self.pool.publish(blocks[page], sequence.hashes[page])
+
+    def save(self, sequence: CachedSequence, pages: Iterable[int], replaces: bool = False) -> None:
+        """Offers the disk those of the pages that are published."""
+        if self.tier:
+            for at in pages:
+                if (block := self.pool.by_hash.get(prefix := sequence.hashes[at])) is not None:
+                    self.tier.save(Key(self.kind, at, prefix), block, sequence.admitted, replaces)
 
     def step_end(self, sequence: CachedSequence, end: int, may_wait: bool) -> int:
         """May cut a prompt's step short, and to nothing only if it `may_wait`."""
@@ -109,29 +120,18 @@ class CacheGroup(ABC):
         blocks = sequence.blocks[self.kind]
         for at in pages:
             blocks[at] = self.pool.publish(blocks[at], sequence.hashes[at])
-            self._export(blocks[at], sequence.hashes[at])
+        # A file for a page that had to be computed may be damaged.
+        self.save(sequence, self._worth_saving(sequence, pages), replaces=True)
 
     def free(self, sequence: CachedSequence) -> None:
         for block in reversed(sequence.blocks.pop(self.kind)):  # So that prefixes outlive the rest.
             self.pool.release(block)
 
-    def _acquire(self, prefixes: Sequence[bytes]) -> list[int]:
-        """Those in memory are held first, so that importing the others cannot evict them."""
-        known = self.pool.by_hash
-        held = {prefix: self.pool.hold(known[prefix]) for prefix in prefixes if prefix in known}
-        return [held[prefix] if prefix in held else self._import(prefix) for prefix in prefixes]
+    def _make_pool(self) -> BlockPool:
+        return BlockPool(self.size(self.kind, self.capacity), self.keep)
 
-    def _export(self, block: int, prefix: bytes) -> None:
-        if self.tier is not None and (self.kind, prefix) not in self.tier:
-            parts = (part for each in self.stores for part in each.export_block(self.kind, block))
-            self.tier[self.kind, prefix] = list(parts)
-
-    def _import(self, prefix: bytes) -> int:
-        assert self.tier is not None
-        block, parts = self.pool.take(), iter(self.tier[self.kind, prefix])
-        for store in self.stores:
-            store.import_block(self.kind, block, parts)
-        return self.pool.publish(block, prefix)
+    def _worth_saving(self, sequence: CachedSequence, pages: range) -> Iterable[int]:
+        return pages
 
 
 class FullGroup(CacheGroup):

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 
 
 class BlockPool:
@@ -12,6 +13,7 @@ class BlockPool:
         self.by_hash: dict[bytes, int] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()  # In the order of eviction.
         self.users = Counter[int]()
+        self.on_evict: Callable[[bytes], None] | None = None
         self._hashes: dict[int, bytes] = {}
         self._free: list[int] = []  # A heap.
         self._touched = 0  # Blocks from this one on have never been used, and cost nothing.
@@ -51,5 +53,7 @@ class BlockPool:
         return self.hold(twin)
 
     def evict(self, block: int) -> None:
+        if self.on_evict:
+            self.on_evict(self._hashes[block])
         del self.idle[block], self.by_hash[self._hashes.pop(block)]
         heapq.heappush(self._free, block)

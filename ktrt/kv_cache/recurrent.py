@@ -4,6 +4,7 @@ A sequence's blocks are its slot, and during a step one more for each draft. It 
 a snapshot: a copy, in a spare slot, of the state at a page's end.
 """
 
+from ktrt.kv_cache.folder import Key
 from ktrt.kv_cache.group import CachedSequence, CacheGroup, Capacity
 from ktrt.kv_cache.pool import BlockPool
 from ktrt.ops import CacheKind
@@ -11,9 +12,10 @@ from ktrt.ops import CacheKind
 
 class RecurrentGroup(CacheGroup):
     def __post_init__(self) -> None:
-        # Running sequences evict no snapshot while a slot is untouched. `publish` applies `keep`.
-        self.pool = BlockPool(self.capacity.slots, self.capacity.slots)
-        self._unmarked: dict[CachedSequence, bytes] = {}  # Each is kept only until the next.
+        super().__post_init__()
+        self._unmarked: dict[CachedSequence, int] = {}  # Each page's is kept only until the next.
+        self._longest_draft = 0
+        self._drafts: dict[CachedSequence, int] = {}  # The slots that they hold in this step.
 
     @staticmethod
     def size(kind: CacheKind, capacity: Capacity) -> int:
@@ -23,12 +25,22 @@ class RecurrentGroup(CacheGroup):
         return range(pages)[-1:]
 
     def resume(self, sequence: CachedSequence, pages: int) -> None:
-        snapshots = self._acquire(sequence.hashes[:pages][-1:])
-        for snapshot in snapshots:
-            self.pool.release(snapshot)  # It is now the last to be evicted.
+        snapshot = self.pool.by_hash.get(sequence.hashes[pages - 1]) if pages else None
+        if snapshot is not None:
+            self.pool.release(self.pool.hold(snapshot))  # It is now the last to be evicted.
         sequence.blocks[self.kind] = [slot := self.pool.take()]
-        for snapshot in snapshots:
+        if snapshot is not None:
             self._copy(snapshot, slot)
+        elif pages:
+            sequence.unread.append(Key(self.kind, pages - 1, sequence.hashes[pages - 1]))
+
+    def block_at(self, sequence: CachedSequence, page: int) -> int:
+        return sequence.blocks[self.kind][0]
+
+    def restored(self, sequence: CachedSequence, page: int) -> None:
+        """The slot is about to change, so it is no snapshot."""
+        assert self.tier
+        self.tier.touch(Key(self.kind, page, sequence.hashes[page]), sequence.admitted)
 
     def step_end(self, sequence: CachedSequence, end: int, may_wait: bool) -> int:
         """A prompt is cut at the ends of pages. There it can have snapshots, and its rounding does
@@ -39,14 +51,20 @@ class RecurrentGroup(CacheGroup):
 
     def draft_room(self, sequence: CachedSequence, most: int) -> int:
         """A step must end with the page, for its snapshot."""
+        self._longest_draft = max(self._longest_draft, most)
         return min(most, -len(sequence.tokens) % self.capacity.page_tokens)
 
     def prepare(self, sequence: CachedSequence, end: int, drafts: int) -> int:
-        drafts = min(drafts, self.pool.spare)
+        """A snapshot may save minutes, so drafts evict no more of them than one draft needs."""
+        if drafts:
+            own = self._longest_draft - sum(self._drafts.values())
+            drafts = min(drafts, self.pool.spare, max(own, self.pool.spare - len(self.pool.idle)))
+            self._drafts[sequence] = drafts
         sequence.blocks[self.kind] += [self.pool.take() for _ in range(drafts)]
         return drafts
 
     def accept(self, sequence: CachedSequence, drafts: int) -> None:
+        self._drafts.pop(sequence, 0)
         slots = sequence.blocks[self.kind]
         sequence.blocks[self.kind] = [slots.pop(drafts)]
         for slot in slots:
@@ -55,25 +73,34 @@ class RecurrentGroup(CacheGroup):
     def publish(self, sequence: CachedSequence, pages: range) -> None:
         if sequence.computed % self.capacity.page_tokens:
             return
-        pool, prefix = self.pool, sequence.hashes[pages.stop - 1]
-        if (older := self._unmarked.pop(sequence, b"")) in pool.by_hash:
-            pool.evict(pool.by_hash[older])
-        if prefix in pool.by_hash:
-            return
-        while pool.idle and len(pool.idle) >= self.keep:
-            pool.evict(next(iter(pool.idle)))
-        if self.keep and pool.spare:
-            self._copy(sequence.blocks[self.kind][0], snapshot := pool.take())
-            pool.release(pool.publish(snapshot, prefix))
-            if sequence.computed in sequence.marks:
-                self._export(snapshot, prefix)
-            else:
-                self._unmarked[sequence] = prefix
+        pool, page, slot = self.pool, pages.stop - 1, sequence.blocks[self.kind][0]
+        prefix, older = sequence.hashes[page], self._unmarked.pop(sequence, None)
+        if older is not None and sequence.hashes[older] in pool.by_hash:
+            pool.evict(pool.by_hash[sequence.hashes[older]])
+        marked = sequence.computed in sequence.marks
+        if prefix not in pool.by_hash:
+            while pool.idle and len(pool.idle) >= self.keep:
+                pool.evict(next(iter(pool.idle)))
+            if self.keep and pool.spare:
+                self._copy(slot, snapshot := pool.take())
+                pool.release(pool.publish(snapshot, prefix))
+                if not marked:
+                    self._unmarked[sequence] = page
+        if marked and prefix in pool.by_hash:
+            self.save(sequence, [page], replaces=True)
+        elif marked and self.tier:  # Memory has no room for a snapshot, but the disk may.
+            self.tier.save(Key(self.kind, page, prefix), slot, sequence.admitted, replaces=True)
+            self.tier.release(self.kind, prefix)
 
     def free(self, sequence: CachedSequence) -> None:
         super().free(sequence)
-        if (last := self._unmarked.pop(sequence, b"")) in self.pool.by_hash:
-            self._export(self.pool.by_hash[last], last)
+        self._drafts.pop(sequence, 0)
+        if sequence in self._unmarked:
+            self.save(sequence, [self._unmarked.pop(sequence)], replaces=True)
+
+    def _make_pool(self) -> BlockPool:
+        """No snapshot is evicted while a slot is untouched. `publish` applies `keep`."""
+        return BlockPool(self.capacity.slots, self.capacity.slots)
 
     def _copy(self, source: int, target: int) -> None:
         for store in self.stores if source != target else ():

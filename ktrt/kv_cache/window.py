@@ -1,5 +1,7 @@
 """Sliding-window attention, whose pages are freed as the window leaves them."""
 
+from collections.abc import Iterable
+
 from ktrt.kv_cache.group import CachedSequence, CacheGroup, Capacity
 from ktrt.ops import CacheKind
 
@@ -29,8 +31,7 @@ class WindowGroup(CacheGroup):
             self.pool.release(blocks.pop())
         first = self.needs(sequence.computed // size).start
         for at in range(self._first[sequence], first):
-            marked = any(at in self.needs(mark // size) for mark in sequence.marks)
-            self.pool.release(blocks[at], evict_first=not marked)
+            self.pool.release(blocks[at], evict_first=not self._marked(sequence, at))
             blocks[at] = 0
         self._first[sequence] = first
 
@@ -39,5 +40,13 @@ class WindowGroup(CacheGroup):
         self._first[sequence] = self.needs(pages).start
 
     def free(self, sequence: CachedSequence) -> None:
+        pages = min(sequence.computed // self.capacity.page_tokens, len(sequence.hashes))
+        self.save(sequence, self.needs(pages))
         del sequence.blocks[self.kind][: self._first.pop(sequence)]
         super().free(sequence)
+
+    def _worth_saving(self, sequence: CachedSequence, pages: range) -> Iterable[int]:
+        return (at for at in pages if self._marked(sequence, at))
+
+    def _marked(self, sequence: CachedSequence, page: int) -> bool:
+        return any(page in self.needs(mark // self.capacity.page_tokens) for mark in sequence.marks)

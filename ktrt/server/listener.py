@@ -96,6 +96,9 @@ def serve(
 
     async def run() -> None:
         await server.serve([listener])
+        deadline = time.monotonic() + shutdown_timeout
+        while not (engine.flush(0.1) or server.force_exit or time.monotonic() > deadline):
+            await asyncio.sleep(0)
         # The loop waits for threads too.
         exit_within(_EXIT_SECONDS, int(bool(engine.failure or engine.damage)))
 

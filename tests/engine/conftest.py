@@ -12,9 +12,9 @@ from ktrt.settings import Settings
 def start(tiny_pack):
     engines = []
 
-    def make(*which, cache=None, max_waiting=999, planner=None, tier=None, **options):
+    def make(*which, cache=None, max_waiting=999, planner=None, **options):
         runner = make_runner(tiny_pack(*which), **options)
-        manager = CacheManager(runner.kinds, runner.capacity, cache or {}, [runner], tier)
+        manager = CacheManager(runner.kinds, runner.capacity, cache or {}, [runner])
         engines.append(Engine(runner, 1024, manager, max_waiting, planner=planner))
         return engines[-1]
 

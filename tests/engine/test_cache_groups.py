@@ -11,6 +11,7 @@ from ktrt.engine.scheduler import Scheduler, Sequence
 from ktrt.kv_cache.group import Capacity
 from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks
 from ktrt.kv_cache.manager import CacheManager
+from ktrt.kv_cache.tier import DiskTier
 from ktrt.ops import FULL, RECURRENT, CacheKind
 
 PAGE = 4
@@ -54,6 +55,25 @@ class Histories:
                 assert self.blocks[kind, table[at // PAGE]][at % PAGE] == tokens[: at + 1]
 
 
+class Shelf(dict):
+    """A folder in memory, where a file may turn out to be damaged."""
+
+    path = "shelf"
+
+    def read(self, key):
+        return self.get(key)
+
+    def write(self, key, parts, used):
+        self[key] = parts
+        return True
+
+    def touch(self, key, used):
+        return key in self
+
+    def tidy(self):
+        pass
+
+
 @settings(max_examples=400)
 @given(
     work=st.lists(
@@ -70,13 +90,16 @@ class Histories:
     ),
     keep=st.fixed_dictionaries(dict.fromkeys(KINDS, st.integers(0, 20))),
     kinds=st.lists(st.sampled_from(KINDS), unique=True),
-    tier=st.none() | st.builds(dict),
+    stride=st.sampled_from([0, 0, 1, 3]),
     noise=st.integers(0, 99).map(random.Random),
 )
 def test_every_sequence_finishes_and_always_finds_its_own_history(
-    work, capacity, keep, kinds, tier, noise
+    work, capacity, keep, kinds, stride, noise
 ):
-    store = Histories(lambda stores: CacheManager(kinds, capacity, keep, stores, tier))
+    shelf, stores = Shelf(), []
+    tier = DiskTier(shelf, stores, stride) if stride else None
+    store = Histories(lambda own: CacheManager(kinds, capacity, keep, own, tier))
+    stores.append(store)
     scheduler = Scheduler(store.cache)
     for step in range(5000):
         while work and work[0][2] <= step / 3:
@@ -87,7 +110,8 @@ def test_every_sequence_finishes_and_always_finds_its_own_history(
             break
         batch = scheduler.next_batch()
         assert sum(span.length for _, span in batch) <= capacity.batch_tokens
-        assert {s for s in scheduler.running if s.remaining == 1} <= {s for s, _ in batch}
+        decoding = {s for s in scheduler.running if s.remaining == 1 and not s.unread}
+        assert decoding <= {s for s, _ in batch}
         # A prompt's span is left out while it waits for an image.
         batch = [(s, span) for s, span in batch if s.remaining == 1 or noise.random() < 0.8]
         for visit in store.write, store.read:
@@ -104,8 +128,12 @@ def test_every_sequence_finishes_and_always_finds_its_own_history(
             store.cache.publish(sequence, span.start)
             if len(sequence.tokens) == sequence.end:
                 scheduler.remove(sequence)
-        if tier and noise.random() < 0.1:
-            del tier[noise.choice(list(tier))]
+        if tier and tier.flush(60) and shelf and noise.random() < 0.2:
+            shelf[key := noise.choice(list(shelf))] = None
+            if noise.random() < 0.5:
+                del shelf[key]
+    if tier:
+        tier.close()
     assert not scheduler.sequences()
     assert all(group.pool.spare == group.pool.size for group in store.cache.groups)
 

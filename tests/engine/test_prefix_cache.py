@@ -67,12 +67,3 @@ def test_the_cache_stops_growing_at_its_size(tiny_pack):
         submit(engine, random_tokens(200, seed), 1)[1]()
     engine.close()
     assert used == set(range(10))
-
-
-@pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
-@pytest.mark.parametrize("kind", ["granitemoe", "glm_moe_dsa", "qwen3_next"])
-def test_another_engine_resumes_from_the_exported_blocks(start, kind, kv_dtype):
-    options = {"cache": {FULL: 32, RECURRENT: 8}, "tier": {}, "kv_dtype": kv_dtype}
-    first, count = reply_to(start(kind, **options), SYSTEM + QUESTION)
-    assert count == 0
-    assert reply_to(start(kind, **options), SYSTEM + QUESTION) == (first, 256)

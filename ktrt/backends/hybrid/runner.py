@@ -63,6 +63,11 @@ class HybridRunner:
         self._inputs = torch.empty_like(self._rows, device=self._devices[0])
         self._sums = pinned(2 * capacity, torch.float32).view(2, -1)
 
+    @property
+    def layout(self) -> list[str]:
+        """Gives what decides the order and the form of a block's parts."""
+        return [torch.__version__, *(f"{name} {at}" for name, at in self.plan.placement.items())]
+
     def enter_thread(self) -> None:
         self.device.pin_calling_thread()
 

@@ -163,7 +163,7 @@ def properties(model_name: str, pipeline: Pipeline) -> dict[str, Any]:
             "n_ctx": engine.max_model_len,
             "params": _settings(pipeline.sampling, None),
         },
-        "total_slots": engine.runner.capacity.slots,
+        "total_slots": engine.max_running,
         "model_alias": model_name,
         "model_path": model_name,
         "modalities": {"vision": engine.image_format is not None, "audio": False},
