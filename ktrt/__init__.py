@@ -25,7 +25,7 @@ def load(
     gpu_experts: int | str = "auto",
     gpu_prefill_threshold: int | None = None,
     chunked_prefill_size: int | None = None,
-    speculative: str = "off",
+    speculative: str = "auto",
     prompt_cache_dir: str | os.PathLike[str] | None = None,
     prompt_cache_size: int | str | None = None,
 ) -> Model:

@@ -108,8 +108,9 @@ _model_options = _options(
     click.option("--no-mtp", is_flag=True, help="Convert MODEL without its MTP layer."),
     click.option(
         "--speculative",
-        type=click.Choice(["off", "ngram", "mtp"]),
-        help="Draft tokens from the text so far, or with the model's MTP layer.  [default: off]",
+        type=click.Choice(["auto", "off", "ngram", "mtp"]),
+        help="Draft tokens from the text so far (ngram), with the model's MTP layer, or with "
+        "whichever pays.  [default: auto]",
     ),
     click.option(
         "--speculative-tokens",
@@ -150,7 +151,7 @@ def _loader(
 
     conversion = {name: options.pop(name, None) for name in _CONVERSION}
     options["threads"] = options["threads"] and usable_threads(options["threads"])
-    checked = Settings(speculative=speculative or "off", **options)
+    checked = Settings(speculative=speculative or "auto", **options)
     find = look_up(model, cache_dir, checked.threads, conversion)
     start_ahead()  # For the chat template.
 
@@ -308,7 +309,7 @@ def bench(pack: Path, profile: bool, as_json: bool, **options: Any) -> None:
     from ktrt.settings import Settings
 
     work = Workload(**{field.name: options.pop(field.name) for field in fields(Workload)})
-    checked = Settings(**options)
+    checked = Settings(speculative="off", **options)
     result = run_bench(open_pack(pack, checked), checked, work, profile)
     click.echo(json.dumps(result, indent=1) if as_json else describe(result))
 

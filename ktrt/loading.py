@@ -20,6 +20,7 @@ from ktrt.console import notice, progress, size_text
 from ktrt.engine.engine import Engine
 from ktrt.engine.images import Encoder
 from ktrt.engine.request import generation_defaults
+from ktrt.engine.speculation.auto import AutoPlanner
 from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
@@ -33,7 +34,7 @@ from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.ops import FULL, CacheKind
 from ktrt.prompt_cache import open_tier
-from ktrt.settings import GPU_PREFILL_THRESHOLD, Settings
+from ktrt.settings import DRAFT_TOKENS, GPU_PREFILL_THRESHOLD, Settings
 
 if TYPE_CHECKING:
     from ktrt.backends.hybrid.plan import Plan
@@ -56,14 +57,14 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
     model = model_of(pack)
     if (settings.max_model_len or 0) > model.context:
         raise InputError(f"--max-model-len is beyond this model's context of {model.context}.")
-    if settings.speculative == "mtp":
-        if not model.mtp:
-            raise InputError(
-                f"{pack.path} has no multi-token-prediction (MTP) layer: its source shipped none, "
-                "or it was converted with --no-mtp. "
-                "Use --speculative ngram, which works with any model."
-            )
-        model = model.with_all_features()
+    if settings.speculative == "mtp" and not model.mtp:
+        raise InputError(
+            f"{pack.path} has no multi-token-prediction (MTP) layer: its source shipped none, "
+            "or it was converted with --no-mtp. "
+            "Use --speculative ngram, which works with any model."
+        )
+    if _uses_mtp(model, settings):
+        model = model.with_all_features(finished=settings.speculative == "mtp")
     context = settings.max_model_len or model.context
     plan = _gpu_plan(pack, model, context, settings)
     device = Device(usable_threads(settings.threads))
@@ -113,15 +114,8 @@ def load_model(
 def start_engine(pack: Pack, settings: Settings) -> Engine:
     watch = PackWatch(pack, usable_threads(None))
     (runner, context), model = start_runner(pack, settings), model_of(pack)
-    planner, stores = None, list[Store]([runner])
-    if settings.speculative == "ngram":
-        planner = Planner(NgramDrafter(), settings.draft_tokens)
-    elif settings.speculative == "mtp":
-        assert model.mtp
-        pages, slots, batch_tokens, _ = runner.capacity
-        sizes = batch_tokens, pages, settings.kv_cache_dtype, slots
-        stores.append(own := NativeRunner(runner.device, pack, model.mtp, *sizes))
-        planner = Planner(MtpDrafter(own), settings.draft_tokens)
+    mtp = _mtp_drafter(pack, model, runner, settings) if _uses_mtp(model, settings) else None
+    stores: list[Store] = [runner, mtp] if mtp else [runner]
     size = settings.prefix_cache_size
     if size is None:  # A large model has long prompts, and a machine to match.
         size = max(_MIN_CACHE_BYTES, pack.nbytes // 10)
@@ -135,14 +129,45 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
         CacheManager(runner.kinds, runner.capacity, keep, stores, tier),
         settings.max_queued_requests,
         settings.max_running_requests,
-        planner,
+        _planner(model, runner, mtp, settings),
         Encoder(runner.device, pack, model.tower) if model.tower else None,
         watch,
     )
 
 
+def _uses_mtp(model: Decoder, settings: Settings) -> bool:
+    return model.mtp is not None and settings.speculative in ("auto", "mtp")
+
+
+def _mtp_drafter(
+    pack: Pack, model: Decoder, runner: "NativeRunner | HybridRunner", settings: Settings
+) -> MtpDrafter:
+    assert model.mtp
+    pages, slots, batch_tokens, _ = runner.capacity
+    sizes = batch_tokens, pages, settings.kv_cache_dtype, slots
+    layer = NativeRunner(runner.device, pack, model.mtp, *sizes)
+    if settings.speculative == "mtp":
+        return MtpDrafter(layer, runner)
+    return MtpDrafter(
+        layer, runner, NativeRunner(runner.device, pack, model.finish_features, *sizes)
+    )
+
+
+def _planner(
+    model: Decoder,
+    runner: "NativeRunner | HybridRunner",
+    mtp: MtpDrafter | None,
+    settings: Settings,
+) -> Planner | None:
+    most = settings.draft_tokens if isinstance(runner, NativeRunner) else settings.gpu_draft_tokens
+    if settings.speculative == "auto":
+        mtp_most = settings.speculative_tokens or DRAFT_TOKENS["mtp"]
+        return AutoPlanner(most, mtp, mtp_most, 1 / len(model.layers))
+    return Planner(mtp or NgramDrafter(), most) if most else None
+
+
 def _block_bytes(model: Decoder, settings: Settings) -> dict[CacheKind, int]:
-    own = model.mtp.layer.states if model.mtp and settings.speculative == "mtp" else []
+    own = model.mtp.layer.states if model.mtp and _uses_mtp(model, settings) else []
     return group_bytes(model.states + own, settings.kv_cache_dtype)
 
 
@@ -165,7 +190,7 @@ def _gpu_plan(pack: Pack, model: Decoder, context: int, settings: Settings) -> "
         whole_context=settings.max_model_len is not None,
         total_tokens=settings.max_total_tokens,
         max_running=settings.max_running_requests,
-        draft_tokens=settings.draft_tokens,
+        draft_tokens=settings.gpu_draft_tokens,
         experts=settings.gpu_experts if isinstance(settings.gpu_experts, int) else None,
         threshold=threshold,
     )

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 # A watch is shown the rows that each part of a model gives, with the part's name for messages.
 Watch = Callable[[str, Value], None]
 FINAL_NORM = "the final norm"
-ALL_FEATURES = "the final norm of every token"
+ALL_FEATURES = "the features of every token"
 HEAD = "head"  # The final norm and the head are dispatched under this name.
 
 

@@ -12,7 +12,8 @@ from ktrt.engine.engine import MAX_WAITING
 from ktrt.kv_cache.folder import private_folder
 
 GPU_PREFILL_THRESHOLD = 2048
-DRAFT_TOKENS = {"off": 0, "ngram": 15, "mtp": 3}
+_AUTO_GPU_DRAFT_TOKENS = 7  # Each takes a graph, and a recurrent state in place of experts.
+DRAFT_TOKENS = {"auto": 15, "off": 0, "ngram": 15, "mtp": 3}
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,18 @@ class Settings:
     prefix_cache_size: int | None = None  # In bytes.
     prompt_cache_dir: str | os.PathLike[str] | None = None
     prompt_cache_size: int | None = None  # In bytes.
-    speculative: str = "off"
+    speculative: str = "auto"
     speculative_tokens: int | None = None
 
     @property
     def draft_tokens(self) -> int:
         usual = DRAFT_TOKENS[self.speculative]
         return usual and (self.speculative_tokens or usual)
+
+    @property
+    def gpu_draft_tokens(self) -> int:
+        chosen = self.speculative != "auto" or self.speculative_tokens
+        return self.draft_tokens if chosen else _AUTO_GPU_DRAFT_TOKENS
 
     @property
     def slots(self) -> int:
@@ -61,7 +67,7 @@ class Settings:
         if self.speculative not in DRAFT_TOKENS:
             raise InputError(f"speculative must be one of {', '.join(DRAFT_TOKENS)}.")
         if self.speculative_tokens and self.speculative == "off":
-            raise InputError("--speculative-tokens needs --speculative ngram or mtp.")
+            raise InputError("--speculative-tokens needs --speculative auto, ngram or mtp.")
         threshold, chunk = self.gpu_prefill_threshold, self.chunked_prefill_size
         if threshold and chunk and chunk <= threshold:
             raise InputError(

@@ -171,7 +171,11 @@ def bench_hybrid(device: str, model: str, pack: Pack, sizes: Sizes, experts: int
     work = Workload(sizes.prompt, sizes.new_tokens, 0, 1, min(3, sizes.repeats))
     context = 2 * sizes.prompt
     usual = Settings(
-        device, max_model_len=context, max_total_tokens=context, max_running_requests=1
+        device,
+        max_model_len=context,
+        max_total_tokens=context,
+        max_running_requests=1,
+        speculative="off",
     )
     on_cpu = functools.partial(dataclasses.replace, usual, gpu_prefill_threshold=sizes.prompt)
     streamed = functools.partial(on_cpu, gpu_prefill_threshold=sizes.prompt // 2)

@@ -70,7 +70,7 @@ class Oracle:
     def chances(self, sequence, most):
         return [1.0] * most
 
-    def draft(self, batch, counts, features):
+    def draft(self, batch, counts):
         drafts = {}
         for sequence, count in counts.items():
             known = len(sequence.tokens)

@@ -15,6 +15,7 @@ from ktrt.engine.jobs import Job
 from ktrt.engine.request import Image
 from ktrt.engine.samplers import Sampler
 from ktrt.engine.scheduler import Scheduler
+from ktrt.engine.speculation.costs import Step
 from ktrt.engine.speculation.planner import Planner
 from ktrt.integrity import PackWatch
 from ktrt.kv_cache.group import Capacity
@@ -44,7 +45,7 @@ class Runner(Store, Protocol):
         """Gives what the final norm gave in the last run, [outputs, hidden]."""
 
     def all_features(self) -> np.ndarray:
-        """Gives the same for every token, if the model shows them."""
+        """Gives the same for every token, as `Decoder.with_all_features` shows them."""
 
     def faults(self) -> dict[int, str]:
         """Gives, for each span of the last run that had a value that is not finite, the first such
@@ -90,11 +91,10 @@ class Stepper:
             return
         if self._disturbed(batch):
             return
-        if self._planner:
-            decoding = all(job.remaining == 1 for job, _ in batch)
-            seconds = time.perf_counter() - started
-            self._planner.costs.note_step(len(batch) * decoding, len(tokens), seconds)
-        self._finish(batch, logits, started)
+        seconds, decoding = time.perf_counter() - started, all(j.remaining == 1 for j, _ in batch)
+        drafted = sum(len(job.draft) for job, _ in batch)
+        measured = Step(len(batch), decoding, len(tokens), drafted, 0, seconds)
+        self._finish(batch, logits, started, measured)
 
     def _disturbed(self, batch: _Batch) -> bool:
         """Tells whether the step may have read a file in mid-write. Its jobs then wait again."""
@@ -106,8 +106,8 @@ class Stepper:
                 self._scheduler.preempt(job)
         return disturbed
 
-    def _finish(self, batch: _Batch, logits: np.ndarray, started: float) -> None:
-        faults, row = self._runner.faults(), 0
+    def _finish(self, batch: _Batch, logits: np.ndarray, started: float, step: Step) -> None:
+        faults, row, accepted = self._runner.faults(), 0, self.totals["accepted_tokens"]
         ended: dict[Job, bool] = {}  # For those whose step was sound.
         for number, (job, span) in enumerate(batch):
             rows = slice(row, row := row + span.outputs)
@@ -120,6 +120,9 @@ class Stepper:
             except Exception as error:
                 self._fail(job, str(error))
         if self._planner:  # Before the pages are published, since the MTP layer writes to them.
+            self._planner.note_step(
+                step._replace(accepted=self.totals["accepted_tokens"] - accepted)
+            )
             self._draft(self._planner, batch, [job for job in ended if not ended[job]])
         for job, span in batch:
             if job in ended:
@@ -155,8 +158,8 @@ class Stepper:
 
     def _draft(self, planner: Planner, batch: _Batch, going_on: list[Job]) -> None:
         decoding = (job for job in going_on if job.remaining == 1 and job.tokens[-1] >= 0)
-        rooms = [(job, self._scheduler.draft_room(job, planner.most)) for job in decoding]
-        for job, draft in planner.drafts(batch, rooms, self._runner.all_features).items():
+        rooms = ((job, self._scheduler.draft_room(job, planner.most)) for job in decoding)
+        for job, draft in planner.drafts(batch, rooms).items():
             job.draft = draft
 
     def _with_images(self, batch: _Batch, encoder: Encoder) -> _Batch:

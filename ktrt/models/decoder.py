@@ -43,7 +43,7 @@ class Decoder:
     """
 
     streams = 1
-    _all_features = False
+    _all_features = _unfinished_features = False
 
     def __init__(
         self,
@@ -147,11 +147,19 @@ class Decoder:
         """Gives the share of a weight that one token reads."""
         return self.top_k / weight.experts if weight.role == "expert" and weight.experts > 1 else 1
 
-    def with_all_features(self) -> "Decoder":
-        """Gives a copy that also shows its watch ALL_FEATURES, as the MTP layer needs."""
+    def with_all_features(self, finished: bool = True) -> "Decoder":
+        """Gives a copy that also shows its watch ALL_FEATURES, as the MTP layer needs.
+
+        Unless they are `finished`, they are the last sublayer's input. That costs nothing, and
+        `finish_features` does the rest for the tokens that the layer reads.
+        """
         model = copy.copy(self)
-        model._all_features = True
+        model._all_features, model._unfinished_features = finished, not finished
         return model
+
+    def finish_features(self, ops: Ops[Value], watch: Watch[Value] = unwatched) -> Value:
+        x = Residual(ops.previous_hidden(self.residual_width))
+        return self.features(ops, self.sublayers[-1](ops, x).hidden)
 
     def embed(self, ops: Ops[Value]) -> Value:
         return ops.embed(self.embedding, self._embedding_scale)
@@ -180,6 +188,8 @@ class Decoder:
             for sublayer in layer.sublayers:
                 # Nothing looks back at the last MLP, so it runs only where logits are wanted.
                 if sublayer is last:
+                    if self._unfinished_features:
+                        watch(ALL_FEATURES, x.hidden)
                     x = Residual(ops.keep_outputs(x.hidden))
                 x = ops.dispatch(sublayer.name, sublayer, x)
                 watch(f"the {sublayer.label} of layer {index}", x.hidden)

@@ -25,12 +25,14 @@ def start(tiny_pack):
 
 @pytest.fixture
 def load(monkeypatch):
-    """Starts an engine as `ktrt serve` does."""
+    """Starts an engine as `ktrt serve` does, but with no drafts unless they are asked for."""
     monkeypatch.setattr("ktrt.engine.speculation.planner.Costs", FreeDrafts)
     engines = []
 
-    def make(path, **settings):
-        engines.append(start_engine(Pack(path), Settings("cpu", **settings)))
+    def make(path, speculative="off", **settings):
+        engines.append(
+            start_engine(Pack(path), Settings("cpu", speculative=speculative, **settings))
+        )
         return engines[-1]
 
     yield make

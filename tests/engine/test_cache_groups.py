@@ -186,3 +186,20 @@ def test_a_window_frees_old_pages_and_keeps_those_of_a_system_prompt():
     assert cached(first + first) == 400
     assert cached(first[:40] + first) == 40
     assert len({block for kind, block in store.blocks if kind == WINDOW}) == 8
+
+
+def test_a_batch_of_drafts_evicts_no_more_snapshots_than_one_draft_needs():
+    store = Histories(
+        lambda stores: CacheManager(
+            [RECURRENT], Capacity(99, 12, 64, PAGE), {FULL: 99, RECURRENT: 8}, stores
+        )
+    )
+    scheduler, pool = Scheduler(store.cache), store.cache.groups[1].pool
+    for snapshot in range(8):
+        pool.release(pool.publish(pool.take(), bytes([snapshot])))
+    scheduler.waiting.extend(Sequence([token], end=9) for token in range(4))
+    for sequence, _ in scheduler.next_batch():
+        sequence.tokens, sequence.computed = [*sequence.tokens, 0], 1
+        sequence.draft = [1] * scheduler.draft_room(sequence, 2)
+    assert [span.length for _, span in scheduler.next_batch()] == [3, 1, 1, 1]
+    assert len(pool.idle) == 6

@@ -11,6 +11,8 @@ import mtp_layers
 import tiny_models
 from engines import FreeDrafts, picture, submit, with_images
 from ktrt.backends.native.runner import NativeRunner
+from ktrt.engine.speculation.budget import Budget
+from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.inference.options import Conversation, Format, Options
 from tiny_models import MTP_KINDS, random_tokens, row_errors
 
@@ -26,7 +28,7 @@ def guesses(monkeypatch):
 
     def watched(runner, tokens, spans):
         logits = run(runner, tokens, spans)
-        if spans[0].previous_hidden is not None and spans[0].outputs:
+        if spans[0].previous_hidden is not None and spans[0].outputs and spans[0].pages:
             seen.append((spans[0].start + spans[0].length - 1, last[0] is runner, logits[0].copy()))
         last[0] = runner
         return logits
@@ -54,6 +56,52 @@ def test_logits_after_a_chunked_prompt_and_after_a_cached_one(load, tiny, tiny_p
         assert request.cached_tokens == cached
         assert_guesses(guesses, expected, 3)
     assert engine.logits(prompt).shape == (75, 261)
+
+
+@pytest.fixture
+def always_drafting(monkeypatch):
+    """Keeps the machine's timing out of `auto`."""
+    monkeypatch.setattr(Budget, "note_step", lambda budget, _: setattr(budget, "seconds", 1e9))
+    monkeypatch.setattr(Budget, "plain_seconds", lambda *_: 1e3)
+    monkeypatch.setattr("ktrt.engine.speculation.auto.AutoPlanner._mtp_pays", lambda *_: True)
+
+
+@pytest.mark.parametrize("kind", ["glm4_moe+mtp", "qwen3_next+mtp"])
+def test_auto_has_the_same_logits_also_after_a_restart(
+    load, tiny, tiny_pack, guesses, always_drafting, tmp_path, kind
+):
+    pack, prompt = tiny_pack(kind, "bf16"), random_tokens(75)
+    plain = submit(load(pack, chunked_prefill_size=40), prompt, 12, logprobs=1)[1]()
+    expected = mtp_layers.logits(tiny(kind)[0], prompt + [event.id for event in plain])
+    for cached in (0, 64):
+        guesses.clear()
+        engine = load(pack, speculative="auto", chunked_prefill_size=40, prompt_cache_dir=tmp_path)
+        request, wait = submit(engine, prompt, 12, logprobs=1)
+        assert wait() == plain
+        engine.close()
+        assert request.cached_tokens == cached
+        assert engine.status().drafted_tokens
+        assert_guesses(guesses, expected, 3)
+
+
+def test_a_layer_that_sat_out_steps_sees_only_what_it_read(
+    load, tiny, tiny_pack, guesses, always_drafting, monkeypatch
+):
+    """It sits out steps in the second page, and in the fourth."""
+    model, prompt, draft = tiny("glm4_moe+mtp")[0], random_tokens(230), MtpDrafter.draft
+
+    def sometimes(drafter, batch, counts, only):
+        return {} if batch[0][1].start in (80, 200) else draft(drafter, batch, counts, only)
+
+    monkeypatch.setattr(MtpDrafter, "draft", sometimes)
+    engine = load(tiny_pack("glm4_moe+mtp", "bf16"), speculative="auto", chunked_prefill_size=20)
+    first = submit(engine, prompt, 12)[1]()[0].id
+    read = [*range(64), *range(128, 200), *range(220, 230)]
+    with torch.no_grad():
+        features, embeddings, _ = mtp_layers.inputs_of(model, torch.tensor([[*prompt, first]]))
+        expected = model.lm_head(model.mtp(features[:, read], embeddings[:, read])[0, -1:]).numpy()
+    assert guesses[0][0] == len(read) - 1
+    assert row_errors(guesses[0][2][None], expected) < 2 * HALF
 
 
 def test_a_second_draft_is_made_from_the_layers_own_features(load, tiny, tiny_pack, guesses):
@@ -105,7 +153,10 @@ def test_a_trained_layer_has_its_drafts_accepted(tmp_path, monkeypatch):
         constrained = "".join(part.text for parts in steps for part in parts)
         return constrained, "".join(loaded.generate("!(", 30, 0, stop="R"))
 
-    with ktrt.load(pack, speculative="mtp") as drafting, ktrt.load(pack) as plain:
+    with (
+        ktrt.load(pack, speculative="mtp") as drafting,
+        ktrt.load(pack, speculative="off") as plain,
+    ):
         engine = drafting._pipeline.engine
         reply = [event.id for event in submit(engine, [0, 7, 14], 9)[1]()]
         assert reply == list(range(21, 84, 7))

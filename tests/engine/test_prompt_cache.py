@@ -74,7 +74,7 @@ def test_a_prompt_and_its_reply_outlive_a_restart(restart, load, tiny_pack, kind
 
 @pytest.mark.parametrize("kind", ["granitemoe", "qwen3-window", "qwen3_next"])
 def test_a_prompt_outlives_its_eviction(load, tiny_pack, tmp_path, kind):
-    sizes = {"max_total_tokens": 320, "max_running_requests": 1, "speculative": "off"}
+    sizes = {"max_total_tokens": 320, "max_running_requests": 1}
     engine = load(tiny_pack(kind), prompt_cache_dir=tmp_path, **sizes)
     first, _ = turn(engine)
     turn(engine, random_tokens(300, 1))

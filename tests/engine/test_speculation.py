@@ -117,7 +117,7 @@ def test_ngram_continues_a_longest_earlier_copy(text, prompt_length):
         drafter.chances(sequence, 4)
         sequence.tokens.append(token)
     count = len(drafter.chances(sequence, 4))
-    draft = drafter.draft([], {sequence: count}, None)[sequence]
+    draft = drafter.draft([], {sequence: count})[sequence]
     for length in range(len(text) - 1, 0, -1):
         ends = [end for end in range(length, len(text)) if text[:end][-length:] == text[-length:]]
         if ends:
@@ -128,7 +128,7 @@ def test_ngram_continues_a_longest_earlier_copy(text, prompt_length):
 
 def test_ngram_never_drafts_an_image():
     drafter, sequence = NgramDrafter(), Sequence([1, 2, -(10**40), 3, 1], end=99)
-    assert drafter.draft([], {sequence: len(drafter.chances(sequence, 4))}, None) == {sequence: [2]}
+    assert drafter.draft([], {sequence: len(drafter.chances(sequence, 4))}) == {sequence: [2]}
 
 
 def moe(rows):
@@ -151,7 +151,7 @@ def test_the_length_of_drafts_settles_near_the_best(cost, chance):
     planner, rates = Planner(drafter, 15, costs), []
     for step in range(1500):
         room = noise.choice([15] * 9 + [noise.randrange(15)])  # As near the end of a copy.
-        count = len(planner.drafts([], [(sequence, room)], None).get(sequence, []))
+        count = len(planner.drafts([], [(sequence, room)]).get(sequence, []))
         speed = (2 + math.sin(step / 50)) * noise.uniform(0.95, 1.05)
         costs.note_step(1, 1 + count, cost(1 + count) / speed)
         rates.append(rate(count) / max(map(rate, range(room + 1))))
@@ -165,6 +165,6 @@ def test_ngram_stops_drafting_where_copies_do_not_go_on():
     lengths = []
     for token in text + text:
         sequence.tokens.append(token)
-        lengths.append(len(planner.drafts([], [(sequence, 15)], None).get(sequence, [])))
+        lengths.append(len(planner.drafts([], [(sequence, 15)]).get(sequence, [])))
     assert sum(lengths[:300]) < 15
     assert min(lengths[350:]) == 15

@@ -1,12 +1,22 @@
 """What a step costs for its number of rows, as measured while serving."""
 
 import math
+from typing import NamedTuple
 
 _OCTAVES = 15
 _FIRST_SLOPE = 0.5
 _STEEPEST = 1.2
 _LARGEST_SURPRISE = 0.3  # A step that the system interrupted must not teach much.
 _SLOWEST_LEARNING = 0.04
+
+
+class Step(NamedTuple):
+    sequences: int
+    decoding: bool  # Whether it did nothing else.
+    rows: int
+    drafted: int
+    accepted: int
+    seconds: float
 
 
 class Costs:
