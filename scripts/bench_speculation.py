@@ -1,4 +1,4 @@
-"""Decode through `ktrt serve` with speculation, against the same requests with none.
+"""Decode through `ktrt serve` with its default speculation, against `--speculative off`.
 
 Both servers stay up and answer each request in turn, so that the machine's drift cancels.
 """
@@ -88,10 +88,11 @@ def compare(requests: list[tuple[str, int, float]], plain: str, drafting: str) -
 
 @click.command(cls=Benchmark, help=__doc__)
 @pack_argument
-@click.option("--speculative", type=click.Choice(["ngram", "mtp"]), default="ngram")
+@click.option("--speculative", type=click.Choice(["ngram", "mtp"]), help="In place of the default.")
 @click.option("--rounds", default=2, help="How often the prose requests are sent.")
-def main(pack: Path, speculative: str, rounds: int) -> None:
-    with serve(pack) as (_, plain), serve(pack, "--speculative", speculative) as (_, drafting):
+def main(pack: Path, speculative: str | None, rounds: int) -> None:
+    flags = ["--speculative", speculative] if speculative else []
+    with serve(pack, "--speculative=off") as (_, plain), serve(pack, *flags) as (_, drafting):
         row = table("Request", "Tokens", "Tokens/s: without, with", "Ratio", "Drafts accepted")
         row("Prose, sampled", *compare(rounds * list(prose(0.7)), plain, drafting))
         row("Prose, greedy", *compare(rounds * list(prose(0)), plain, drafting))

@@ -59,6 +59,23 @@ def test_mtp_drafts_are_verified_by_graphs(gpu, tiny, tiny_pack, monkeypatch, ca
     assert len(eager) == 1
 
 
+def test_auto_drafts_and_the_prompt_cache_outlives_a_restart(gpu, tiny_pack, monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "choose_kernels", lambda: fallbacks)
+    monkeypatch.setattr("ktrt.engine.speculation.planner.Costs", FreeDrafts)
+    monkeypatch.setattr("ktrt.engine.speculation.budget.ALLOWANCE", 99)
+    pack, prompt = Pack(tiny_pack("qwen3_next+mtp", "bf16")), random_tokens(70)
+    options = {"max_model_len": 128, "max_running_requests": 1, "prompt_cache_dir": tmp_path}
+    turns = []
+    for device in str(gpu), str(gpu), "cpu":
+        engine = start_engine(pack, Settings(device, 1, skip_checks=True, **options))
+        request, wait = submit(engine, prompt, 8, logprobs=0)
+        turns.append((wait()[0], request.cached_tokens))
+        engine.close()
+        assert engine.status().drafted_tokens
+    assert turns[1] == (turns[0][0], 64)
+    assert turns[2][1] == 0  # The CPU lays out its blocks in another way.
+
+
 @pytest.mark.parametrize("using", [kernels, fallbacks], ids=["triton", "fallback"])
 def test_a_window_in_fewer_pages_than_the_prompt(gpu, tiny, tiny_pack, monkeypatch, using):
     monkeypatch.setattr(devices, "choose_kernels", lambda: using)

@@ -139,7 +139,9 @@ class AutoPlanner(Planner):
         if step.decoding:
             whole = (plain or 0) * max(counts.values())
         else:
-            whole = step.seconds * sum(span.length for s, span in batch if s in read) / step.rows
+            # A few rows beside a long prompt say nothing of what prefill costs.
+            part = sum(span.length for sequence, span in batch if sequence in read) / step.rows
+            whole = step.seconds * part if part > 0.5 else 0
         if whole:
             # A run that the system interrupted must not teach much.
             share = self._shares[step.decoding]
