@@ -27,7 +27,7 @@ from ktrt.engine.speculation.planner import Planner
 from ktrt.inference import Model
 from ktrt.integrity import PackWatch, check_weights, was_checked
 from ktrt.kv_cache.group import Capacity
-from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks
+from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks, slot_count
 from ktrt.kv_cache.manager import CacheManager
 from ktrt.kv_cache.tier import Store
 from ktrt.models import model_of
@@ -87,7 +87,8 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
     budget = max(_MIN_STATE_BYTES, (usable_memory() - pack.nbytes - copies) // 2)
     batch_tokens = settings.chunked_prefill_size or _CPU_BATCH_TOKENS
     pages = pages_for(context) * settings.max_running_requests
-    most = Capacity(pages, settings.slots, batch_tokens, PAGE_TOKENS)
+    slots = slot_count(model.states, settings.max_running_requests, settings.draft_tokens)
+    most = Capacity(pages, slots, batch_tokens, PAGE_TOKENS)
     pages, slots, *_ = fitted(_block_bytes(model, settings), most, budget)
     pages = pages_for(settings.max_total_tokens or 0) or pages
     _check_cache(pages, context, settings)

@@ -48,11 +48,6 @@ class Settings:
         chosen = self.speculative != "auto" or self.speculative_tokens
         return self.draft_tokens if chosen else _AUTO_GPU_DRAFT_TOKENS
 
-    @property
-    def slots(self) -> int:
-        """A recurrent model needs one for each draft, too."""
-        return self.max_running_requests + self.draft_tokens
-
     def __post_init__(self) -> None:
         parse_devices(self.device)
         if self.gpu_experts != "auto" and not is_count(self.gpu_experts, 0):

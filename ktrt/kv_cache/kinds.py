@@ -19,6 +19,11 @@ def block_count(kind: CacheKind, capacity: Capacity) -> int:
     return GROUPS[kind.name].size(kind, capacity)
 
 
+def slot_count(states: Iterable[State], running: int, draft_tokens: int) -> int:
+    """Only a recurrent model gets slots for drafts, since each slot also gets a window."""
+    return running + draft_tokens * any(state.kind == RECURRENT for state in states)
+
+
 def block_bytes(states: Iterable[State], size: Callable[[State], int]) -> dict[CacheKind, int]:
     """Gives those of one block of each group, from a backend's `size` for one state."""
     sizes: dict[CacheKind, int] = {}

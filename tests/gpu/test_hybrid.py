@@ -203,7 +203,7 @@ def test_a_fault_is_placed_and_spares_the_other_spans(start, tiny, tiny_pack):
 
 def test_a_run_is_sent_while_the_one_before_is_multiplied(start, pretend, tiny_pack, monkeypatch):
     monkeypatch.setattr(matrix, "RUN_BYTES", 1)
-    runner = start(tiny_pack("mixtral"), gpu_experts=0, gpu_prefill_threshold=4)
+    runner = start(tiny_pack("mixtral"), gpu_experts=0, gpu_prefill_threshold=4, speculative="off")
     copies, enqueue = [], pretend.enqueue
     compute = pretend.default_streams[0]
 

@@ -68,7 +68,9 @@ class HybridOps(GpuOps):
             return each.mul_(routing.weights[..., None]).sum(1)
 
         # A decode step never streams, however many sequences and drafts it has.
-        decode_rows = len(self._batch.lengths) * self._placed.decode_rows
+        lengths = self._batch.lengths
+        may_be_drafts = len(self._batch.outputs) == sum(lengths)
+        decode_rows = len(lengths) * (self._placed.decode_rows if may_be_drafts else 1)
         if not split.others:
             ours = mix(resident)
         elif len(x) > max(self._threshold, decode_rows):

@@ -15,7 +15,7 @@ from ktrt.backends.gpu.ops import MOST_INDEX_SCORES
 from ktrt.backends.gpu.tensors import state_bytes
 from ktrt.console import size_text
 from ktrt.kv_cache.group import Capacity
-from ktrt.kv_cache.kinds import block_bytes, fitted, total_bytes
+from ktrt.kv_cache.kinds import block_bytes, fitted, slot_count, total_bytes
 from ktrt.ops import HEAD, Gated, Ops, Residual, RowState, State, Watch, Weight
 
 # For the driver's code, the graphs, and what the allocator cannot reuse.
@@ -87,7 +87,7 @@ class PlanOptions:
     max_running: int
     experts: int | None  # For each layer; None fills the memory.
     threshold: int  # A step of more tokens streams the other experts.
-    draft_tokens: int = 0  # The longest draft. Each needs a slot.
+    draft_tokens: int = 0  # The longest draft.
 
 
 @dataclass
@@ -242,7 +242,8 @@ class Plan:
     def _capacity(self) -> Capacity:
         """The cache gets a quarter of what is left, or half of what all the experts would leave."""
         options = self.options
-        slots = options.max_running + options.draft_tokens
+        states = (state for sublayer in self._model.sublayers for state in sublayer.block.states)
+        slots = slot_count(states, options.max_running, options.draft_tokens)
         pages = pages_for(options.context) * options.max_running
         capacity = Capacity(pages, slots, options.batch_tokens, PAGE_TOKENS)
         for part in self.parts:

@@ -122,7 +122,8 @@ class HybridRunner:
         pages, slots, batch_tokens, _ = self.capacity
         most = min(slots, batch_tokens, pages, self.plan.options.max_running)
         shapes = {_Shape(min(size, most), 1) for size in _BUCKETS}
-        longest = min(self._placed.decode_rows, slots, batch_tokens, PAGE_TOKENS // 2)
+        longest = min(self._placed.decode_rows, batch_tokens, PAGE_TOKENS // 2)
+        longest = min(longest, slots) if RECURRENT in self.kinds else longest
         shapes |= {_Shape(1, rows) for rows in range(2, longest + 1)}
         try:
             with torch.accelerator.device_index(self._devices[0].index):
