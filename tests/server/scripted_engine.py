@@ -73,9 +73,8 @@ class ScriptedEngine:
     def __init__(self, sees=False, fills=False):
         self.image_format = IMAGES if sees else None
         self.tokenizer = IMAGE_BYTES if sees else FILL_BYTES if fills else BYTES
-        self.runner = SimpleNamespace(
-            vocab_size=self.tokenizer.get_vocab_size(), capacity=SimpleNamespace(slots=4)
-        )
+        self.runner = SimpleNamespace(vocab_size=self.tokenizer.get_vocab_size())
+        self.max_running = 4
         self.reset()
 
     def reset(self):
@@ -95,6 +94,9 @@ class ScriptedEngine:
     @property
     def last_prompt(self):
         return self.tokenizer.decode(self.requests[-1].prompt)
+
+    def flush(self, seconds):
+        return True
 
     def check_pack(self):
         pass
