@@ -59,7 +59,7 @@ def test_experts_from_a_gguf_and_the_rest_from_the_original(launch, tmp_path):
         f"--model hf --kt-weight-path gguf --kt-method LLAMAFILE {COMMON}"
     )
     assert (name, encodings) == ("Coder", ["int4-exact", "int8"])
-    assert runner.capacity[:3] == (313, 10, 4096)
+    assert runner.capacity[:3] == (313, 10 + 15, 4096)  # DeltaNet has a slot for each draft.
     for word in ("--kt-threadpool-count", "--attention-backend", "--trust-remote-code", "not 2000"):
         assert sum(word in line for line in notices) == 1
 

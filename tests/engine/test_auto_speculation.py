@@ -129,6 +129,7 @@ class Machine:
             each.draft = []
         speed = STEP * self.noise.uniform(0.95, 1.05)
         self.now += (seconds := speed * self.cost(rows, rows - drafted))
+        self.now += 3e-5  # For noting the step, which happens even while planning rests.
         self.planner.note_step(Step(count, length == 1, rows, drafted, accepted, seconds))
         for each, draft in self.planner.drafts(batch, self._rooms(running)).items():
             each.draft = draft

@@ -13,6 +13,7 @@ from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import LEAST_GAIN, Batch, Drafts, Planner, Rooms
 
 _STAKE = 0.5  # Planning leaves this much of a step in the budget, or no draft could be afforded.
+_RESTED = 1.5  # Once it is down to that, planning rests until the budget has so many steps.
 _TRIAL_STEPS = 8  # An MTP layer that does not pay still guesses so many tokens now and then,
 _TRIAL_SHARE = 0.002  # for this share of the time.
 _SHORTEST_REPLY = 8  # No shorter one repays the MTP layer's reading of the prompt.
@@ -34,16 +35,23 @@ class AutoPlanner(Planner):
         self._mtp, self._mtp_most, self._clock = mtp, min(most, mtp_most), clock
         self._shares = {True: mtp_share, False: mtp_share}  # In a round of decode, and in prefill.
         self._budget, self._step = Budget(self.costs), Step(1, False, 1, 0, 0, 0.0)
-        self._until_trial = 0.0
+        self._until_trial, self._resting = 0.0, False
         self._by_mtp: set[Sequence] = set()
 
     def note_step(self, step: Step) -> None:
-        started, self._step = self._clock(), step
+        self._step = step
         super().note_step(step)
         self._budget.note_step(step)
-        self._budget.spend(self._clock() - started, step)
 
     def _plan(self, batch: Batch, rooms: Rooms) -> Drafts:
+        # No rest could save the time up to here, so it is not charged.
+        if self._mtp:
+            self._mtp.note_pages(batch)
+        if self._step.decoding:
+            least = _RESTED if self._resting else _STAKE
+            self._resting = self._budget.seconds < least * self._budget.step_seconds
+            if self._resting:
+                return {}
         started = self._clock()
         try:
             return self._plan_within_budget(batch, rooms, started)
@@ -55,8 +63,6 @@ class AutoPlanner(Planner):
         def left() -> float:
             return self._budget.seconds - (self._clock() - started)
 
-        if self._mtp:
-            self._mtp.note_pages(batch)
         if left() <= 0:
             return {}
         rows = max(1, sum(sequence.remaining == 1 for sequence, _ in batch))

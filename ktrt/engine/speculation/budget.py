@@ -16,6 +16,7 @@ class Budget:
 
     def __init__(self, costs: Costs) -> None:
         self.seconds = 0.0
+        self.step_seconds = 0.0  # Of the latest step, had it been plain.
         self._costs = costs
         self._plain = (0, 0.0)  # The sequences and the seconds of the latest plain decode step.
         self._unmeasured = 0
@@ -41,6 +42,7 @@ class Budget:
             plain = token = step.seconds
             self.seconds += 0 if self._plain[0] else _AT_FIRST * plain
             self._plain, self._unmeasured = (step.sequences, plain), 0
+        self.step_seconds = plain
         loss = min(step.seconds - plain - step.accepted * token, _LARGEST_LOSS * plain)
         self.seconds = min(self.seconds + ALLOWANCE * plain - loss, MOST_SAVED * plain)
 
