@@ -20,7 +20,7 @@ def load(
     threads: int | None = None,
     *,
     max_model_len: int | None = None,
-    kv_cache_dtype: str = "f16",
+    kv_cache_dtype: str = "auto",
     skip_checks: bool = False,
     gpu_experts: int | str = "auto",
     gpu_prefill_threshold: int | None = None,

@@ -73,10 +73,10 @@ _engine_options = _options(
     click.option("--max-model-len", type=_COUNT, help="The longest prompt plus reply, in tokens."),
     click.option(
         "--kv-cache-dtype",
-        type=click.Choice(["f16", "int8"]),
-        default="f16",
+        type=click.Choice(["auto", "f16", "int8"]),
+        default="auto",
         show_default=True,
-        help="int8 halves the cache, and speeds up long contexts.",
+        help="int8 halves the cache, and speeds up long contexts. auto takes it for 4-bit packs.",
     ),
     click.option(
         "--max-total-tokens",
@@ -86,7 +86,7 @@ _engine_options = _options(
     click.option(
         "--chunked-prefill-size",
         type=click.IntRange(1, 16384),
-        help="The most tokens in one step.  [default: 512; 4096 with a GPU]",
+        help="The most tokens in one step.  [default: 512 to 4096, by the model]",
     ),
     click.option("--mlock", is_flag=True, help="Lock the weights in memory."),
     click.option("--huge-pages", is_flag=True, help="Map the weights in huge pages."),
@@ -301,15 +301,45 @@ def run(
 @click.option("--repeats", type=_COUNT, default=5, show_default=True)
 @click.option("--profile", is_flag=True, help="Also print the time of each operation.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--simulate-cores",
+    type=click.IntRange(1, 1024),
+    help="Time the tasks of so many cores on one, with the prompt after --depth cached tokens.",
+)
+@click.option(
+    "--simulate-nodes", type=click.IntRange(1, 64), help="Their NUMA nodes.  [default: 1]"
+)
+@click.option(
+    "--simulate-read-rate",
+    type=click.FloatRange(0.1, 1000),
+    help="The GB/s of memory bandwidth for each.  [default: 5]",
+)
 @_engine_options
-def bench(pack: Path, profile: bool, as_json: bool, **options: Any) -> None:
+def bench(
+    pack: Path,
+    profile: bool,
+    as_json: bool,
+    simulate_cores: int | None,
+    simulate_nodes: int | None,
+    simulate_read_rate: float | None,
+    **options: Any,
+) -> None:
     """Measure prefill and decode, and this machine's limits."""
+    from ktrt.commands import simulate
     from ktrt.commands.bench import Workload, describe, run_bench
     from ktrt.loading import open_pack
     from ktrt.settings import Settings
 
     work = Workload(**{field.name: options.pop(field.name) for field in fields(Workload)})
     checked = Settings(speculative="off", **options)
+    if simulate_cores:
+        rate = (simulate_read_rate or 5) * 1e9
+        machine = simulate.Simulated(simulate_cores, simulate_nodes or 1, rate)
+        result = simulate.run_simulation(open_pack(pack, checked), checked, machine, work)
+        click.echo(json.dumps(result, indent=1) if as_json else simulate.describe(result, profile))
+        return
+    if simulate_nodes or simulate_read_rate:
+        raise click.UsageError("--simulate-nodes and --simulate-read-rate need --simulate-cores.")
     result = run_bench(open_pack(pack, checked), checked, work, profile)
     click.echo(json.dumps(result, indent=1) if as_json else describe(result))
 

@@ -3,6 +3,7 @@
 from ktformats.reader import Pack
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.topology import usable_memory
+from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.ops import RowState
 from ktrt.settings import Settings
@@ -20,9 +21,9 @@ def kv_cache_dtype(pack: Pack, settings: Settings) -> str:
     bits, but more to that of weights which are closer to their source."""
     if settings.kv_cache_dtype != "auto":
         return settings.kv_cache_dtype
-    storages = [entry.storage for entry in pack.manifest.tensors.values()]
-    coarse = sum(s.nbytes for s in storages if s.codec.bits <= 4 and not s.codec.keeps_codes)
-    return "int8" if 4 * coarse > sum(each.nbytes for each in storages) else "f16"
+    experts = [pack.storage(w.name) for w in model_of(pack).main_weights if w.role == "expert"]
+    coarse = sum(each.codec.bits <= 4 and not each.codec.keeps_codes for each in experts)
+    return "int8" if 2 * coarse > len(experts) else "f16"
 
 
 def step_tokens(pack: Pack, model: Decoder, device: Device, settings: Settings) -> int:

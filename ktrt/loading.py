@@ -7,14 +7,16 @@ from ktformats.errors import CheckError, InputError
 from ktformats.files import read_text
 from ktformats.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from ktformats.reader import Pack, refuse_if_failed
-from ktrt import probe
+from ktrt import defaults, probe
 from ktrt.backends.hybrid.request import parse_devices
 from ktrt.backends.native import residency
+from ktrt.backends.native.attention_check import check_integer_attention
 from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes, pages_for
 from ktrt.backends.native.device import Device, usable_threads
+from ktrt.backends.native.numa import NodeCopies
 from ktrt.backends.native.repack import copied_bytes
 from ktrt.backends.native.runner import NativeRunner
-from ktrt.backends.native.topology import usable_memory
+from ktrt.backends.native.topology import free_memory, usable_memory
 from ktrt.chat import ChatTemplate, Tokenizer
 from ktrt.console import notice, progress, size_text
 from ktrt.engine.engine import Engine
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
     from ktrt.backends.hybrid.plan import Plan
     from ktrt.backends.hybrid.runner import HybridRunner
 
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 4096
+_GPU_BATCH_TOKENS = 4096
 _MIN_STATE_BYTES = 1 << 30
 _MIN_CACHE_BYTES = 1 << 30
 
@@ -68,7 +70,7 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
     context = settings.max_model_len or model.context
     plan = _gpu_plan(pack, model, context, settings)
     device = Device(usable_threads(settings.threads))
-    _bring_into_memory(pack, device, settings)
+    _bring_into_memory(pack, model, device, settings)
     if not settings.skip_checks:
         try:
             refuse_if_failed(pack.report() or {}, pack.path)
@@ -85,14 +87,17 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
     # States cost nothing until used, so take what half of the memory beside the pack holds.
     copies = sum(copied_bytes(entry.storage) for entry in pack.manifest.tensors.values())
     budget = max(_MIN_STATE_BYTES, (usable_memory() - pack.nbytes - copies) // 2)
-    batch_tokens = settings.chunked_prefill_size or _CPU_BATCH_TOKENS
+    batch_tokens = defaults.step_tokens(pack, model, device, settings)
+    kv_dtype = defaults.kv_cache_dtype(pack, settings)
     pages = pages_for(context) * settings.max_running_requests
     slots = slot_count(model.states, settings.max_running_requests, settings.draft_tokens)
     most = Capacity(pages, slots, batch_tokens, PAGE_TOKENS)
-    pages, slots, *_ = fitted(_block_bytes(model, settings), most, budget)
+    pages, slots, *_ = fitted(_block_bytes(model, settings, kv_dtype), most, budget)
     pages = pages_for(settings.max_total_tokens or 0) or pages
     _check_cache(pages, context, settings)
-    runner = NativeRunner(device, pack, model, batch_tokens, pages, settings.kv_cache_dtype, slots)
+    if kv_dtype == "int8" and not settings.skip_checks:
+        check_integer_attention(device, pack)
+    runner = NativeRunner(device, pack, model, batch_tokens, pages, kv_dtype, slots)
     return runner, context
 
 
@@ -120,7 +125,7 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
     size = settings.prefix_cache_size
     if size is None:  # A large model has long prompts, and a machine to match.
         size = max(_MIN_CACHE_BYTES, pack.nbytes // 10)
-    keep = prefix_cache_blocks(block_bytes := _block_bytes(model, settings), size)
+    keep = prefix_cache_blocks(block_bytes := _block_bytes(model, settings, runner.kv_dtype), size)
     tier = open_tier(
         pack, settings, runner, stores, block_bytes.get(FULL) or max(block_bytes.values())
     )
@@ -145,7 +150,7 @@ def _mtp_drafter(
 ) -> MtpDrafter:
     assert model.mtp
     pages, slots, batch_tokens, _ = runner.capacity
-    sizes = batch_tokens, pages, settings.kv_cache_dtype, slots
+    sizes = batch_tokens, pages, runner.kv_dtype, slots
     layer = NativeRunner(runner.device, pack, model.mtp, *sizes)
     if settings.speculative == "mtp":
         return MtpDrafter(layer, runner)
@@ -167,9 +172,9 @@ def _planner(
     return Planner(mtp or NgramDrafter(), most) if most else None
 
 
-def _block_bytes(model: Decoder, settings: Settings) -> dict[CacheKind, int]:
+def _block_bytes(model: Decoder, settings: Settings, kv_dtype: str) -> dict[CacheKind, int]:
     own = model.mtp.layer.states if model.mtp and _uses_mtp(model, settings) else []
-    return group_bytes(model.states + own, settings.kv_cache_dtype)
+    return group_bytes(model.states + own, kv_dtype)
 
 
 def _gpu_plan(pack: Pack, model: Decoder, context: int, settings: Settings) -> "Plan | None":
@@ -178,7 +183,7 @@ def _gpu_plan(pack: Pack, model: Decoder, context: int, settings: Settings) -> "
         if settings.gpu_experts not in ("auto", 0) or settings.gpu_prefill_threshold:
             notice("With no GPU in use, --gpu-experts and --gpu-prefill-threshold do nothing.")
         return None
-    from ktrt.backends.hybrid.devices import free_memory  # These import torch.
+    from ktrt.backends.hybrid import devices  # These import torch.
     from ktrt.backends.hybrid.plan import Plan, PlanOptions
 
     threshold = settings.gpu_prefill_threshold or GPU_PREFILL_THRESHOLD
@@ -197,8 +202,8 @@ def _gpu_plan(pack: Pack, model: Decoder, context: int, settings: Settings) -> "
     )
     try:
         share = settings.gpu_memory_share or 1
-        free = {each: int(share * size) for each, size in free_memory(wanted).items()}
-        if settings.kv_cache_dtype != "f16":
+        free = {each: int(share * size) for each, size in devices.free_memory(wanted).items()}
+        if settings.kv_cache_dtype == "int8":
             raise InputError(
                 "On a GPU the KV cache is f16. Leave out --kv-cache-dtype, or use --device cpu."
             )
@@ -230,7 +235,7 @@ def _start_hybrid(
     return runner
 
 
-def _bring_into_memory(pack: Pack, device: Device, settings: Settings) -> None:
+def _bring_into_memory(pack: Pack, model: Decoder, device: Device, settings: Settings) -> None:
     if settings.huge_pages:
         residency.ask_for_huge_pages(pack)
     if pack.nbytes > usable_memory():
@@ -240,12 +245,31 @@ def _bring_into_memory(pack: Pack, device: Device, settings: Settings) -> None:
         if not (settings.skip_checks or was_checked(pack)):
             check_weights(pack, device.threads)
         return
+    copies = _node_copies(pack, model, device) if len(device.nodes) > 1 else None
     with progress("Reading the pack", pack.nbytes) as advance:
-        residency.read_ahead(pack, device.threads, not settings.skip_checks, advance)
-    if len(device.nodes) > 1:
-        notice(f"Weights: {residency.place(pack, device, move=True)}.")
+        verify, then = not settings.skip_checks, copies.copy if copies else None
+        residency.read_ahead(pack, device.threads, verify, advance, then=then)
+    if copies:
+        notice(copies.report())
     if settings.mlock:
         residency.lock(pack)
+
+
+def _node_copies(pack: Pack, model: Decoder, device: Device) -> NodeCopies | None:
+    multiplied = [w for w in model.weights if w != model.embedding or w == model.head]
+    copies = NodeCopies(pack, device, {w.name for w in multiplied if len(w.shape) > 1})
+    free, available = free_memory()
+    if copies.nbytes > 0.95 * min(available, usable_memory()):
+        notice(
+            f"NUMA placement failed, so decoding will be slower: the weights need "
+            f"{size_text(copies.nbytes)} of their own, and {size_text(available)} are available. "
+            "Stop other programs, or move the pack off a RAM disk."
+        )
+        return None
+    if copies.nbytes > free // 2:  # A node that is full of cached files would pass its share on.
+        for name in pack.manifest.tensors:
+            pack.uncache(name)
+    return copies
 
 
 def _check_cache(pages: int, context: int, settings: Settings) -> None:

@@ -55,7 +55,7 @@ def _identity(
             name: [e.checksum, repr(e.storage)] for name, e in pack.manifest.tensors.items()
         },
         "unchecked": settings.skip_checks,  # The weights may then differ from their checksums.
-        "cache type": settings.kv_cache_dtype,
+        "cache type": runner.kv_dtype,
         "page": runner.capacity.page_tokens,
         "stores": [type(store).__name__ for store in stores],
     }

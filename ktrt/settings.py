@@ -21,7 +21,7 @@ class Settings:
     device: str = "auto"
     threads: int | None = None
     max_model_len: int | None = None
-    kv_cache_dtype: str = "f16"
+    kv_cache_dtype: str = "auto"
     chunked_prefill_size: int | None = None
     max_total_tokens: int | None = None
     skip_checks: bool = False
@@ -54,8 +54,8 @@ class Settings:
             raise InputError(
                 f"--gpu-experts must be auto or a whole number, not {self.gpu_experts!r}."
             )
-        if self.kv_cache_dtype not in KV_ENCODINGS:
-            raise InputError(f"kv_cache_dtype must be one of {', '.join(KV_ENCODINGS)}.")
+        if self.kv_cache_dtype not in ("auto", *KV_ENCODINGS):
+            raise InputError(f"kv_cache_dtype must be one of auto, {', '.join(KV_ENCODINGS)}.")
         for name in ("threads", "max_model_len", "chunked_prefill_size", "gpu_prefill_threshold"):
             if (value := getattr(self, name)) is not None and not is_count(value, 1):
                 raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}.")

@@ -2,21 +2,32 @@
 
     python scripts/bench_speed.py --pair PACK Q8_0.gguf --peer llama.cpp PATH --peer ik PATH
 
+With --depth, a prompt of that length is timed too, and decoding follows it.
+
 Each round runs every contestant once, so that a noisy minute falls on all of them; the medians
-are printed. A peer runs with each of several sets of flags, and its best counts for each figure.
+are printed. A peer runs with each of several sets of flags and cache types.
 """
 
 import json
 import random
 import subprocess
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
 import click
-from harness import EXISTING, Benchmark, alternate, ktrt_bench, medians, run, table, threads_option
+from harness import EXISTING, Benchmark, alternate, medians, ratios, run, table, threads_option
 from serving import complete, serve
 
+from ktformats.reader import Pack
+from ktrt.backends.native.device import Device
+from ktrt.commands.bench import decode_bytes, read_rate
+from ktrt.defaults import kv_cache_dtype
+from ktrt.models import model_of
+from ktrt.settings import Settings
+
+OURS = "ktrt serve"
 PROMPT_TOKENS = 512
 NEW_TOKENS = 128
 Rates = dict[str, float]
@@ -31,43 +42,46 @@ def peer_flags(binary: Path) -> list[str]:
     offered = peer_help(binary)
     sets = ["", "-rtr 1", "-rtr 1 -mqkv 1 -muge 1 -thp 1"] if "-rtr" in offered else [""]
     sets = [flags for flags in sets if all(word in offered for word in flags.split()[::2])]
-    return [f"-fa {attention} {flags}".strip() for flags in sets for attention in (0, 1)]
+    attentions = "-fa 0", "-fa 1", "-fa 1 -ctk q8_0", "-fa 1 -ctk q8_0 -ctv q8_0"
+    return [f"{attention} {flags}".strip() for flags in sets for attention in attentions]
 
 
 def peer_rates(binary: Path, gguf: Path, flags: str, threads: int, depth: int) -> Rates:
     common = [binary, "-m", gguf, "-t", threads, "-o", "json", *flags.split(), "-r", 1]
-    if not depth:
-        prefill, decode = json.loads(run(*common, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS).stdout)
-        return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
-    test = ["-n", NEW_TOKENS, "-d", depth]
-    if "--n-depth" not in peer_help(binary):
-        test = ["-n", 0, "-gp", f"{depth},{NEW_TOKENS}"]
-    return {"decode": json.loads(run(*common, "-p", 0, *test).stdout)[0]["avg_ts"]}
-
-
-def bench_rates(pack: Path, threads: int, depth: int) -> Rates:
-    sizes = ["--prompt-tokens", PROMPT_TOKENS, "--new-tokens", NEW_TOKENS, "--depth", depth]
-    found = ktrt_bench(pack, threads, *sizes)
-    return {
-        "prefill": found["prefill_tokens_per_second"],
-        "decode": found["decode_tokens_per_second"],
-        "read rate": found["read_bytes_per_second"],
-        "bytes": found["decode_bytes_per_token"],
-    }
+    tests = ["-p", depth or PROMPT_TOKENS, "-n", NEW_TOKENS]
+    if depth and "--n-depth" not in peer_help(binary):
+        tests = ["-p", depth, "-n", 0, "-gp", f"{depth},{NEW_TOKENS}"]
+    prefill, decode = json.loads(run(*common, *tests).stdout)
+    if depth and "-gp" not in tests:
+        [decode] = json.loads(run(*common, "-p", 0, "-n", NEW_TOKENS, "-d", depth).stdout)
+    return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
 
 
 def served_rates(pack: Path, threads: int, depth: int) -> Rates:
-    """The rates that a client sees, with sampling, detokenizing and HTTP."""
-    prompt = partial(random.Random(0).choices, range(100, 20000))
-    prefill, decode = [], []
-    with serve(pack, "--threads", threads) as (_, address):
-        for _ in range(4):
-            prefill.append(complete(address, prompt(k=PROMPT_TOKENS), 1)[1])
-            first, end = complete(address, prompt(k=depth or 1), NEW_TOKENS + 1)
-            decode.append(end - first)
+    """The rates that a client sees, with sampling, detokenizing and HTTP, and with no drafts."""
+    prompt, opened = partial(random.Random().choices, range(100, 20000)), Pack(pack)
+    with serve(pack, "--threads", threads, "--speculative", "off") as (_, address):
+
+        def short_prefill() -> float:
+            return PROMPT_TOKENS / complete(address, prompt(k=PROMPT_TOKENS), 1)[1]
+
+        short_prefill()  # This touches the buffers.
+        shorts, context = [short_prefill()], prompt(k=depth or 1)
+        long_prefill = len(context) / complete(address, context, 1)[1]
+        shorts.append(short_prefill())
+        decodes, reads = [], []
+        for _ in range(3):  # The prefix cache has the context.
+            first, end = complete(address, context, NEW_TOKENS + 1)
+            decodes.append(NEW_TOKENS / (end - first))
+            reads.append(read_rate(Device(threads), opened))
+    cache = kv_cache_dtype(opened, Settings())
+    read = decode_bytes(opened, model_of(opened), cache, depth + NEW_TOKENS / 2)
     return {
-        "prefill": PROMPT_TOKENS / median(prefill[1:]),
-        "decode": NEW_TOKENS / median(decode[1:]),
+        "prefill": long_prefill if depth else median(shorts),
+        "short prefill": median(shorts),
+        "decode": median(decodes),
+        "read rate": median(reads),
+        "share": median(ratios(decodes, reads)) * read,
     }
 
 
@@ -76,40 +90,36 @@ def served_rates(pack: Path, threads: int, depth: int) -> Rates:
     "--pair", "pairs", type=(EXISTING, EXISTING), multiple=True, required=True, metavar="PACK GGUF"
 )
 @click.option("--peer", "peers", type=(str, EXISTING), multiple=True, metavar="NAME LLAMA_BENCH")
-@click.option("--depth", default=0, help="Measure decode alone, after this many tokens.")
+@click.option("--depth", default=0, help="The long prompt's tokens.")
+@click.option("--peer-flags", "chosen", multiple=True, help="Try only these sets of flags.")
 @threads_option
 @click.option("--rounds", default=5)
 def main(
     pairs: list[tuple[Path, Path]],
     peers: list[tuple[str, Path]],
     depth: int,
+    chosen: list[str],
     threads: int,
     rounds: int,
 ) -> None:
     for pack, gguf in pairs:
-        contestants = {
-            ("ktrt bench", ""): partial(bench_rates, pack),
-            ("ktrt serve", ""): partial(served_rates, pack),
-        }
+        contestants = {(OURS, ""): partial(served_rates, pack)}
         for name, binary in peers:
-            for flags in peer_flags(binary):
+            for flags in chosen or peer_flags(binary):
                 contestants[name, flags] = partial(peer_rates, binary, gguf, flags)
         runs = alternate(contestants, [(threads, depth)] * rounds)
         rates = {contestant: medians(each) for contestant, each in runs.items()}
-        limit = rates["ktrt bench", ""]
+        ours = rates[OURS, ""]
         print(f"\n{pack.name} against {gguf.name}, {threads} threads, depth {depth}")
-        print(f"The machine reads {limit['read rate'] / 1e9:.1f} GB/s.")
-        for figure in ("decode",) if depth else ("prefill", "decode"):
-            best = {
-                name: max((rates[who, flags][figure], flags) for who, flags in rates if who == name)
-                for name, _ in rates
-            }
-            row = table(figure, "Tokens/s", *(f"× {name}" for name, _ in peers), "Of the read rate")
-            for name, (rate, flags) in best.items():
-                ratios = (f"{rate / best[peer][0]:.2f}" for peer, _ in peers)
-                share = f"{rate * limit['bytes'] / limit['read rate']:.0%}"
-                applies = figure == "decode" and name not in dict(peers)
-                row(f"{name} {flags}", f"{rate:.1f}", *ratios, share if applies else "")
+        row = table("Tokens a second", "Prefill", "Ours, times it", "Decode", "Ours, times it")
+        for contestant, own in rates.items():
+            cells = ((f"{own[f]:.1f}", f"{ours[f] / own[f]:.2f}") for f in ("prefill", "decode"))
+            row(" ".join(contestant), *chain(*cells))
+        print(f"Decode is at {ours['share']:.0%} of {ours['read rate'] / 1e9:.1f} GB/s.")
+        if depth:
+            print(
+                f"Prefill runs at {ours['prefill'] / ours['short prefill']:.2f} of its short rate."
+            )
 
 
 if __name__ == "__main__":

@@ -82,12 +82,7 @@ def run_bench(pack: Pack, settings: Settings, work: Workload, profile: bool) -> 
         engine.close()
 
     prefill, decode, read, peak = (median(rates[k]) for k in ("prefill", "decode", "read", "peak"))
-    token_bytes = _bytes_per_token(pack, model)
-    cached = work.depth + work.new_tokens / 2
-    for kind, size in group_bytes(model.states, runner.kv_dtype).items():
-        token_bytes += (
-            0 if kind == RECURRENT else min(cached, kind.window or cached) * size / PAGE_TOKENS
-        )
+    token_bytes = decode_bytes(pack, model, runner.kv_dtype, work.depth + work.new_tokens / 2)
     result = {
         **vars(work),
         "target": pack.description.target,
@@ -186,9 +181,15 @@ def _time_decode(
     return len(times) - 1, times[-1] - times[0]
 
 
-def _bytes_per_token(pack: Pack, model: Decoder) -> float:
+def decode_bytes(pack: Pack, model: Decoder, kv_dtype: str, cached: float) -> float:
+    """What one token reads, after so many others."""
     read = [model.head, *(weight for layer in model.layers for weight in layer.weights)]
-    return sum(pack.storage(weight.name).nbytes * model.share_used(weight) for weight in read)
+    weights = sum(pack.storage(weight.name).nbytes * model.share_used(weight) for weight in read)
+    return weights + sum(
+        min(cached, kind.window or cached) * size / PAGE_TOKENS
+        for kind, size in group_bytes(model.states, kv_dtype).items()
+        if kind != RECURRENT
+    )
 
 
 def _operations_per_token(model: Decoder) -> float:

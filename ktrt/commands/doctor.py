@@ -22,6 +22,7 @@ from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes, pages_for
 from ktrt.backends.native.device import ISA_VARIABLE, Device, usable_threads
 from ktrt.backends.native.topology import usable_memory
 from ktrt.console import size_text
+from ktrt.defaults import kv_cache_dtype
 from ktrt.kv_cache.group import CachedSequence, Capacity
 from ktrt.kv_cache.kinds import total_bytes
 from ktrt.kv_cache.manager import CacheManager
@@ -133,7 +134,8 @@ def _check_memory(pack: Pack, settings: Settings) -> str:
     model, memory = model_of(pack), usable_memory()
     context = settings.max_model_len or min(_SHORT_CONTEXT, model.context)
     capacity = Capacity(pages_for(context), 1, max(_STEPS), PAGE_TOKENS)
-    needed = pack.nbytes + total_bytes(group_bytes(model.states, settings.kv_cache_dtype), capacity)
+    sizes = group_bytes(model.states, kv_cache_dtype(pack, settings))
+    needed = pack.nbytes + total_bytes(sizes, capacity)
     text = f"the pack and {context:,} tokens take {size_text(needed)} of {size_text(memory)}"
     if needed > memory:
         raise CheckError(

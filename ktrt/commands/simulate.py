@@ -20,6 +20,7 @@ from ktrt.backends.native.caches import PAGE_TOKENS, pages_for
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.backends.native.topology import Cpu, Topology
+from ktrt.commands.bench import Workload
 from ktrt.defaults import kv_cache_dtype, step_tokens
 from ktrt.engine.engine import Engine
 from ktrt.engine.request import Event, Failure, Request, Sampling
@@ -74,14 +75,17 @@ class _Runner(NativeRunner):
 
 
 def run_simulation(
-    pack: Pack, settings: Settings, machine: Simulated, depth: int, turn: int, new_tokens: int
+    pack: Pack, settings: Settings, machine: Simulated, work: Workload
 ) -> dict[str, Any]:
-    """Times a prompt of `turn` tokens after `depth` cached ones, and the decoding that follows."""
+    """Times a prompt after `depth` cached tokens, and the decoding that follows it."""
+    if work.batch > 1 or settings.device not in ("auto", "cpu"):
+        raise InputError("--simulate-cores runs one request on the CPU. Drop --batch and --device.")
     model, device = model_of(pack), SimulatedDevice(machine)
     simulation, draw = device.simulation, random.Random(0)
     assert simulation
     residency.read_ahead(pack, 1, False, lambda _: None)
-    depth -= depth % PAGE_TOKENS
+    depth = work.depth - work.depth % PAGE_TOKENS
+    turn, new_tokens = work.prompt_tokens, work.new_tokens
     context = depth + turn + new_tokens + 2
     pages, dtype = pages_for(context) + 1, kv_cache_dtype(pack, settings)
     step = step_tokens(pack, model, device, settings)

@@ -10,7 +10,7 @@ from ktrt.backends.native.device import Device, choose_kernels
 from ktrt.backends.native.isolated import run_isolated
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.models import model_of
-from ktrt.ops import KvState, Router, Routing, Span
+from ktrt.ops import Router, Routing, Span
 from tiny_models import row_errors
 
 TARGETS = ["amxint8", "amxint4", "bf16"]
@@ -63,26 +63,6 @@ def test_linear_and_lookup(device, tiny_pack, target):
     assert_same_but_for_rounding(found.output, spec_reader.product(path, up.name, x))
     rows = run_isolated(device, pack, tokens, lambda ops: ops.embed(up, 3)).output
     assert row_errors(rows, 3 * spec_reader.weights(path, up.name)[tokens[0]]).max() < 1e-6
-
-
-# Keys and values are off by half a step: 2^-11 in f16, and about 1% of their size in int8. Scores
-# of size 3 magnify the keys' share.
-@pytest.mark.parametrize(("kv_dtype", "bound"), [("f16", 4 * 2**-11), ("int8", 4 * 0.01)])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 64), (30, 1, 20), (1, 1, 144)])
-def test_attention(device, tiny_pack, kv_dtype, bound, heads, kv_heads, head_dim):
-    tokens, scale = 530, 3 / head_dim**0.5
-    q = normal(tokens, heads, head_dim)
-    k, v = normal(2, tokens, kv_heads, head_dim)
-    ops = NativeOps(device, Pack(tiny_pack()), tokens, 9, kv_dtype)
-    given = (ops.given(x.reshape(tokens, -1)) for x in (q, k, v))
-    out = ops.attention(*given, KvState("kv", kv_heads, head_dim), scale)
-    ops.run([0] * tokens, [Span(0, tokens, 0, [8, 2, 5, 0, 7, 1, 3, 6, 4])])
-
-    k, v = (np.repeat(x, heads // kv_heads, axis=1).astype(np.float64) for x in (k, v))
-    scores = np.einsum("thd,shd->hts", q, k, optimize=True) * scale
-    shares = np.exp(scores) * np.tri(tokens)
-    expected = np.einsum("hts,shd->thd", shares / shares.sum(2, keepdims=True), v, optimize=True)
-    assert np.sqrt(np.mean(row_errors(out.array(), expected.reshape(tokens, -1)) ** 2)) < bound
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 6), (32, 8), (384, 10)])

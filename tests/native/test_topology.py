@@ -1,17 +1,18 @@
 """Described machines: what is read from them, where threads sit, and which node owns each page."""
 
 import math
-from collections import Counter
+import mmap
+import re
 
 import numpy as np
 import pytest
 
+import ktrt
 from ktformats.reader import Pack
-from ktrt import _native
-from ktrt.backends.native import residency
 from ktrt.backends.native.device import Device
+from ktrt.backends.native.numa import NodeCopies
 from ktrt.backends.native.runner import NativeRunner
-from ktrt.backends.native.topology import Topology, usable_memory
+from ktrt.backends.native.topology import Cpu, Topology, usable_memory
 from ktrt.models import model_of
 from ktrt.ops import Span
 from tiny_models import random_tokens
@@ -97,34 +98,64 @@ def test_one_pack_gives_the_same_bits_on_any_topology(tmp_path, tiny_pack, targe
 @pytest.mark.parametrize("width", [768, 2560, 48])
 def test_each_node_owns_an_even_slice_of_every_expert(tmp_path, nodes, width):
     experts, inputs, panels = 3, 256, width // 16  # A panel is one page of 4,096 bytes.
-    memory = np.ones(experts * width * inputs + 4096, np.uint8)
-    codes = memory[-memory.ctypes.data % 4096 :][: experts * width * inputs]
-    scales = np.ones(experts * width, np.float32)
-    matrix = _native.Matrix(
-        _native.Encoding.int8, experts, width, inputs, 128, codes, scales, None, None, None
-    )
+    codes = np.random.default_rng(width).integers(0, 256, (experts, width, inputs), np.uint8)
+    copy = np.frombuffer(mmap.mmap(-1, codes.nbytes), np.uint8)
     device = Device(2 * nodes, machine(tmp_path, nodes))
-    owned = Counter()
-    for (node, _), count in device.machine.place(matrix, device.nodes, False).items():
-        owned[node] += count
-    assert owned.total() == experts * panels
-    for node in device.nodes:
-        assert owned[node] / experts in (panels // nodes, math.ceil(panels / nodes))
+    owned = device.machine.copy_to_nodes(codes, copy, 4096, panels)
+    assert np.array_equal(copy, codes.ravel())
+    assert sum(owned) == codes.nbytes
+    assert {size / experts / 4096 for size in owned} <= {panels // nodes, math.ceil(panels / nodes)}
 
 
-def test_moving_pages_to_a_node_that_is_not_there_is_harmless_and_reported(tmp_path, tiny_pack):
-    pack = Pack(tiny_pack())
-    residency.read_ahead(pack, 2, False, lambda _: None)
-    device = Device(2, machine(tmp_path, 2))
-    device.nodes[1] = 1000
-    placement = residency.place(pack, device, move=True)
-    assert {wanted for wanted, _ in placement.pages} == {0, 1000}
-    assert 1000 not in {found for _, found in placement.pages}
-    residency.read_ahead(pack, 2, True, lambda _: None)
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [("deepseek_v32+mtp", "amxint4"), ("qwen3_next", "bf16"), ("llama", "marlin")],
+)
+def test_two_nodes_run_from_copies_and_say_that_one_got_none(
+    tmp_path, tiny_pack, monkeypatch, capsys, kind, target
+):
+    path, tokens = tiny_pack(kind, target), random_tokens(70)
+    with ktrt.load(path) as model:
+        expected = model.logits(tokens)
+    assert "NUMA" not in capsys.readouterr().err
+    topology = machine(tmp_path, 2, 2)
+    elsewhere = [Cpu(cpu.number, 500 * cpu.node, cpu.sibling) for cpu in topology.cpus]
+    monkeypatch.setattr(Topology, "read", lambda: Topology(tuple(elsewhere)))
+    monkeypatch.setattr(Device, "pin_calling_thread", lambda _: None)
+    with ktrt.load(path) as model:
+        assert np.array_equal(model.logits(tokens), expected)
+    assert "NUMA placement " in capsys.readouterr().err
 
 
-def test_the_placement_report():
-    pages = Counter({(0, 0): 50, (1, 1): 30, (1, 0): 15, (1, -1): 5})
-    assert str(residency.Placement(pages)) == (
-        "5% unknown or not in memory, 65% on node 0, 30% on node 1; 80% on the node that reads them"
+def test_copies_replace_the_mapping_and_are_compared_with_the_systems_count(tmp_path, tiny_pack):
+    pack, name = Pack(tiny_pack("llama")), "layers.0.mlp.down"
+    mapped = pack.parts(name)["codes"]
+    copies = NodeCopies(pack, Device(4, machine(tmp_path, 2)), [name])
+    copies.copy(name)
+    copy = pack.parts(name)["codes"]
+    assert np.array_equal(copy, mapped)
+    assert not np.shares_memory(copy, mapped)
+
+    def report(counts):
+        start = copy.ctypes.data - (1 << 20)
+        files = {"maps": f"1000-2000 r--p 0 0:0 0 /a b\n{start:x}-{start + (2 << 20):x} rw-p 0"}
+        files["numa_maps"] = f"1000 default file=/a N2=999\n{start:x} default anon=9 {counts}"
+        return copies.report(write(tmp_path, files))
+
+    pages = copies.nbytes // mmap.PAGESIZE
+    assert report(f"N0={pages // 2 + 1} N2={pages // 2 + 1}") == (
+        "Weights: 50% on node 0, 50% on node 2."
     )
+    assert re.match(
+        r"NUMA placement failed for at least [45]\d% .* 100% on node 0", report("N0=99")
+    )
+    assert "could not be checked" in copies.report(tmp_path / "absent")
+
+
+def test_weights_that_cannot_be_copied_stay_mapped(tmp_path, tiny_pack, monkeypatch, capsys):
+    path, topology = tiny_pack(), machine(tmp_path, 2, 1)
+    monkeypatch.setattr(Topology, "read", lambda: topology)
+    monkeypatch.setattr("ktrt.loading.free_memory", lambda: (0, 4096))
+    with ktrt.load(path) as model:
+        assert np.isfinite(model.logits([1, 2])).all()
+    assert "NUMA placement failed" in capsys.readouterr().err

@@ -38,6 +38,8 @@ class _Shape(NamedTuple):
 class HybridRunner:
     """A step ends by waiting for its logits, so the next may write to the pinned buffers."""
 
+    kv_dtype = "f16"
+
     def __init__(
         self, cpu: Device, pack: Pack, model: Network, plan: Plan, kernels: Kernels
     ) -> None:

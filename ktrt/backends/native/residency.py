@@ -22,7 +22,7 @@ def read_ahead(
     verify: bool,
     advance: Callable[[int], None],
     names: Collection[str] = (),
-    then: Callable[[str], None] = lambda _: None,
+    then: Callable[[str], None] | None = None,
 ) -> None:
     """Reads these tensors, or all, in parallel, checking each if asked. `advance` gets bytes, and
     `then` gets each name."""
@@ -33,7 +33,8 @@ def read_ahead(
         else:
             for part in pack.parts(name).values():
                 part.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()
-        then(name)
+        if then:
+            then(name)
         advance(pack.storage(name).nbytes)
 
     executor = ThreadPoolExecutor(max(threads, _MIN_READERS))

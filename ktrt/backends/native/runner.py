@@ -72,7 +72,7 @@ class NativeRunner:
 
     def import_block(self, kind: CacheKind, block: int, parts: Iterator[bytes]) -> None:
         for view in self._ops.caches.views(kind, block):
-            view.data[:] = next(parts)
+            view[:] = np.frombuffer(next(parts), np.uint8)
 
     def take_profile(self, keep_timing: bool) -> dict[str, float]:
         """Gives the seconds in each stage since the last call."""
