@@ -14,7 +14,7 @@
 namespace kt {
 namespace {
 
-constexpr int kChannelBlock = 512;
+constexpr int kChannelBlock = 512;  // At most.
 constexpr int kChunk = 16;
 constexpr int kChunkFrom = 8;  // Tokens.
 
@@ -59,30 +59,20 @@ class DeltaRule {
   }
 
   void run(const Batch& batch) const {
-    for_sequences(
-        machine_.pool, batch, heads_, [&](const Sequence& sequence, int head, int worker) {
-          const size_t floats = states_->floats / heads_;
-          float* state = states_->of(sequence.span.slot) + head * floats;
-          if (sequence.span.start == 0) std::fill_n(state, floats, 0.0f);
-          Work& work = *machine_.scratch<Work>(Machine::kOwn, worker);
-          const std::vector<int32_t>& drafts = sequence.span.draft_slots;
-          const int stride = drafts.empty() ? kChunk : 1;
-          for (int at = 0; at < sequence.span.count; at += stride) {
-            if (at && !drafts.empty()) {
-              state =
-                  std::copy_n(state, floats, states_->of(drafts[at - 1]) + head * floats) - floats;
-            }
-            const Chunk chunk = {sequence.first_row + at,
-                                 std::min(stride, sequence.span.count - at), head};
-            prepare(chunk, work);
-            chunk.tokens < kChunkFrom ? step(chunk, state, work) : leap(chunk, state, work);
-          }
-        });
+    // Columns of a state are independent, but each part prepares the keys again.
+    const bool few = int(batch.spans.size()) * heads_ < 2 * machine_.pool.workers();
+    const int parts = few ? divide_up(value_dim_, kStateColumns) : 1;
+    for_sequences(machine_.pool, batch, heads_ * parts,
+                  [&](const Sequence& sequence, int part, int worker) {
+                    const int first = part % parts * kStateColumns;
+                    run_columns(sequence, part / parts, first,
+                                few ? first + columns(first) : value_dim_, worker);
+                  });
   }
 
  private:
   struct Chunk {
-    int row, tokens, head;
+    int row, tokens, head, first_column, end_column;
   };
 
   struct alignas(64) Work {
@@ -95,6 +85,30 @@ class DeltaRule {
     // Keys and then queries, [tokens][key_dim] each; then the keys as [key_dim][kChunk].
     float* rest() { return reinterpret_cast<float*>(this + 1); }
   };
+
+  void run_columns(const Sequence& sequence, int head, int first, int end, int worker) const {
+    const size_t skipped = size_t(first) * key_dim_;
+    const size_t floats = round_up(end - first, kStateColumns) * key_dim_;
+    const auto state_in = [&](int slot) {
+      return states_->of(slot) + head * (states_->floats / heads_);
+    };
+    float* state = state_in(sequence.span.slot);
+    if (sequence.span.start == 0) std::fill_n(state + skipped, floats, 0.0f);
+    machine_.pool.note_read(floats * sizeof(float));
+    Work& work = *machine_.scratch<Work>(Machine::kOwn, worker);
+    const std::vector<int32_t>& drafts = sequence.span.draft_slots;
+    const int stride = drafts.empty() ? kChunk : 1;
+    for (int at = 0; at < sequence.span.count; at += stride) {
+      if (at && !drafts.empty()) {
+        const float* before = std::exchange(state, state_in(drafts[at - 1]));
+        std::copy_n(before + skipped, floats, state + skipped);
+      }
+      const Chunk chunk = {sequence.first_row + at, std::min(stride, sequence.span.count - at),
+                           head, first, end};
+      prepare(chunk, work);
+      chunk.tokens < kChunkFrom ? step(chunk, state, work) : leap(chunk, state, work);
+    }
+  }
 
   void prepare(const Chunk& chunk, Work& work) const {
     const size_t key_head = chunk.head / (heads_ / key_heads_);
@@ -129,7 +143,7 @@ class DeltaRule {
   int columns(int first) const { return std::min(kStateColumns, value_dim_ - first); }
 
   void step(const Chunk& chunk, float* state, Work& work) const {
-    for (int column = 0; column < value_dim_; column += kStateColumns) {
+    for (int column = chunk.first_column; column < chunk.end_column; column += kStateColumns) {
       for (int t = 0; t < chunk.tokens; ++t) {
         get_values(chunk, t, column, work.deltas[0]);
         kernels_.delta_step(state + column * key_dim_, key_dim_,
@@ -165,7 +179,7 @@ class DeltaRule {
       for (int s = 0; s < kChunk; ++s) key_columns[d * kChunk + s] *= work.ratios[n - 1][s];
     }
 
-    for (int column = 0; column < value_dim_; column += kStateColumns) {
+    for (int column = chunk.first_column; column < chunk.end_column; column += kStateColumns) {
       float* block = state + column * key_dim_;
       const auto add_deltas = [&](const float* shares, int rows, int count, float* to) {
         multiply_floats(kernels_, float_rows(shares, kChunk, rows), count, work.deltas[0],
@@ -227,34 +241,37 @@ void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
   program.add("convolution", [=, &machine,
                               ones = std::vector<float>(kChannelBlock, 1)](const Batch& batch) {
     const Kernels& kernels = machine.kernels;
-    for_sequences(
-        machine.pool, batch, divide_up(width, kChannelBlock),
-        [&](const Sequence& sequence, int part, int worker) {
-          const int first = part * kChannelBlock, n = std::min(kChannelBlock, width - first);
-          float* state = states->of(sequence.span.slot) + first;
-          float* term = machine.scratch<float>(Machine::kOwn, worker);
-          const auto input = [&](int t) {
-            return t < 0 ? state + size_t(past + t) * width
-                         : x->row(sequence.first_row + t) + first;
-          };
-          for (int t = -past; sequence.span.start == 0 && t < 0; ++t)
-            std::fill_n(input(t), n, 0.0f);
-          for (int t = 0; t < sequence.span.count; ++t) {
-            float* sum = out->row(sequence.first_row + t) + first;
-            for (int i = 0; i <= past; ++i) {
-              kernels.multiply(input(t - past + i), &weight[size_t(i) * width + first], n,
-                               i ? term : sum);
-              if (i) kernels.combine(sum, 1, term, 1, n, sum);
-            }
-            kernels.swiglu(sum, ones.data(), n, sum);
-          }
-          // The sequence's own slot last, since the others read it.
-          const std::vector<int32_t>& drafts = sequence.span.draft_slots;
-          for (int i = int(drafts.size()), end = sequence.span.count; i >= 0; --i, --end) {
-            float* to = i ? states->of(drafts[i - 1]) + first : state;
-            for (int t = -past; t < 0; ++t, to += width) std::copy_n(input(end + t), n, to);
-          }
-        });
+    const int block =
+        std::min(kChannelBlock, int(round_up(divide_up(width, machine.pool.workers()), 16)));
+    for_sequences(machine.pool, batch, divide_up(width, block),
+                  [&](const Sequence& sequence, int part, int worker) {
+                    const int first = part * block, n = std::min(block, width - first);
+                    float* state = states->of(sequence.span.slot) + first;
+                    float* term = machine.scratch<float>(Machine::kOwn, worker);
+                    const auto input = [&](int t) {
+                      return t < 0 ? state + size_t(past + t) * width
+                                   : x->row(sequence.first_row + t) + first;
+                    };
+                    for (int t = -past; sequence.span.start == 0 && t < 0; ++t)
+                      std::fill_n(input(t), n, 0.0f);
+                    for (int t = 0; t < sequence.span.count; ++t) {
+                      float* sum = out->row(sequence.first_row + t) + first;
+                      for (int i = 0; i <= past; ++i) {
+                        kernels.multiply(input(t - past + i), &weight[size_t(i) * width + first], n,
+                                         i ? term : sum);
+                        if (i) kernels.combine(sum, 1, term, 1, n, sum);
+                      }
+                      kernels.swiglu(sum, ones.data(), n, sum);
+                    }
+                    // The sequence's own slot last, since the others read it.
+                    const std::vector<int32_t>& drafts = sequence.span.draft_slots;
+                    for (int i = int(drafts.size()), end = sequence.span.count; i >= 0;
+                         --i, --end) {
+                      float* to = i ? states->of(drafts[i - 1]) + first : state;
+                      for (int t = -past; t < 0; ++t, to += width)
+                        std::copy_n(input(end + t), n, to);
+                    }
+                  });
   });
 }
 
