@@ -7,6 +7,7 @@ batch of sequences, or within one expert.
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from ktconvert.workers import Workers
 from ktrt.backends.reference import ReferenceOps
 from ktrt.models.layer import Sublayer
 from ktrt.models.mtp import Mtp
-from ktrt.ops import Gated, Residual, Routing, Weight
+from ktrt.ops import Gated, Latent, Residual, Routing, Weight
 
 
 @dataclass
@@ -38,8 +39,32 @@ class Routed:
 
     def margins(self, expert: int) -> Tensor:
         """Gives how far each token's score for it is above the lowest that the token chose."""
-        scores = self.routing.scores
-        return scores[:, expert] - scores.gather(1, self.routing.chosen).amin(1)
+        return self.routing.scores[:, expert] - self._lowest_chosen
+
+    @functools.cached_property
+    def _lowest_chosen(self) -> Tensor:
+        return self.routing.scores.gather(1, self.routing.chosen).amin(1)
+
+
+class Expanders:
+    """Keeps a sublayer's matrices for MLA's heads, so that only one batch reads them.
+
+    They are so small that reading them is mostly Python, which threads cannot share.
+    """
+
+    def __init__(self) -> None:
+        self._locks: dict[object, threading.Lock] = {}
+        self._kept: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def get(self, key: object, read: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._kept:
+                self._kept[key] = read()
+            return self._kept[key]
+
+    def clear(self) -> None:
+        self._locks.clear()
+        self._kept.clear()
 
 
 class _ReachedExperts(Exception):
@@ -52,6 +77,7 @@ class Batch(ReferenceOps):
     mixed: Tensor | None = None  # The routed experts' sum for the whole text, once it is known.
     selection: Tensor | None = None  # Its part of the residual state, beside the walk's `hidden`.
     watch: Callable[[slice, Tensor, Sequence[Weight]], None] | None = None
+    shared: Expanders | None = None
 
     def __init__(
         self,
@@ -68,6 +94,10 @@ class Batch(ReferenceOps):
         if self.watch:
             self.watch(self.rows, x, weights)
         return super().linear(x, *weights)
+
+    def expanders(self, how: Latent, heads: slice) -> tuple[Tensor, Tensor]:
+        read = functools.partial(super().expanders, how, heads)
+        return self.shared.get((how.keys.name, heads.start), read) if self.shared else read()
 
     def experts(self, x: Tensor, weights: Gated, routing: Routing[Tensor] | None) -> Tensor:
         if routing is None:
@@ -93,9 +123,15 @@ class FloatWalk:
         batch: Callable[..., Batch] = Batch,
     ) -> None:
         self._source, self._workers, self.sequences = source, workers, sequences
-        self._batch = functools.partial(batch, source)
+        self._batch_type, self._expanders = batch, Expanders()
         self.batches = list(self._batches())
-        self.hidden = source.model.embed(self._batch(sequences))
+        self.hidden = source.model.embed(self.batch(sequences))
+
+    def batch(self, sequences: Sequence[Sequence[int]], first: int = 0) -> Batch:
+        """Makes a batch, which shares the walk's threads and what it has read."""
+        batch = self._batch_type(self._source, sequences, first)
+        batch.spread, batch.shared = self._workers.map, self._expanders
+        return batch
 
     def turn_to(self, mtp: Mtp) -> Tensor:
         """Follows the last layer. Each sequence loses its first token, and `hidden` becomes the
@@ -105,7 +141,7 @@ class FloatWalk:
         followed[[end - 1 for end in ends]] = False
         self.sequences = [sequence[1:] for sequence in self.sequences]
         self.batches = list(self._batches())
-        ops = self._batch(self.sequences)
+        ops = self.batch(self.sequences)
         features = self._source.model.features(ops, self.hidden[followed])
         self.hidden = mtp.embed(ops)
         return features
@@ -119,6 +155,7 @@ class FloatWalk:
             self.hidden[batch.rows], batch.selection = x.hidden, x.selection
 
         self._workers.run(step, self.batches)
+        self._expanders.clear()
 
     def route(self, sublayer: Sublayer) -> Routed | None:
         """Runs it as far as its routed experts, if it has any, and moves nothing."""
@@ -150,7 +187,7 @@ class FloatWalk:
         first = 0
         for sequence in self.sequences:
             if sum(map(len, group)) + len(sequence) > SEQUENCE_TOKENS:
-                yield (batch := self._batch(group, first))
+                yield (batch := self.batch(group, first))
                 group, first = [], batch.rows.stop
             group.append(sequence)
-        yield self._batch(group, first)
+        yield self.batch(group, first)

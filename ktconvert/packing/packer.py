@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ktconvert.quantize.encode import ErrorModel, encode
 from ktconvert.sources import Source
+from ktconvert.workers import Spread
 from ktformats.codecs.base import Parts
 from ktformats.errors import InputError
 from ktformats.storage import Storage
@@ -14,6 +15,8 @@ from ktrt.ops import Weight
 
 
 class Packer:
+    spread: Spread = map  # A task shares its work through this.
+
     def __init__(self, source: Source, writer: PackWriter) -> None:
         self.source, self.writer = source, writer
 

@@ -4,8 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ktconvert.packing.journal import Journal
 from ktconvert.packing.packer import Packer, Runner, pieces
+from ktconvert.packing.settler import Settler
 from ktconvert.planning.encodings import calibrated_weights, weights_by_file
 from ktconvert.workers import Workers, torch_workers
 from ktrt.console import notice, progress
@@ -20,8 +23,12 @@ def pack_weights(
     cluster: Runner | None,
 ) -> None:
     """`text` is the calibration text, which may be empty."""
-    with torch_workers(threads) if text else Workers(threads) as workers:
-        packing = _Packing(packer, journal, workers, cluster)
+    with (
+        Settler(packer.writer, journal, threads) as settler,
+        torch_workers(threads) if text else Workers(threads) as workers,
+    ):
+        packer.spread = workers.map
+        packing = _Packing(packer, journal, settler, workers, cluster)
         left = packing.unfinished()
         calibrated = calibrated_weights(packer.source.model, packer.writer.storages) if text else []
         if plain := left.difference(calibrated):
@@ -32,17 +39,23 @@ def pack_weights(
 
 class _Packing:
     def __init__(
-        self, packer: Packer, journal: Journal, workers: Workers, cluster: Runner | None
+        self,
+        packer: Packer,
+        journal: Journal,
+        settler: Settler,
+        workers: Workers,
+        cluster: Runner | None,
     ) -> None:
         self._packer, self._journal, self._workers = packer, journal, workers
-        self._model = packer.source.model
+        self._model, self._settler = packer.source.model, settler
         self._run = cluster or (lambda tasks: workers.map(lambda task: task(packer), tasks))
 
     def unfinished(self) -> set[Weight]:
         """The journal is believed only where the files bear it out."""
         weights, claimed = self._model.weights, self._journal.checksums
-        found = self._checksums([weight for weight in weights if weight.name in claimed])
-        done = {name for name, checksum in found.items() if checksum == claimed[name]}
+        names = [weight.name for weight in weights if weight.name in claimed]
+        found = zip(names, self._workers.map(self._packer.writer.settle, names), strict=True)
+        done = {name for name, checksum in found if checksum == claimed[name]}
         if done:
             notice(f"Resuming: {len(done):,} of {len(weights):,} tensors are done.")
         return {weight for weight in weights if weight.name not in done}
@@ -56,7 +69,7 @@ class _Packing:
                 for piece in pieces(weights):
                     next(finished)
                     advance(piece.size)
-                self._journal.record(self._checksums(weights))
+                self._settler.settle(weights)
 
     def calibrate(self, wanted: set[Weight], text: Sequence[Sequence[int]]) -> None:
         from ktconvert.quantize.calibration import Calibration  # Brings in torch.
@@ -71,16 +84,21 @@ class _Packing:
             start = self._journal.restore_hidden(needed[0], hidden)
             for index, layer in list(enumerate(layers))[start : needed[-1] + 1]:
                 calibration.pass_layer(layer, scratch / f"layer-{index}")
-                self._journal.record(self._checksums([w for w in layer.weights if w in wanted]))
-                if not any(later.reuses_selection for later in layers[index + 1 : index + 2]):
-                    self._journal.save_hidden(index + 1, hidden)
+                resumable = not any(each.reuses_selection for each in layers[index + 1 : index + 2])
+                self._settler.wait()  # So that only one copy of the state is held.
+                self._settler.settle(
+                    [weight for weight in layer.weights if weight in wanted],
+                    (index + 1, self._copy(hidden)) if resumable else None,
+                )
             if self._model.head in wanted:
                 calibration.pass_head()
-                self._journal.record(self._checksums([self._model.head]))
+                self._settler.settle([self._model.head])
             if mtp and drafting:
                 calibration.pass_mtp(mtp, scratch / "layer-mtp")
-                self._journal.record(self._checksums(drafting))
+                self._settler.settle(drafting)
 
-    def _checksums(self, weights: Sequence[Weight]) -> dict[str, str]:
-        names = [weight.name for weight in weights]
-        return dict(zip(names, self._workers.map(self._packer.writer.settle, names), strict=True))
+    def _copy(self, rows: np.ndarray) -> np.ndarray:
+        copy = np.empty_like(rows)
+        parts = (np.array_split(each, self._workers.threads) for each in (copy, rows))
+        self._workers.run(lambda pair: np.copyto(*pair), zip(*parts, strict=True))
+        return copy

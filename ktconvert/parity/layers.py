@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ktconvert.mixing import Outputs, add_outputs, zeros_like
 from ktconvert.parity.rounded_ops import RoundedBatch
 from ktconvert.parity.rounding import Rounding
 from ktconvert.sources import Source
@@ -27,6 +28,7 @@ from ktrt.ops import Routing
 
 _DRIVING_TOKENS = 16
 _DRIVEN_EXPERTS = 32  # At a time.
+_HELD_EXPERTS = 2  # For each thread, the outputs of so many wait to be added.
 _WORST_EXPERTS = 3
 _LOGIT_TOKENS = 32  # At a time: logits are wide.
 
@@ -63,8 +65,6 @@ class Walk:
         self._rounded = FloatWalk(
             source, sequences, workers, functools.partial(RoundedBatch, rounding)
         )
-        # Makes batches that take the source's own inputs and choices.
-        self._guided = functools.partial(RoundedBatch, rounding, source)
         self._packed = np.vstack([self._native(b, self._model.embed).output for b in self._batches])
         self._own_choices = [Choices()] * len(self._batches)
 
@@ -104,10 +104,8 @@ class Walk:
         # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
         results = torch.empty(5, len(following))
         for batch, twin in zip(self._batches, self._rounded.batches, strict=True):
-            batch.spread = twin.spread = self._workers.map
             source_logits = owner.logits(batch, self._float.hidden[batch.rows])
             rounded_logits = owner.logits(twin, self._rounded.hidden[batch.rows])
-            batch.spread = twin.spread = map
             scored = np.flatnonzero(following[batch.rows] >= 0)
             for rows in np.split(scored, range(_LOGIT_TOKENS, len(scored), _LOGIT_TOKENS)):
                 expected = source_logits[rows].log_softmax(1)
@@ -160,7 +158,9 @@ class Walk:
         def run_floats(batch: Batch) -> Tensor | None:
             update = sublayer.update(batch, x := self._float.residual(batch))
             exact[batch.rows], batch.selection = update.hidden, update.selection
-            twin = self._guided(batch.sequences, batch.rows.start)
+            # This one takes the source's own inputs and choices.
+            twin = self._rounded.batch(batch.sequences, batch.rows.start)
+            assert isinstance(twin, RoundedBatch)
             twin.forced_selection, twin.mixed = update.selection, mixed
             rounded[batch.rows] = sublayer.update(twin, x).hidden
             return twin.index_scores
@@ -202,7 +202,7 @@ class Walk:
         # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
         driven = torch.empty(count, min(_DRIVING_TOKENS, len(routed.x)), width)
 
-        def run(expert: int) -> tuple[list[tuple[Tensor, Tensor]], float]:
+        def run(expert: int) -> tuple[list[Outputs], float]:
             """Runs all of an expert's tokens at once, since reading its weights takes longest."""
             ours, theirs = routed.tokens_of(expert), own.tokens_of(expert)
             inputs = [_driving_inputs(routed, expert), routed.x[ours[0]], own.x[theirs[0]]]
@@ -210,15 +210,24 @@ class Walk:
             exact = exact_ops.expert(torch.cat(inputs[:2]), routed.weights, expert).split(sizes[:2])
             rounded = rounded_ops.expert(torch.cat(inputs), routed.weights, expert).split(sizes)
             outputs = zip((ours, ours, theirs), (exact[1], *rounded[1:]), strict=True)
-            weighted = [(tokens, y.mul_(weights[:, None])) for (tokens, weights), y in outputs]
+            weighted = [
+                Outputs(tokens.numpy(), y.mul_(weights[:, None]).__getitem__)
+                for (tokens, weights), y in outputs
+            ]
             driven[expert] = exact[0]
             return weighted, relative_error(rounded[0].numpy(), exact[0])
 
-        sums, expected = [torch.zeros_like(routed.x) for _ in range(3)], []
-        for weighted, error in self._workers.map(run, range(count)):
-            for total, (tokens, values) in zip(sums, weighted, strict=True):
-                total.index_add_(0, tokens, values)
-            expected.append(error)
+        sums, expected = [zeros_like(routed.x) for _ in range(3)], list[float]()
+
+        def add(experts: range) -> None:
+            weighted, errors = zip(*self._workers.map(run, experts), strict=True)
+            for total, outputs in zip(sums, zip(*weighted, strict=True), strict=True):
+                add_outputs(total, outputs, self._workers)
+            expected.extend(errors)
+
+        held = _HELD_EXPERTS * self._workers.threads
+        for first in range(0, count, held):
+            add(range(count)[first:][:held])
         errors = [
             relative_error(found, driven[expert])
             for first in range(0, count, _DRIVEN_EXPERTS)

@@ -31,8 +31,8 @@ class RoundedBatch(Batch):
     def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
         return self._rounding.weights(weight, self._weights.read(weight, expert, rows))
 
-    def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
-        return super().multiply(self._rounding.inputs(weight, x), weight, expert)
+    def inputs(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._rounding.inputs(weight, x)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
         return super().attention(q, _cached(k), _cached(v), state, scale)

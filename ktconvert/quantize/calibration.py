@@ -3,6 +3,7 @@
 Inputs always come from the float source, so experts are rounded independently, on any worker.
 """
 
+import contextlib
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ktconvert.packing.packer import Packer, Runner, pieces
+from ktconvert.mixing import add_outputs, zeros_like
+from ktconvert.packing.packer import Packer, Piece, Runner, pieces
 from ktconvert.quantize.experts import ExpertInputs, RoundExpert
 from ktconvert.quantize.hessian import error_model, second_moments, shrink
 from ktconvert.walk import FloatWalk, Routed, Step, projection
@@ -22,6 +24,8 @@ from ktrt.ops import Weight
 # An expert that few tokens reach also learns from those that came closest to choosing it.
 _MIN_SAMPLES = 256
 _NEAR_MISS_SHARE = 0.25  # Of the token's smallest routing weight.
+# A dense matrix has all the threads to itself, so it is cut as finely as a pack allows.
+_DENSE_ROWS = 64
 
 
 class Calibration:
@@ -47,15 +51,15 @@ class Calibration:
                 self._pass(sublayer)
                 continue
             tasks = self._plan_experts(routed, scratch)
+            mixed = zeros_like(routed.x)
             del routed  # Its rows are in a file now.
-            mixed = torch.zeros(len(self.walk.hidden), tasks[0].weights.down.shape[-2])
             for task, _ in zip(tasks, self._run(tasks), strict=True):
-                for tokens, outputs in task.take_outputs():
-                    mixed.index_add_(0, tokens, outputs)
                 self._advance(sum(piece.size for piece in pieces(task.wanted, [task.expert])))
+            add_outputs(mixed, [task.outputs() for task in tasks], self._workers)
+            self._workers.run(_remove, list(scratch.iterdir()))
+            shutil.rmtree(scratch, ignore_errors=True)
             with self.walk.mixing(mixed):
                 self._pass(sublayer)
-            shutil.rmtree(scratch, ignore_errors=True)
 
     def pass_head(self) -> None:
         model = self._packer.source.model
@@ -87,9 +91,14 @@ class Calibration:
         return shrink(*second_moments(x.numpy(), spread=self._workers.map))
 
     def _round_dense(self, x: Tensor, weights: Sequence[Weight]) -> None:
-        errors = error_model(self._pooled(x), self._packer.coarsest(weights))
-        self._workers.run(lambda piece: self._packer.pack(piece, errors), pieces(weights))
-        self._advance(sum(piece.size for piece in pieces(weights)))
+        errors = error_model(self._pooled(x), self._packer.coarsest(weights), self._workers.map)
+        strips = [
+            Piece(weight, 0, slice(first, min(first + _DENSE_ROWS, weight.shape[-2])))
+            for weight in weights
+            for first in range(0, weight.shape[-2], _DENSE_ROWS)
+        ]
+        self._workers.run(lambda strip: self._packer.pack(strip, errors), strips)
+        self._advance(sum(strip.size for strip in strips))
 
     def _plan_experts(self, routed: Routed, scratch: Path) -> list[RoundExpert]:
         wanted = tuple(weight for weight in routed.weights.matrices if weight in self._wanted)
@@ -97,7 +106,8 @@ class Calibration:
         inputs = ExpertInputs(scratch)
         inputs.save("tokens", [routed.x.numpy()])
         if gate_up := [weight for weight in wanted if weight != routed.weights.down]:
-            inputs.save_pooled(self._pooled(routed.x), self._packer.coarsest(gate_up))
+            storage = self._packer.coarsest(gate_up)
+            inputs.save_pooled(self._pooled(routed.x), storage, self._workers.map)
         near_weights = _NEAR_MISS_SHARE * routed.routing.weights.amin(1)
 
         def task(expert: int) -> RoundExpert:
@@ -109,3 +119,8 @@ class Calibration:
             return RoundExpert(inputs, routed.weights, wanted, expert, samples, shares, len(tokens))
 
         return list(map(task, range(routed.weights.gate.experts)))
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):  # A worker that was thought lost may still be renaming it.
+        path.unlink()

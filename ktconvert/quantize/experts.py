@@ -3,7 +3,8 @@ can do it, in memory that does not depend on how many tokens chose it."""
 
 import math
 import uuid
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ktconvert.mixing import Outputs
 from ktconvert.packing.packer import Packer, pieces
 from ktconvert.quantize.encode import OWN_HESSIAN_UP_TO, ErrorModel
 from ktconvert.quantize.hessian import error_model, second_moments, shrink
+from ktconvert.sources.checkpoint import read_array
+from ktconvert.workers import Spread
 from ktformats.storage import Storage
 from ktrt.backends.reference import ReferenceOps
 from ktrt.ops import Gated, Weight
@@ -32,10 +36,10 @@ class ExpertInputs:
 
     folder: Path
 
-    def save_pooled(self, hessian: Tensor, storage: Storage) -> None:
+    def save_pooled(self, hessian: Tensor, storage: Storage, spread: Spread) -> None:
         if len(hessian) <= OWN_HESSIAN_UP_TO:
             self.save("pooled", [hessian.numpy()])
-        errors = error_model(hessian, storage)
+        errors = error_model(hessian, storage, spread)
         order = [] if errors.order is None else [errors.order.astype(np.float32)]
         self.save("errors", [errors.feedback, errors.importance, *order])
 
@@ -74,6 +78,7 @@ class RoundExpert:
     def __call__(self, packer: Packer) -> None:
         torch.set_num_threads(1)  # So that no result depends on the worker.
         ops, (gate, up, down) = ReferenceOps(packer.source, []), self.weights.matrices
+        ops.spread = spread = packer.spread
         x = self.inputs.mapped("tokens", gate.shape[-1])
         gated = torch.empty(len(self.samples), down.shape[-1])
         for at in _blocks(len(self.samples)):
@@ -88,30 +93,30 @@ class RoundExpert:
 
         routing_weights = torch.from_numpy(self.routing_weights**_WEIGHT_POWER)
         if down in self.wanted:
-            hessian = shrink(*second_moments(gated.numpy(), routing_weights))
-            self._round(packer, [down], error_model(hessian, packer.writer.storages[down.name]))
+            hessian = shrink(*second_moments(gated.numpy(), routing_weights, spread=spread))
+            self._round(packer, [down], error_model(hessian, packer.coarsest([down]), spread))
         if gate_up := [weight for weight in (gate, up) if weight in self.wanted]:
             storage, width = packer.coarsest(gate_up), x.shape[1]
             if width <= OWN_HESSIAN_UP_TO and self.routed >= _OWN_HESSIAN_FROM * width:
                 pooled = torch.from_numpy(self.inputs.mapped("pooled", width))
-                hessian = shrink(*second_moments(x, routing_weights, self.samples), pooled)
-                self._round(packer, gate_up, error_model(hessian, storage))
+                hessian = shrink(*second_moments(x, routing_weights, self.samples, spread), pooled)
+                self._round(packer, gate_up, error_model(hessian, storage, spread))
             else:
                 self._round(packer, gate_up, self.inputs.pooled_errors(storage))
 
-    def take_outputs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields the finished task's tokens and their outputs in blocks, and removes that file."""
+    def outputs(self) -> Outputs:
+        """The task must have finished."""
         path, width = self.inputs.folder / f"outputs-{self.expert}", self.weights.down.shape[-2]
-        with path.open("rb") as file:
-            for at in _blocks(self.routed):
-                tokens = torch.from_numpy(self.samples[at])
-                outputs = np.fromfile(file, np.float32, len(tokens) * width)
-                yield tokens, torch.from_numpy(outputs).view(len(tokens), width)
-        path.unlink()
+
+        def read(run: slice) -> Tensor:
+            shape = run.stop - run.start, width
+            return torch.from_numpy(read_array(path, 4 * width * run.start, shape, "f4"))
+
+        return Outputs(self.samples[: self.routed], read)
 
     def _round(self, packer: Packer, weights: list[Weight], errors: ErrorModel) -> None:
-        for piece in pieces(weights, [self.expert]):
-            packer.pack(piece, errors)
+        own = pieces(weights, [self.expert])
+        deque(packer.spread(lambda piece: packer.pack(piece, errors), own), 0)
 
 
 def _blocks(count: int) -> list[slice]:

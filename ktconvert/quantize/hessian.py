@@ -2,18 +2,18 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ktconvert.quantize.cholesky import TILE, factor_backwards, lower_tiles, tiles
 from ktconvert.quantize.encode import ErrorModel, rotated
+from ktconvert.workers import Spread
 from ktformats.errors import CheckError
 from ktformats.storage import Storage
 from ktrt.backends.reference import pad_rows, product
 
-_BAND = 256
 _SAMPLE_BLOCK = 2048
 
 # Chosen by the experts' output error on held-out text; halving or doubling one moves it about 1%.
@@ -28,15 +28,15 @@ def second_moments(
     x: np.ndarray,
     weights: Tensor | None = None,
     rows: np.ndarray | None = None,
-    spread: Callable[..., Iterator[None]] = map,
+    spread: Spread = map,
 ) -> tuple[Tensor, float]:
     """The weighted sum of x xᵀ over `rows`, with a mean diagonal of 1, and how many samples it is
-    worth. `spread` is a `map` that may use threads."""
+    worth."""
     chosen, width = np.arange(len(x)) if rows is None else rows, x.shape[1]
     blocks = [slice(at, at + _SAMPLE_BLOCK) for at in range(0, len(chosen), _SAMPLE_BLOCK)]
     weights = torch.ones(len(chosen)) if weights is None else weights
-    sizes = torch.cat([torch.from_numpy(x[chosen[at]]).norm(dim=1) for at in blocks])
-    energy = sizes.square() * weights
+    sizes = spread(lambda at: torch.from_numpy(x[chosen[at]]).norm(dim=1), tiles(len(chosen)))
+    energy = torch.cat(list(sizes)).square() * weights
     if not torch.isfinite(energy).all():
         raise CheckError("The source's own activations are not finite on the calibration text.")
     # One huge sample, such as an attention sink, must not drown the others.
@@ -46,17 +46,21 @@ def second_moments(
     capped /= capped.sum()
     factors = (weights * capped / energy.clamp_min(1e-30) * width).sqrt()
 
-    moments, bands = torch.zeros(width, width), range(0, width, _BAND)
+    moments = torch.empty(width, width)
 
-    def add_band(columns: Tensor, start: int) -> None:  # It is symmetric: compute one triangle.
-        end = start + _BAND
-        moments[start:end, :end] += product(columns[start:end], columns[:end])
+    def transposed(at: slice, band: slice) -> Tensor:
+        samples = torch.from_numpy(x[chosen[at], band]).mul_(factors[at, None])
+        return pad_rows(samples).T.contiguous()
+
+    def add(at: slice, bands: list[Tensor], tile: tuple[slice, slice]) -> None:
+        own = product(*(bands[side.start // TILE] for side in tile))
+        moments[tile] = own.add_(moments[tile]) if at.start else own
+        if at == blocks[-1] and tile[0] != tile[1]:  # It is symmetric: one triangle is computed.
+            moments[tile[::-1]] = own.T
 
     for at in blocks:
-        columns = pad_rows(torch.from_numpy(x[chosen[at]]).mul_(factors[at, None])).T.contiguous()
-        deque(spread(functools.partial(add_band, columns), reversed(bands)), 0)
-    for start in bands:
-        moments[:start, start : start + _BAND] = moments[start : start + _BAND, :start].T
+        bands = list(spread(functools.partial(transposed, at), tiles(width)))
+        deque(spread(functools.partial(add, at, bands), lower_tiles(width)), 0)
     return moments, float(1 / capped.square().sum())
 
 
@@ -75,16 +79,35 @@ def shrink(moments: Tensor, samples: float, prior: Tensor | None = None) -> Tens
     return moments
 
 
-def error_model(hessian: Tensor, storage: Storage) -> ErrorModel:
-    # One name, so that no more than two of these large matrices live at once.
-    matrix = torch.from_numpy(rotated(rotated(hessian.numpy(), storage).T, storage))
-    if (order := storage.codec.input_order(matrix.diagonal().numpy())) is not None:
-        matrix = matrix[order[:, None], order]
-    matrix.diagonal().add_(_DAMPING)
-    # H = R Rᵀ with R upper triangular: a Cholesky factor, taken from the last input backwards.
-    matrix = matrix.flip(0, 1)
-    matrix = torch.linalg.cholesky(matrix)
-    matrix = matrix.T.flip(0, 1)
-    pivots = matrix.diagonal().clone()
-    feedback = matrix.div_(pivots[:, None]).contiguous().numpy()
-    return ErrorModel(feedback, pivots.square().numpy(), order)
+def error_model(hessian: Tensor, storage: Storage, spread: Spread = map) -> ErrorModel:
+    matrix = _rotated_both_ways(hessian.numpy(), storage, spread)
+    if (order := storage.codec.input_order(matrix.diagonal())) is not None:
+        matrix = _reordered(matrix, order, spread)
+    damped = torch.from_numpy(matrix)
+    damped.diagonal().add_(_DAMPING)
+    return ErrorModel(matrix, factor_backwards(damped, spread).numpy(), order)
+
+
+def _rotated_both_ways(hessian: np.ndarray, storage: Storage, spread: Spread) -> np.ndarray:
+    width, padded = len(hessian), storage.padded_shape[-1]
+    matrix = np.empty((padded, padded), np.float32)
+
+    def rotate_into_columns(band: slice) -> None:
+        torch.from_numpy(matrix[:, band]).copy_(torch.from_numpy(rotated(hessian[band], storage)).T)
+
+    def rotate_rows(band: slice) -> None:
+        matrix[band] = rotated(matrix[band, :width], storage)
+
+    deque(spread(rotate_into_columns, tiles(width)), 0)
+    deque(spread(rotate_rows, tiles(padded)), 0)
+    return matrix
+
+
+def _reordered(matrix: np.ndarray, order: np.ndarray, spread: Spread) -> np.ndarray:
+    result = np.empty_like(matrix)
+
+    def fill(band: slice) -> None:
+        result[band] = matrix[order[band]].take(order, axis=1)
+
+    deque(spread(fill, tiles(len(matrix))), 0)
+    return result

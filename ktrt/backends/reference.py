@@ -24,6 +24,7 @@ from ktrt.ops import (
 )
 
 _DELTA_CHUNK = 64
+_LATENT_HEADS = 8  # At a time.
 
 # torch sends float32 products to MKL, which on AMD CPUs runs at under half of oneDNN's rate.
 _onednn_linear = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
@@ -75,10 +76,13 @@ class ReferenceOps(TorchOps):
 
     def embed(self, table: Weight, scale: float) -> Tensor:
         out = torch.empty(len(self._tokens), table.shape[1])
-        for rows in table.row_blocks():
+
+        def fill(rows: slice) -> None:
             inside = (self._tokens >= rows.start) & (self._tokens < rows.stop)
             if inside.any():
                 out[inside] = self.read(table, 0, rows)[self._tokens[inside] - rows.start]
+
+        deque(self.spread(fill, table.row_blocks()), 0)
         if self._embedded is not None:
             out[self._tokens < 0] = self._embedded
         return out.mul_(scale)
@@ -136,16 +140,31 @@ class ReferenceOps(TorchOps):
         if selection is not None:
             for mask, own in zip(seen, selection.split(self._lengths), strict=True):
                 mask &= torch.zeros_like(mask).scatter_(1, own, True)
-        for head in range(heads):
-            queries = torch.cat([q[:, head], q_rope[:, head]], dim=1)
-            keys = torch.cat([product(latent, self.read(how.keys, head).T), k_rope], dim=1)
-            parts = self._by_sequence(
-                queries, keys, self.multiply(latent, how.values, head), out[:, head]
+        hidden = [~mask for mask in seen]
+        for_keys, for_values = pad_rows(latent), pad_rows(self.inputs(latent, how.values))
+
+        def attend(first: int) -> None:
+            some = slice(first, min(first + _LATENT_HEADS, heads))
+            keys, values = (
+                product(x, matrix)[: len(q)].unflatten(1, (some.stop - first, -1))
+                for x, matrix in zip((for_keys, for_values), self.expanders(how, some), strict=True)
             )
-            for (own_q, own_k, own_v, own_out), mask in zip(parts, seen, strict=True):
-                scores = (own_q @ own_k.T).mul_(how.scale).masked_fill_(~mask, -torch.inf)
-                own_out.copy_(scores.softmax(1) @ own_v)
+            queries = torch.cat([q[:, some], q_rope[:, some]], dim=2)
+            keys = torch.cat([keys, k_rope[:, None].expand(-1, keys.shape[1], -1)], dim=2)
+            parts = self._by_sequence(queries, keys, values, out[:, some])
+            for own, mask in zip(parts, hidden, strict=True):
+                own_q, own_k, own_v, own_out = (part.transpose(0, 1) for part in own)
+                scores = (own_q @ own_k.mT).mul_(how.scale).masked_fill_(mask, -torch.inf)
+                own_out.copy_(scores.softmax(2) @ own_v)
+
+        deque(self.spread(attend, range(0, heads, _LATENT_HEADS)), 0)
         return out.flatten(1)
+
+    def expanders(self, how: Latent, heads: slice) -> tuple[Tensor, Tensor]:
+        """Gives the matrices that make some heads' keys and values from the latent."""
+        numbers = range(heads.start, heads.stop)
+        keys = torch.cat([self.read(how.keys, head).T for head in numbers])
+        return keys, torch.cat([self.factor(how.values, head, slice(None)) for head in numbers])
 
     def select_tokens(
         self, q: Tensor, k: Tensor, head_weights: Tensor, keys: RowState, top_k: int
@@ -216,11 +235,15 @@ class ReferenceOps(TorchOps):
         return gate.mul_(self.multiply(x, weights.up, expert))
 
     def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
-        """Gives rows of a matrix, in the basis in which `multiply` gets its inputs."""
+        """Gives rows of a matrix, in the basis of `inputs`."""
         return self.read(weight, expert, rows)
 
+    def inputs(self, x: Tensor, weight: Weight) -> Tensor:
+        """Gives x as it meets the matrix."""
+        return x
+
     def multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
-        out, padded = torch.empty(len(x), weight.shape[-2]), pad_rows(x)
+        out, padded = torch.empty(len(x), weight.shape[-2]), pad_rows(self.inputs(x, weight))
 
         def fill(rows: slice) -> None:
             out[:, rows] = product(padded, self.factor(weight, expert, rows))[: len(x)]
