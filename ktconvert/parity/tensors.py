@@ -11,6 +11,7 @@ from ktconvert.packing.packer import Piece, pieces
 from ktconvert.parity.rounding import Rounding
 from ktconvert.quantize.encode import rotated
 from ktconvert.sources import Source
+from ktconvert.sources.safetensors.arrays import close_library_files
 from ktconvert.workers import Workers
 from ktformats.reader import Pack
 from ktrt.ops import Weight
@@ -37,8 +38,11 @@ def measure_tensors(
 ) -> list[dict[str, Any]]:
     results: dict[Weight, list[_Compared]] = {weight: [] for weight in weights}
     compared = workers.map(lambda piece: _compare(source, pack, rounding, piece), pieces(weights))
-    for piece, result in zip(pieces(weights), compared, strict=True):
-        results[piece.weight].append(result)
+    try:
+        for piece, result in zip(pieces(weights), compared, strict=True):
+            results[piece.weight].append(result)
+    finally:
+        close_library_files()
     return [_entry(weight, pack, layer, own) for weight, own in results.items()]
 
 

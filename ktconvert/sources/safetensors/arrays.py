@@ -1,9 +1,11 @@
 """The arrays of a safetensors file, and the two ways to read them: ours and the library's."""
 
+import functools
 import math
+import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -12,6 +14,7 @@ from ktconvert.sources.checkpoint import Extent, Tensor, read_array
 from ktformats.bfloat16 import widen_bf16
 from ktformats.container import ITEM_BYTES, Array
 from ktformats.errors import InputError
+from ktformats.files import Stamp, stamp
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +26,19 @@ EXPONENT_TYPES = ("U8", "F8_E8M0")
 _NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 _POWERS_OF_TWO = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 _BAND_BYTES = 4 << 20
+
+_opening = threading.Lock()
+
+
+@functools.lru_cache(maxsize=16)
+def _library_file(path: Path, version: Stamp) -> Any:
+    """It stays open, since the library holds the GIL while it parses a header."""
+    return safe_open(path, "pt")
+
+
+def close_library_files() -> None:
+    """Unmaps the files that `by_library` has read."""
+    _library_file.cache_clear()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +89,12 @@ class FileArray(Array):
         return not (self.to_floats(raw) if self.dtype in FLOAT_TYPES else raw).any()
 
     def by_library(self, *index: slice) -> "torch.Tensor":
+        """Gives a view of the mapped file, which must not be changed."""
         try:
-            with safe_open(self.path, "pt") as file:
-                return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
+            version = stamp(self.path)
+            with _opening:
+                file = _library_file(self.path, version)
+            return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
         except SafetensorError as error:
             raise InputError(
                 f"The safetensors library cannot read {self.path}: {error}. Download it again."
@@ -112,4 +131,6 @@ class ArrayTensor(Tensor):
         return self._main.to_floats(self._main.rows(start, stop))
 
     def read_again(self, start: int, stop: int) -> np.ndarray:
-        return self._main.rows_by_library(start, stop).float().numpy()
+        import torch
+
+        return self._main.rows_by_library(start, stop).to(torch.float32, copy=True).numpy()
