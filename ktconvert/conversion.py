@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -146,7 +147,8 @@ class Conversion:
         source, costs, threads = self._source, self._costs, self._threads
         disk, free = self._pack_bytes + costs.scratch_disk, free_bytes(self.output)
         shortage = ": too little" if disk > free else ""
-        duration = duration_text(costs.core_seconds / threads + 1)
+        duration = duration_text(costs.seconds(threads) + 1)
+        least = duration_text(costs.seconds(sys.maxsize) + 1)
         download = source.location.download_bytes
         unused = "".join(
             f"; {count:,} of {sort} left out" for sort, count in source.left_out.items()
@@ -161,7 +163,7 @@ class Conversion:
             "Pack": f"{self.output} ({self._choices.target}, {size_text(self._pack_bytes)})",
             "Memory": f"up to {size_text(costs.memory(threads))}",
             "Disk": f"{size_text(disk)}, of {size_text(free)} free{shortage}",
-            "Time": f"about {duration} on {threads} thread{'s' * (threads > 1)}",
+            "Time": f"about {duration} on {threads} thread{'s' * (threads > 1)}; {least} is serial",
         }
         return "\n".join(
             [

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from ktconvert.parity.picture import PARITY_GRID
+from ktconvert.planning import rates
 from ktconvert.planning.encodings import Files, calibrated_weights, is_searched, storages
+from ktconvert.planning.serial import serial_seconds
 from ktconvert.quantize.encode import OWN_HESSIAN_UP_TO
 from ktconvert.sources import Source
 from ktconvert.texts import SEQUENCE_TOKENS
@@ -17,19 +19,19 @@ _MB = 1 << 20
 _INTERPRETER_BYTES, _TORCH_BYTES = 150 * _MB, 350 * _MB
 _SMALL_FILES_BYTES = 64 * _MB  # The tokenizer, the probe and the report.
 
-# Each for one core of an AMD Zen 4, a second.
-_PACKED_WEIGHTS = 3e8
-_SEARCHED_WEIGHTS = 6e7
-_COMPARED_WEIGHTS = 1.2e8
-_FLOAT_OPERATIONS = 9e10
-
 
 @dataclass(frozen=True)
 class Costs:
     shared_memory: int
     thread_memory: int
     scratch_disk: int
-    core_seconds: float
+    parallel_seconds: float  # For one core.
+    serial_seconds: float
+    checksum_seconds: float  # These run beside the rest, and each tensor's on one thread.
+
+    def seconds(self, threads: int) -> float:
+        """Follows Amdahl's law."""
+        return max(self.serial_seconds + self.parallel_seconds / threads, self.checksum_seconds)
 
     def memory(self, threads: int) -> int:
         return self.shared_memory + threads * self.thread_memory
@@ -64,6 +66,8 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
             for sublayer in layer.sublayers
         )
         each += 3 * SEQUENCE_TOKENS * 4 * outputs
+        # The two float walks keep a layer's matrices for MLA's heads.
+        shared += max(sum(map(_kept_bytes, layer.weights)) for layer in layers)
         # A busy expert has twice its share of tokens, in the two float runs and their temporaries.
         share = max(
             (model.share_used(w) for w in matrices if w.role == "expert" and w.experts > 1),
@@ -76,7 +80,8 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
         if calibrated:
             dense = max((w.shape[-1] for w in calibrated if w.experts == 1), default=0)
             widest = max(weight.shape[-1] for weight in calibrated)
-            rows = 4 if model.mtp else 2  # It takes the last layer's beside its own.
+            # One row is the copy that is being saved. An MTP layer also takes the last layer's.
+            rows = 5 if model.mtp else 3
             hessians = 3 * 4 * widest**2
             phases.append(calibration_tokens * (rows * row + 8 * dense) + hessians)
             own = [w.shape[-1] for w in calibrated if w.experts > 1 and _has_own_hessian(w)]
@@ -94,10 +99,19 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     if parity_tokens and model.tower:
         patches = len(model.tower.coordinates(*PARITY_GRID))
         operations += 4 * sum(math.prod(weight.shape) for weight in tower) * patches
-    seconds = count / _PACKED_WEIGHTS + searched / _SEARCHED_WEIGHTS
-    seconds += operations / _FLOAT_OPERATIONS + (count / _COMPARED_WEIGHTS if parity_tokens else 0)
+    seconds = count / rates.PACKED_WEIGHTS + searched / rates.SEARCHED_WEIGHTS
+    seconds += operations / rates.FLOAT_OPERATIONS + (
+        count / rates.COMPARED_WEIGHTS if parity_tokens else 0
+    )
     scratch = calibration_tokens * row * (3 + model.top_k) + 2 * row * model.hidden_size
-    return Costs(shared, each, _SMALL_FILES_BYTES + (scratch if calibrated else 0), seconds)
+    disk = _SMALL_FILES_BYTES + (scratch if calibrated else 0)
+    serial = serial_seconds(model, calibrated, calibration_tokens, parity_tokens)
+    largest = sum(max((each.nbytes for each in own.values()), default=0) for own in files.values())
+    return Costs(shared, each, disk, seconds, serial, largest / rates.CHECKSUMMED_BYTES)
+
+
+def _kept_bytes(weight: Weight) -> int:
+    return 8 * math.prod(weight.shape) if weight.role == "dense" and weight.experts > 1 else 0
 
 
 def _has_own_hessian(weight: Weight) -> bool:

@@ -5,12 +5,14 @@ import re
 import shutil
 
 import pytest
+import synthetic
 
 from ktformats.errors import InputError
 from ktrt.console import parse_size
 from tiny_models import contents
 
 CONVERT = ["ktconvert", "model", "--to", "amxint4", "--calibration-tokens", 99, "--parity", "off"]
+MEASURED_SERIAL_SECONDS = 10  # Of a DeepSeek-V3 layer, by `scripts/bench_size.py --serial`.
 
 
 def megabytes(label, plan):
@@ -43,6 +45,23 @@ def test_less_memory_means_fewer_threads_and_the_same_bytes(command, refused, so
     assert "on 1 thread" in command(*CONVERT, "--max-memory", f"{needed + 1}MB", "-o", "low").err
     assert command(*CONVERT).status == 0
     assert contents(tmp_path / "low") == contents(tmp_path / "model-amxint4")
+
+
+def test_the_time_follows_amdahls_law(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("ktconvert.conversion.usable_threads", lambda wanted: wanted)
+    monkeypatch.setattr("ktconvert.conversion.duration_text", "{:.3f} s".format)
+    for layers in [3], [3, 4]:
+        synthetic.write("DeepSeek-V3", tmp_path / str(len(layers)), layers, filled=False)
+
+    def seconds(layers, threads):
+        flags = "--to", "amxint4", "--dry-run", "--max-memory", "1T", "--threads", threads
+        plan = command("ktconvert", layers, *flags).out
+        found = re.search(rf"about (\S+) s on {threads} threads?; (\S+) s is serial", plan)
+        return float(found[1]), float(found[2])
+
+    (alone, serial), (shared, _) = seconds(1, 1), seconds(1, 96)
+    assert shared == pytest.approx(serial + (alone - serial) / 96, abs=0.01)
+    assert 0.5 < (seconds(2, 96)[1] - serial) / MEASURED_SERIAL_SECONDS < 2
 
 
 @pytest.mark.parametrize(
