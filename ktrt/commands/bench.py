@@ -137,7 +137,7 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _submit(
+def submit(
     engine: Engine, prompts: list[list[int]], max_tokens: int, on_token: Callable[[int], None]
 ) -> None:
     """Returns when all have ended. `on_token(index of the prompt)` runs on the engine's thread."""
@@ -160,7 +160,7 @@ def _time_prefill(
 ) -> tuple[int, float]:
     begin()
     start = time.perf_counter()
-    _submit(engine, prompts, 1, lambda _: None)
+    submit(engine, prompts, 1, lambda _: None)
     return sum(map(len, prompts)), time.perf_counter() - start
 
 
@@ -177,7 +177,7 @@ def _time_decode(
         if not prefilling:
             times.append(time.perf_counter())
 
-    _submit(engine, prompts, new_tokens + 1, on_token)
+    submit(engine, prompts, new_tokens + 1, on_token)
     return len(times) - 1, times[-1] - times[0]
 
 

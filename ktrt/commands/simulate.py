@@ -5,14 +5,13 @@ native/runtime/simulation.h defines the times. Each core is taken to be as fast 
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
-from ktformats.errors import CheckError, InputError
+from ktformats.errors import InputError
 from ktformats.reader import Pack
 from ktrt import _native
 from ktrt.backends.native import residency
@@ -20,16 +19,17 @@ from ktrt.backends.native.caches import PAGE_TOKENS, pages_for
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.backends.native.topology import Cpu, Topology
-from ktrt.commands.bench import Workload
+from ktrt.commands.bench import Workload, submit
 from ktrt.defaults import kv_cache_dtype, step_tokens
 from ktrt.engine.engine import Engine
-from ktrt.engine.request import Event, Failure, Request, Sampling
+from ktrt.kv_cache.group import CachedSequence
 from ktrt.kv_cache.manager import CacheManager
 from ktrt.models import model_of
 from ktrt.ops import FULL, RECURRENT, Span
 from ktrt.settings import Settings
 
 OUTSIDE = "outside the kernels"
+_TIMES = "ideal", "predicted", "serial"
 _REAL_PAGES = 2
 
 
@@ -74,6 +74,16 @@ class _Runner(NativeRunner):
         return np.empty((0, self.vocab_size), np.float32) if logits is None else logits
 
 
+class _Cache(CacheManager):
+    """Once `frozen`, it keeps no more, so that a prompt can be computed again and again."""
+
+    frozen = False
+
+    def publish(self, sequence: CachedSequence, start: int) -> None:
+        if not self.frozen:
+            super().publish(sequence, start)
+
+
 def run_simulation(
     pack: Pack, settings: Settings, machine: Simulated, work: Workload
 ) -> dict[str, Any]:
@@ -91,39 +101,34 @@ def run_simulation(
     step = step_tokens(pack, model, device, settings)
     runner = _Runner(device, pack, model, step, pages, dtype, slots=4)
     keep = dict.fromkeys([FULL, *runner.kinds], pages)
-    engine = Engine(runner, context, CacheManager(runner.kinds, runner.capacity, keep, [runner]))
+    cache = _Cache(runner.kinds, runner.capacity, keep, [runner])
+    engine = Engine(runner, context, cache)
 
-    def generate(prompt: list[int], tokens: int) -> list[dict[str, list[float]]]:
-        """Gives the stages' times up to each token."""
-        events = SimpleQueue[tuple[Event, dict[str, list[float]]]]()
-        simulation.take()
-        request = Request(
-            prompt, lambda event: events.put((event, simulation.take())), tokens, Sampling(seed=0)
-        )
-        engine.submit(request)
-        taken: list[dict[str, list[float]]] = []
-        while len(taken) < tokens:
-            event, stages = events.get()
-            if isinstance(event, Failure):
-                raise CheckError(event.message)
-            taken.append(stages)
-        return taken
+    def generate(prompt: list[int], tokens: int, on_token: Callable[[], None]) -> None:
+        simulation.start_step()
+        submit(engine, [prompt], tokens, lambda _: on_token())
 
-    def random_tokens(count: int) -> list[int]:
-        return draw.choices(range(model.vocab_size), k=count)
+    def on_decoded() -> None:
+        simulation.end_step()
+        if not phases:
+            phases["prefill"] = _per_token(simulation.take(), turn)
+            simulation.start_step()
 
+    phases: dict[str, dict[str, dict[str, float]]] = {}
+    prompt = draw.choices(range(model.vocab_size), k=depth + turn)
     try:
-        generate(random_tokens(turn), 1)  # This touches the buffers.
-        cached = random_tokens(depth)
         runner.skipping = True
-        generate([*cached, 0], 1)
-        runner.skipping = False
-        prefill, _, *decode = generate(cached + random_tokens(turn), new_tokens + 2)
+        generate([*prompt[:depth], 0], 1, lambda: None)
+        runner.skipping, cache.frozen = False, True
+        generate(prompt[depth:], 1, lambda: None)  # This touches most buffers.
+        for _ in range(work.repeats - 1):
+            generate(prompt, 1, simulation.end_step)
+        generate(prompt, new_tokens + 1, on_decoded)
+        phases["decode"] = _per_token(simulation.take(), 1)
         scratch_bytes = _native.resident_scratch_bytes()
     finally:
         engine.close()
 
-    phases = {"prefill": _per_token([prefill], turn), "decode": _per_token(decode, 1)}
     found: dict[str, Any] = {**vars(machine), "scratch_bytes": scratch_bytes}
     for phase, stages in phases.items():
         total = sum(map(Counter, stages.values()), Counter[str]())
@@ -140,14 +145,11 @@ def run_simulation(
     }
 
 
-def _per_token(steps: list[dict[str, list[float]]], tokens: int) -> dict[str, dict[str, float]]:
-    """The median over steps, since this core's every pause would count as that of all cores."""
-    stages = {}
-    for name in steps[0]:
-        seconds = np.median([step[name] for step in steps], axis=0) / tokens
-        times = zip(("ideal", "predicted", "serial"), seconds.tolist(), strict=True)
-        stages[name or OUTSIDE] = dict(times)
-    return stages
+def _per_token(stages: dict[str, list[float]], tokens: int) -> dict[str, dict[str, float]]:
+    return {
+        name or OUTSIDE: {key: each / tokens for key, each in zip(_TIMES, seconds, strict=True)}
+        for name, seconds in stages.items()
+    }
 
 
 def describe(result: dict[str, Any], profile: bool) -> str:

@@ -28,6 +28,8 @@ void bind_machine(py::module_& module) {
   module.def("resident_scratch_bytes", &resident_scratch_bytes);
   py::class_<Simulation, std::shared_ptr<Simulation>>(module, "Simulation")
       .def(py::init<double>())
+      .def("start_step", &Simulation::start_step)
+      .def("end_step", &Simulation::end_step)
       .def("take", [](Simulation& simulation) {
         std::map<std::string, std::array<double, 3>> stages;
         for (const auto& [name, own] : simulation.take())
@@ -40,7 +42,7 @@ void bind_machine(py::module_& module) {
            [](Machine& machine, const py::array& logits, float temperature, int top_k, float top_p,
               float min_p, double uniform) {
              require(logits.size() > 0 && uniform >= 0 && top_p >= 0 && min_p <= 1, "bad sampling");
-             return sample(machine.kernels, view<float>(logits), {temperature, top_k, top_p, min_p},
+             return sample(machine, view<float>(logits), {temperature, top_k, top_p, min_p},
                            uniform);
            })
       .def("read_rate",

@@ -11,6 +11,7 @@
 
 #include "ops/floats.h"
 #include "ops/ops.h"
+#include "ops/split_sums.h"
 
 namespace kt {
 namespace {
@@ -150,6 +151,28 @@ class Stack {
     }
   }
 
+  // For one token, each expert's product may be a part of the sum that any worker computes.
+  SplitSums::Product down_parts() const {
+    return {in_.down.panels, active(), int64_t(in_.down.panel_bytes)};
+  }
+  bool can_split() const { return tokens_ == 1 && active() > 0 && active() == slots(); }
+
+  void down_part(int panel, int place, float* out, int worker) const {
+    const bool last = place + 1 == active();
+    const Panels next = in_.down.slice(active_[last ? 0 : place + 1],
+                                       std::min(panel + last, in_.down.panels - 1), 1);
+    multiply(machine_, in_.down, active_[place], {0, panel, 1, 0, 1}, hidden_rows_.get(0, place, 1),
+             {out, kPanelOutputs, nullptr}, next, worker);
+  }
+
+  void add_parts(int panel, const float* parts) const {
+    float sums[kPanelOutputs] = {};
+    for (int i = 0; i < active(); ++i) {
+      for (float& sum : sums) sum += *parts++;
+    }
+    std::ranges::copy(sums, in_.out->row(0) + panel * kPanelOutputs);
+  }
+
  private:
   struct alignas(128) Counter {
     std::atomic<int> count;
@@ -187,7 +210,9 @@ class Stack {
 class Experts {
  public:
   Experts(Program& program, TensorPtr x, const std::vector<Gated>& stacks)
-      : pool_(program.machine().pool), extent_(x->extent) {
+      : pool_(program.machine().pool),
+        extent_(x->extent),
+        split_(program.machine().shared(kPartialsRegion)) {
     for (const Gated& gated : stacks) stacks_.emplace_back(program, x, gated, int(stacks_.size()));
   }
 
@@ -221,6 +246,19 @@ class Experts {
   }
 
   void down() {
+    parts_.clear();
+    for (const Stack& stack : stacks_) parts_.push_back(stack.down_parts());
+    if (std::ranges::all_of(stacks_, &Stack::can_split) &&
+        SplitSums::pays(pool_, parts_[0].panels)) {
+      return split_.run(
+          pool_, parts_, 1,
+          [&](int index, int panel, int place, float* out, int worker) {
+            stacks_[index].down_part(panel, place, out, worker);
+          },
+          [&](int index, int panel, const float* parts) {
+            stacks_[index].add_parts(panel, parts);
+          });
+    }
     for (int index = 0; const Stack& stack : stacks_) stack.add_down(down_tasks_, index++);
     down_tasks_.run(pool_, [&](const Task& task, const Task& next, int worker) {
       stacks_[task.matrix].down(task, stacks_[next.matrix].first_down(next), worker);
@@ -240,6 +278,8 @@ class Experts {
   std::deque<Stack> stacks_;
   int tokens_ = 0;
   TaskList first_tasks_, down_tasks_;
+  SplitSums split_;
+  std::vector<SplitSums::Product> parts_;
 };
 
 }  // namespace

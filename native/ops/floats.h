@@ -19,7 +19,7 @@ inline Input float_rows(const float* data, size_t stride, int rows) {
 
 // As Output::add_into, this adds each row to itself.
 inline constexpr auto kSameRow = [] {
-  std::array<int32_t, 64> rows;
+  std::array<int32_t, 256> rows;
   std::iota(rows.begin(), rows.end(), 0);
   return rows;
 }();
@@ -29,7 +29,7 @@ inline constexpr auto kSameRow = [] {
 inline void multiply_floats(const Kernels& kernels, Input x, int inner, const float* right,
                             size_t right_stride, int columns, float* out, size_t out_stride,
                             bool add) {
-  constexpr int kWidest = kMaxPanels * kPanelOutputs, kTallest = kSameRow.size();
+  constexpr int kWidest = kMaxPanels * kPanelOutputs, kTallest = 64;
   for (int first = 0; first < columns; first += kWidest) {
     const auto* panels = reinterpret_cast<const uint8_t*>(right + first);
     const int count = (std::min(kWidest, columns - first) + kPanelOutputs - 1) / kPanelOutputs;

@@ -9,10 +9,8 @@
 namespace kt {
 namespace {
 
-constexpr int kChunk = TopPositions::kChunk;
 constexpr int kTaskTokens = 8;           // They share the packing of each segment's keys.
 constexpr size_t kWaveScores = 1 << 22;  // So that memory does not grow as batch times context.
-static_assert(kChunk % kSegmentTokens == 0);
 
 struct IndexerInputs {
   TensorPtr query, key, weights;
@@ -79,8 +77,11 @@ class Indexer {
     tops_.clear(), tasks_.clear(), first_row_ = first;
     uint8_t* room = memory_.as();
     int chunks = 0;
+    size_t scores = 0;
+    for (int row = first; row < end; ++row) scores += scored(batch, row);
+    chunk_ = scores < size_t(4 * kSegmentTokens) * pool.workers() ? kPageTokens : kSegmentTokens;
     for (int row = first; row < end; room += TopPositions::bytes(scored(batch, row++))) {
-      chunks += tops_.emplace_back(scored(batch, row), selected_->width, room).chunks();
+      chunks += tops_.emplace_back(scored(batch, row), selected_->width, chunk_, room).chunks();
     }
     const int tallest = std::clamp(chunks / (8 * pool.workers()), 1, kTaskTokens);
     const int longest = std::clamp(chunks / tallest / (16 * pool.workers()), 1, 16);
@@ -123,8 +124,8 @@ class Indexer {
       const float* query = in_.query->row(task.row + i / heads_) + i % heads_ * cache_->first.dim;
       work.queries.set(kernels, i, 0, query, 1);
     }
-    const int end = std::min(task.end_chunk * kChunk, scored(batch, task.row + task.tokens - 1));
-    for (int first = task.first_chunk * kChunk; first < end; first += kSegmentTokens) {
+    const int end = std::min(task.end_chunk * chunk_, scored(batch, task.row + task.tokens - 1));
+    for (int first = task.first_chunk * chunk_; first < end; first += kSegmentTokens) {
       const int count = std::min(kSegmentTokens, end - first);
       SegmentPages pages = {};
       cache_->gather(
@@ -135,7 +136,7 @@ class Indexer {
         const int row = task.row + token, seen = std::min(count, scored(batch, row) - first);
         if (seen <= 0) continue;
         float* out = top(row).scores() + first;
-        std::fill_n(out, kSegmentTokens, 0.0f);
+        std::fill_n(out, round_up(seen, kPageTokens), 0.0f);
         for (int head = 0, heads; head < heads_; head += heads) {
           heads = std::min(kernels.attention_rows, heads_ - head);
           segment.score(work.queries, token * heads_ + head, heads, work.products);
@@ -157,7 +158,7 @@ class Indexer {
   const int heads_;
   Memory& memory_;
 
-  int first_row_ = 0;
+  int first_row_ = 0, chunk_ = 0;
   std::vector<TopPositions> tops_;  // Of each row in the wave.
   std::vector<Task> tasks_;
 };

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 namespace kt {
@@ -37,6 +38,26 @@ Candidates collect(const Kernels& kernels, std::span<const float> weights, float
     }
   }
   return {out, count};
+}
+
+// Gives the largest logit and the sum of the weights. Chunks are fixed, so threads change neither.
+std::pair<float, double> weigh(Machine& machine, std::span<const float> logits, float sharpness,
+                               float* weights) {
+  constexpr int kChunk = 2048;
+  const std::lock_guard lock(machine.busy);
+  const int n = int(logits.size());
+  std::vector<float> results(divide_up(n, kChunk));
+  const auto for_chunks = [&](auto body) {
+    machine.pool.run(int(results.size()), [&](int i, int) {
+      results[i] = body(i * kChunk, std::min(kChunk, n - i * kChunk));
+    });
+  };
+  for_chunks([&](int at, int count) { return machine.kernels.maximum(&logits[at], count); });
+  const float largest = std::ranges::max(results);
+  for_chunks([&](int at, int count) {
+    return machine.kernels.exp_sum(&logits[at], largest, sharpness, count, weights + at);
+  });
+  return {largest, std::accumulate(results.begin(), results.end(), 0.0)};
 }
 
 double mass(Candidates candidates) {
@@ -70,16 +91,16 @@ int draw(Candidates candidates, double target) {
 
 }  // namespace
 
-int sample(const Kernels& kernels, std::span<const float> logits, const Sampling& sampling,
+int sample(Machine& machine, std::span<const float> logits, const Sampling& sampling,
            double uniform) {
+  const Kernels& kernels = machine.kernels;
   thread_local std::vector<float> weights;
   thread_local std::vector<Candidate> storage;
   const int n = int(logits.size());
   weights.resize(n), storage.resize(n + 1);
   const bool greedy = sampling.temperature < 1e-6f;
-  const float largest = kernels.maximum(logits.data(), n);
   const float sharpness = greedy ? 1 : std::max(1 / sampling.temperature, 1e-30f);
-  const double total = kernels.exp_sum(logits.data(), largest, sharpness, n, weights.data());
+  const auto [largest, total] = weigh(machine, logits, sharpness, weights.data());
   if (!std::isfinite(total) || !std::isfinite(largest)) return -1;
   if (greedy) return collect(kernels, logits, largest, INFINITY, storage.data()).front().token;
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "kernels/kernels.h"
+#include "ops/machine.h"
 
 namespace kt {
 
@@ -14,7 +14,7 @@ struct Sampling {
 
 // Draws a token with `uniform` in [0, 1). Returns -1 if the logits hold NaN or +infinity, or
 // nothing finite.
-int sample(const Kernels& kernels, std::span<const float> logits, const Sampling& sampling,
+int sample(Machine& machine, std::span<const float> logits, const Sampling& sampling,
            double uniform);
 
 }  // namespace kt

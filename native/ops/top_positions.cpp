@@ -42,14 +42,15 @@ Cut cut_at(int32_t* ranks, int count, int wanted, int excess) {
 }  // namespace
 
 size_t TopPositions::bytes(int count) {
-  const size_t padded = round_up(count, kChunk);
-  return 13 * padded + round_up(padded / kChunk * sizeof(int32_t), 64);
+  const size_t padded = round_up(count, kLargestChunk);
+  return 13 * padded + round_up(padded / 64 * sizeof(int32_t), 64);
 }
 
-TopPositions::TopPositions(int count, int wanted, uint8_t* room) : count_(count), wanted_(wanted) {
-  const size_t padded = round_up(count, kChunk);
-  const unsigned enough = divide_up(wanted + wanted / 2, std::max(1, count / kChunk));
-  sets_ = std::clamp(int(std::bit_ceil(enough)), 4, kChunk);
+TopPositions::TopPositions(int count, int wanted, int chunk, uint8_t* room)
+    : count_(count), wanted_(wanted), chunk_(chunk) {
+  const size_t padded = round_up(count, kLargestChunk);
+  const unsigned enough = divide_up(wanted + wanted / 2, std::max(1, count / chunk_));
+  sets_ = std::clamp(int(std::bit_ceil(enough)), 4, chunk_);
   scores_ = reinterpret_cast<float*>(room);
   ranks_ = reinterpret_cast<int32_t*>(room) + padded, work_ = ranks_ + padded;
   offsets_ = room + 12 * padded, kept_ = reinterpret_cast<int32_t*>(offsets_ + padded);
@@ -58,12 +59,12 @@ TopPositions::TopPositions(int count, int wanted, uint8_t* room) : count_(count)
 // A set takes every sets_-th position, since high scores come in runs.
 void TopPositions::summarize(int chunk) const {
   if (idle(chunk)) return;
-  const int first = chunk * kChunk, own = std::min(kChunk, count_ - first);
-  int32_t maxima[kChunk];
+  const int first = chunk * chunk_, own = std::min(chunk_, count_ - first);
+  int32_t maxima[kLargestChunk];
   std::fill(std::transform(scores_ + first, scores_ + first + own, maxima, rank_of),
-            maxima + kChunk, INT32_MIN);
-  std::copy_n(maxima, kChunk, ranks_ + first);
-  for (int half = kChunk / 2; half >= sets_; half /= 2) {
+            maxima + chunk_, INT32_MIN);
+  std::copy_n(maxima, chunk_, ranks_ + first);
+  for (int half = chunk_ / 2; half >= sets_; half /= 2) {
     for (int i = 0; i < half; ++i) maxima[i] = std::max(maxima[i], maxima[half + i]);
   }
   std::copy_n(maxima, sets_, work_ + chunk * sets_);
@@ -71,16 +72,16 @@ void TopPositions::summarize(int chunk) const {
 
 void TopPositions::find_floor() {
   if (idle(0)) return;
-  const int sets = (chunks() - 1) * sets_ + std::min(sets_, count_ - (chunks() - 1) * kChunk);
+  const int sets = (chunks() - 1) * sets_ + std::min(sets_, count_ - (chunks() - 1) * chunk_);
   floor_ = cut_at(work_, sets, wanted_, wanted_ / 8).rank;
 }
 
 void TopPositions::sift(int chunk) const {
   if (idle(chunk)) return;
-  int32_t* ranks = ranks_ + chunk * kChunk;
-  uint8_t* offsets = offsets_ + chunk * kChunk;
+  int32_t* ranks = ranks_ + chunk * chunk_;
+  uint8_t* offsets = offsets_ + chunk * chunk_;
   int kept = 0;
-  for (int i = 0, floor = floor_; i < kChunk; ++i) {
+  for (int i = 0, floor = floor_; i < chunk_; ++i) {
     const int32_t rank = ranks[i];
     ranks[kept] = rank, offsets[kept] = uint8_t(i);
     kept += rank >= floor;
@@ -91,13 +92,13 @@ void TopPositions::sift(int chunk) const {
 void TopPositions::pick(float* positions) const {
   int count = 0;
   for (int chunk = 0; chunk < chunks(); ++chunk) {
-    __builtin_prefetch(offsets_ + chunk * kChunk);
-    for (int i = 0; i < kept_[chunk]; ++i) work_[count++] = ranks_[chunk * kChunk + i];
+    __builtin_prefetch(offsets_ + chunk * chunk_);
+    for (int i = 0; i < kept_[chunk]; ++i) work_[count++] = ranks_[chunk * chunk_ + i];
   }
   auto [lowest, ties] = cut_at(work_, count, wanted_, 0);
   int done = 0;
   for (int chunk = 0; chunk < chunks(); ++chunk) {
-    const int first = chunk * kChunk;
+    const int first = chunk * chunk_;
     for (int i = first, end = first + kept_[chunk]; i < end && done < wanted_; ++i) {
       positions[done] = float(first + offsets_[i]);
       done += ranks_[i] == lowest ? ties-- > 0 : ranks_[i] > lowest;

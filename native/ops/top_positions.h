@@ -13,12 +13,13 @@ namespace kt {
 
 class TopPositions {
  public:
-  static constexpr int kChunk = 256;
+  static constexpr int kLargestChunk = 256;
 
   static size_t bytes(int count);
-  TopPositions(int count, int wanted, uint8_t* room);
+  // `chunk` is a power of two, from 64 to kLargestChunk.
+  TopPositions(int count, int wanted, int chunk, uint8_t* room);
 
-  int chunks() const { return divide_up(count_, kChunk); }
+  int chunks() const { return divide_up(count_, chunk_); }
   float* scores() const { return scores_; }  // Whole chunks of them.
 
   // In this order. Those that take a chunk may run in parallel, and ignore one that is past the
@@ -33,7 +34,7 @@ class TopPositions {
  private:
   bool idle(int chunk) const { return count_ <= wanted_ || chunk >= chunks(); }
 
-  int count_, wanted_;
+  int count_, wanted_, chunk_;
   int sets_;  // In each chunk.
   int32_t floor_ = 0;
   float* scores_;

@@ -1,6 +1,7 @@
 #include "runtime/simulation.h"
 
 #include <algorithm>
+#include <numeric>
 #include <queue>
 #include <utility>
 
@@ -9,6 +10,12 @@ namespace {
 
 constexpr double kBarrierSeconds = 3e-6;
 
+double median(std::vector<double> values) {
+  const auto middle = values.begin() + (values.size() - 1) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
+
 }  // namespace
 
 double Simulation::lap() {
@@ -16,52 +23,88 @@ double Simulation::lap() {
   return std::chrono::duration<double>(last_ - before).count();
 }
 
-void Simulation::add_serial() {
-  const double seconds = lap();
-  stages_[stage_].predicted += seconds, stages_[stage_].serial += seconds;
-}
-
 void Simulation::enter(const std::string& stage) {
-  add_serial();
+  const double seconds = lap();
+  step_[stage_].serial += seconds;
   stage_ = stage;
   lap();
 }
 
-std::map<std::string, Simulation::Seconds> Simulation::take() {
-  add_serial();
-  return std::exchange(stages_, {});
+void Simulation::start_step() {
+  step_.clear();
+  lap();
+}
+
+void Simulation::end_step() {
+  enter(stage_);
+  steps_.push_back(std::move(step_));
+  start_step();
 }
 
 void Simulation::run(std::span<const int> starts, std::span<const int> first_workers,
                      const std::function<void(int, int)>& call) {
-  add_serial();
-  const int workers = first_workers.back();
-  task_seconds_.resize(starts.back());
-  double all_seconds = 0, all_bytes = 0, slowest_node = 0;
+  enter(stage_);
+  first_workers_.assign(first_workers.begin(), first_workers.end());
+  Job& job = step_[stage_].jobs.emplace_back(std::vector(starts.begin(), starts.end()),
+                                             std::vector<double>(starts.back()));
   for (size_t node = 0; node + 1 < first_workers.size(); ++node) {
     bytes_ = 0;
     lap();
     for (int worker = first_workers[node]; worker < first_workers[node + 1]; ++worker) {
       for (int task = starts[worker]; task < starts[worker + 1]; ++task) {
         call(task, worker);
-        all_seconds += task_seconds_[task] = lap();
+        job.task_seconds[task] = lap();
       }
     }
-    all_bytes += bytes_;
+    job.bytes += bytes_;
     const int own = first_workers[node + 1] - first_workers[node];
-    slowest_node = std::max(slowest_node, bytes_ / (own * bandwidth_));
+    job.slowest_node = std::max(job.slowest_node, bytes_ / (own * bandwidth_));
   }
-  Seconds& stage = stages_[stage_];
-  stage.ideal += std::max(all_bytes / bandwidth_, all_seconds) / workers;
-  stage.predicted += std::max(slowest_node, busiest_worker(starts, first_workers)) +
-                     (workers > 1 ? kBarrierSeconds : 0);
-  lap();
+}
+
+// One of the last step's jobs, with the median times of the steps that had the same tasks.
+Simulation::Job Simulation::typical(const std::string& name, size_t index) const {
+  Job job = steps_.back().at(name).jobs[index];
+  std::vector<const Job*> alike;
+  for (const Step& step : steps_) {
+    const auto found = step.find(name);
+    if (found == step.end() || index >= found->second.jobs.size()) continue;
+    if (const Job& other = found->second.jobs[index]; other.starts == job.starts)
+      alike.push_back(&other);
+  }
+  for (size_t task = 0; task < job.task_seconds.size(); ++task) {
+    std::vector<double> seconds;
+    for (const Job* other : alike) seconds.push_back(other->task_seconds[task]);
+    job.task_seconds[task] = median(seconds);
+  }
+  return job;
+}
+
+std::map<std::string, Simulation::Seconds> Simulation::take() {
+  std::map<std::string, Seconds> stages;
+  if (steps_.empty()) return stages;
+  for (const auto& [name, stage] : steps_.back()) {
+    std::vector<double> serial;
+    for (Step& step : steps_) serial.push_back(step[name].serial);
+    Seconds& own = stages[name];
+    own.predicted = own.serial = median(serial);
+    for (size_t index = 0; index < stage.jobs.size(); ++index) {
+      const Job job = typical(name, index);
+      const int workers = first_workers_.back();
+      const double all = std::accumulate(job.task_seconds.begin(), job.task_seconds.end(), 0.0);
+      own.ideal += std::max(job.bytes / bandwidth_, all) / workers;
+      own.predicted +=
+          std::max(job.slowest_node, busiest_worker(job)) + (workers > 1) * kBarrierSeconds;
+    }
+  }
+  steps_.clear();
+  return stages;
 }
 
 // As in Pool::work, a worker empties its own run from the front, and then the runs that follow it
 // on its node from their ends. Only the first worker goes on to other nodes.
-double Simulation::busiest_worker(std::span<const int> starts,
-                                  std::span<const int> first_workers) const {
+double Simulation::busiest_worker(const Job& job) const {
+  const std::vector<int>&starts = job.starts, &first_workers = first_workers_;
   const int workers = first_workers.back();
   std::vector<int> fronts(starts.begin(), starts.end() - 1), ends(starts.begin() + 1, starts.end());
   using Turn = std::pair<double, int>;  // When a worker is free.
@@ -80,7 +123,7 @@ double Simulation::busiest_worker(std::span<const int> starts,
     for (int step = 0; step < count; ++step) {
       const int owner = first + (worker - first + step) % count;
       if (fronts[owner] == ends[owner]) continue;
-      turns.emplace(now + task_seconds_[step ? --ends[owner] : fronts[owner]++], worker);
+      turns.emplace(now + job.task_seconds[step ? --ends[owner] : fronts[owner]++], worker);
       break;
     }
   }

@@ -117,7 +117,7 @@ void check_top_positions(int count, int wanted, int levels) {
   for (float& score : scores) score = std::round(score * levels);  // With ties, and both zeros.
   std::fill_n(scores.begin() + count / 3, wanted / 2, 5.0f * levels);
   std::vector<int32_t> room(TopPositions::bytes(count) / 4);
-  TopPositions top(count, wanted, reinterpret_cast<uint8_t*>(room.data()));
+  TopPositions top(count, wanted, count % 2 ? 64 : 256, reinterpret_cast<uint8_t*>(room.data()));
   std::ranges::copy(scores, top.scores());
   top.scores()[count - 1] = NAN, scores.back() = INFINITY;
   for (int chunk = 0; chunk < top.chunks(); ++chunk) top.summarize(chunk);

@@ -39,7 +39,7 @@ def test_it_opens_and_gives_its_logits(packs, monkeypatch, archive):
     expected = np.load(str(archive).removesuffix(".tar.zst") + ".npz")
     recorder, tokens = Recorder(monkeypatch), expected["tokens"].tolist()
     drafting = "mtp" if "+mtp" in archive.name else "off"
-    with ktrt.load(packs[archive], "cpu", speculative=drafting) as model:
+    with ktrt.load(packs[archive], "cpu", kv_cache_dtype="f16", speculative=drafting) as model:
         found = model.logits(tokens)
         recorder.assert_close(found, packs[archive], tokens, INT8_FLIPS, FLOAT32)
         assert list(model.generate([{"role": "user", "content": "Hello"}], 8, 0, ignore_eos=True))

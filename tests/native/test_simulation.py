@@ -16,7 +16,9 @@ def test_a_stage_waits_for_its_busiest_node(tiny_pack):
     down = model_of(pack).layers[0].sublayers[1].block.gated.down
     ops = NativeOps(device, pack, 1, 1)
     ops.linear(ops.blank(down.shape[1]), down)
+    device.simulation.start_step()
     ops.run([0], [Span(0, 1, 0, ())])
+    device.simulation.end_step()
     ideal, predicted, serial = device.simulation.take()["linear down"]
     # Twelve panels on ten nodes: the two workers of some node read two of them.
     assert down.shape[0] == 12 * 16
