@@ -29,8 +29,7 @@ void AttentionPlan::cut(int rows) {
     const QueryGroup& group = groups[index];
     const int all = group.tokens * shape.heads;
     for (int row = 0, left = divide_up(all, rows); left > 0; --left) {
-      const int own =
-          rows == shape.max_rows ? std::min(rows, all - row) : divide_up(all - row, left);
+      const int own = divide_up(all - row, left);
       const Visible segments = {visible(group, row).begin / shape.segment_tokens,
                                 divide_up(visible(group, row + own - 1).end, shape.segment_tokens)};
       tiles.push_back({index, row, own, segments, -1});
@@ -74,27 +73,33 @@ double AttentionPlan::estimate(int workers, int segments) const {
 
 // Tries ever smaller tasks, until there are plenty.
 void AttentionPlan::choose(int workers) {
-  const size_t plenty = 16 * workers;
+  std::vector<std::pair<int, int>> sizes;
   int tallest = 0, most_segments = 0;
   for (const QueryGroup& group : groups) {
     const int rows = group.tokens * shape.heads;
-    tallest = std::max(tallest, std::min(rows, shape.max_rows));
-    most_segments =
-        std::max(most_segments, divide_up(visible(group, rows - 1).end, shape.segment_tokens));
+    const int segments = divide_up(visible(group, rows - 1).end, shape.segment_tokens);
+    tallest = std::max(tallest, rows), most_segments = std::max(most_segments, segments);
+    sizes.emplace_back(rows, segments);
   }
-  height = tallest, subtree = covering_subtree(most_segments);
+  // While decoding, the sizes change only with each new segment.
+  if (std::exchange(chosen_for_, sizes) == sizes) return;
+
+  const size_t plenty = 16 * workers;
+  const int whole = covering_subtree(most_segments);
+  height = std::min(tallest, shape.max_rows), subtree = whole;
   double best = INFINITY;
-  const int whole = subtree;
-  for (int pieces = 1, rows = tallest + 1; rows > 1 && workers > 1; pieces += 1 + pieces / 4) {
-    if (divide_up(tallest, pieces) == rows) continue;
-    cut(rows = divide_up(tallest, pieces));
-    for (int segments = whole; segments > 0; segments /= kBranches) {
-      if (const double time = estimate(workers, segments); time < 0.98 * best) {
-        best = time, height = rows, subtree = segments;
+  for (int rows = height, last = 0; workers > 1; rows = std::min(rows - 1, rows * 15 / 16)) {
+    const int even = divide_up(tallest, divide_up(tallest, rows));
+    if (std::exchange(last, even) != even) {
+      cut(even);
+      for (int segments = whole; segments > 0; segments /= kBranches) {
+        if (const double time = estimate(workers, segments); time < 0.98 * best) {
+          best = time, height = even, subtree = segments;
+        }
+        if (tiles.size() * divide_up(most_segments, segments) >= plenty) break;
       }
-      if (tiles.size() * divide_up(most_segments, segments) >= plenty) break;
     }
-    if (tiles.size() >= plenty || rows <= shape.fetch_rows / 2) break;
+    if (tiles.size() >= plenty || rows <= std::max(1, shape.fetch_rows / 2)) break;
   }
 }
 
@@ -104,16 +109,21 @@ void AttentionPlan::deal(const Pool& pool) {
   starts.assign(1, 0);
   for (int node = 0, task = 0; node < (by_node ? pool.nodes() : 1); ++node) {
     int end = task;
-    double total = 0, dealt = 0;
+    double total = 0;
     while (end < int(tasks.size()) && groups[tiles[tasks[end].tile].group].node <= node) {
       total += costs_[end++];
     }
     const int workers =
         by_node ? pool.first_worker(node + 1) - pool.first_worker(node) : pool.workers();
-    for (int worker = 1; worker <= workers; ++worker) {
-      while (task < end && dealt + costs_[task] / 2 <= total * worker / workers) {
-        dealt += costs_[task++];
+    for (int left = workers; left > 0; --left) {
+      // A worker with no run would not wake, so each gets a task while there are any.
+      const double share = total / left;
+      double own = 0;
+      while (task < end &&
+             (own == 0 || left == 1 || (end - task >= left && own + costs_[task] / 2 <= share))) {
+        own += costs_[task++];
       }
+      total -= own;
       starts.push_back(task);
     }
   }

@@ -71,6 +71,7 @@ class AttentionPlan {
   void choose(int workers);
   void deal(const Pool& pool);
 
+  std::vector<std::pair<int, int>> chosen_for_;  // The rows and segments of each group.
   std::vector<double> costs_;
 };
 

@@ -14,7 +14,7 @@ void Cache::allocate(Slicing slicing) {
 
 std::vector<std::span<uint8_t>> Cache::views(int block) {
   require(block >= 0 && block < blocks, "no such block");
-  if (pool().nodes() > 1) {
+  if (!placed(block)) {  // An export must not wait for a running step.
     const std::lock_guard lock(machine_->busy);
     place_through(block);
   }
@@ -22,7 +22,7 @@ std::vector<std::span<uint8_t>> Cache::views(int block) {
 }
 
 void Cache::place_through(int block) {
-  if (pool().nodes() == 1 || bytes_through(block) <= placed_) return;
+  if (placed(block)) return;
   const size_t end =
       std::min(round_up(bytes_through(block), kHugePageBytes), bytes_through(blocks - 1));
   first_touch(pool(), data(), placed_, end, slicing_, nullptr);

@@ -27,11 +27,12 @@ class Cache {
   virtual std::vector<std::span<uint8_t>> parts(int block) const = 0;
   // From the start of the memory to the end of a block.
   virtual size_t bytes_through(int block) const = 0;
+  bool placed(int block) const { return pool().nodes() == 1 || bytes_through(block) <= placed_; }
 
   const std::shared_ptr<Machine> machine_;
   Memory memory_{Memory::kState};
   Slicing slicing_ = {};
-  size_t placed_ = 0;
+  std::atomic<size_t> placed_ = 0;
 };
 
 }  // namespace kt

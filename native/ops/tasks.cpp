@@ -28,7 +28,9 @@ void TaskList::deal(const Pool& pool) {
   }
   // Tall tasks run fastest, but each worker needs a few.
   const int64_t spare = calls / (kTasksPerWorker * pool.workers());
-  const int height = int(std::clamp<int64_t>(kMinRows * spare, kMinRows, kMaxRows));
+  int height = int(std::clamp<int64_t>(kMinRows * spare, kMinRows, kMaxRows));
+  // A product as narrow as a router's would otherwise leave most workers idle.
+  if (calls * kMaxPanels < pool.workers()) height = kFetchRows;
 
   tasks_.clear();
   starts_.assign(1, 0);

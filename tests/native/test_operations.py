@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import spec_reader
+from ktconvert.quantize.encode import encode
 from ktformats.reader import Pack
+from ktformats.storage import Storage
 from ktrt import _native
 from ktrt.backends.native.device import Device, choose_kernels
 from ktrt.backends.native.isolated import run_isolated
@@ -63,6 +65,33 @@ def test_linear_and_lookup(device, tiny_pack, target):
     assert_same_but_for_rounding(found.output, spec_reader.product(path, up.name, x))
     rows = run_isolated(device, pack, tokens, lambda ops: ops.embed(up, 3)).output
     assert row_errors(rows, 3 * spec_reader.weights(path, up.name)[tokens[0]]).max() < 1e-6
+
+
+@pytest.mark.parametrize("encoding", ["int8", "bf16"])
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_sum_that_many_workers_split_keeps_its_bits(device, encoding, tokens):
+    """The second output's weights and the first token's inputs give the largest possible sum."""
+    weights, x = normal(40, 2000), normal(tokens, 2000)
+    weights[1] = x[0] = 1
+    storage = Storage(
+        weights.shape, encoding, "none", Storage.usual(weights.shape, encoding).layout
+    )
+    parts = {part: np.ascontiguousarray(a) for part, a in encode(weights, storage).items()}
+    codes = parts.get("codes", parts.get("values"))
+    kernel = getattr(_native.Encoding, encoding)
+    matrix = _native.Matrix(kernel, 1, 40, 2000, 0, codes, parts.get("scales"), None, None, None)
+
+    def product(threads):
+        program = _native.Program(Device(threads, kernels=device.kernels).machine, tokens)
+        given, out = (_native.Tensor(tokens, width, False) for width in (2000, 40))
+        given.array()[:] = x
+        program.linear("split", given, [matrix], [out])
+        for _ in range(2):
+            program.run([0] * tokens, [(0, tokens, 0, [], 0, ())])
+        return out.array()
+
+    assert np.array_equal(product(7), product(1))
+    assert row_errors(product(7), x.astype(np.float64) @ weights.T).max() < 0.03
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 6), (32, 8), (384, 10)])

@@ -185,9 +185,17 @@ inline void sigmoid(const float* x, int n, float* out) {
 }
 
 inline float relu_dot(const float* x, const float* weights, int n) {
-  F32 sums = {};
-  for_vectors(n, [&](auto i) { sums = fma(larger(i.get(x), F32{}), i.get(weights), sums); });
-  return fold_lanes(sums, plus)[0];
+  constexpr int kChains = 4;  // It sees whole rows of logits.
+  F32 sums[kChains] = {};
+  const auto add = [&](F32& sum, auto i) {
+    sum = fma(larger(i.get(x), F32{}), i.get(weights), sum);
+  };
+  for (; n >= kChains * kLanes; n -= kChains * kLanes) {
+    KT_UNROLL for (int i = 0; i < kChains; ++i) add(sums[i], WholeVector{i * kLanes});
+    x += kChains * kLanes, weights += kChains * kLanes;
+  }
+  for_vectors(n, [&](auto i) { add(sums[0], i); });
+  return fold_lanes(sums[0] + sums[1] + sums[2] + sums[3], plus)[0];
 }
 
 inline void combine(const float* x, float a, const float* y, float b, int n, float* out) {
