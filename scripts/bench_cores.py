@@ -68,7 +68,8 @@ def main(
     nodes: int,
 ) -> None:
     if checked:
-        return check(checked)
+        check(checked)
+        return
     if not out:
         raise click.UsageError("Give --out or --check.")
     row = table("Model", "Depth", "Decode", "Tokens/s", "A turn", "Tokens/s", "Scratch MB")
