@@ -8,6 +8,7 @@ the head and Python once.
 """
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,8 @@ def check(pack: Path) -> None:
 
     row = table("Cores", "Prefill: real", "simulated", "Decode: real", "simulated")
     for threads in sorted({1, 2, len(os.sched_getaffinity(0))}):
-        both = {"real": real, "simulated": partial(simulated, read=real(threads)["read"])}
+        predicted = partial(simulated, read=real(threads)["read"])
+        both: dict[str, Callable[[int], dict[str, float]]] = {"real": real, "simulated": predicted}
         runs = [medians(each) for each in alternate(both, [(threads,)] * 3).values()]
         row(threads, *(f"{run[phase]:.1f}" for phase in ("prefill", "decode") for run in runs))
 

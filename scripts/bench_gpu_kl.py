@@ -48,7 +48,8 @@ def main(
         "ktrt.backends.hybrid.devices.choose_kernels", return_value=fallbacks
     )
     with gpu_or_mock() as device, contextlib.nullcontext() if device == "cuda" else use_fallbacks:
-        row = table(f"{chunks * kl.SCORED:,} scored tokens", "KL ± standard error", "× the CPU's")
+        title = f"{chunks * kl.scored(kl.CHUNK):,} scored tokens"
+        row = table(title, "KL ± standard error", "× the CPU's")
         base, error = score(device="cpu")
         row("CPU alone", f"{base:.5f} ± {error:.5f}", "")
         worst = 0.0

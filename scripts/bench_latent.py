@@ -17,6 +17,7 @@ from ktrt.backends.native.caches import PAGE_TOKENS, pages_for
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.models import model_of
+from ktrt.models.blocks.latent import LatentAttention
 from ktrt.ops import FULL, Span
 
 
@@ -29,12 +30,16 @@ from ktrt.ops import FULL, Span
 def main(pack: Path, depth: int, tokens: int, kv_cache_dtype: str, threads: int) -> None:
     opened, device, start = Pack(pack), Device(threads), depth - tokens // 2
     block, pages = model_of(opened).layers[0].sublayers[0].block, range(pages_for(start + tokens))
+    if not isinstance(block, LatentAttention):
+        raise click.UsageError("The pack's first layer has no MLA.")
     heads, rank, nope = block.latent.keys.shape
     noise = np.random.default_rng(0)
     ops = NativeOps(device, opened, tokens, len(pages), kv_cache_dtype)
     widths = heads * nope, heads * block.rope_dim, rank, block.rope_dim
-    inputs = [ops.given(noise.standard_normal((tokens, n), np.float32)) for n in widths]
-    ops.latent_attention(*inputs, block.latent, None)
+    q, q_rope, latent, k_rope = (
+        ops.given(noise.standard_normal((tokens, n), np.float32)) for n in widths
+    )
+    ops.latent_attention(q, q_rope, latent, k_rope, block.latent, None)
     ops.run([0] * PAGE_TOKENS, [Span(0, PAGE_TOKENS, 0, pages)])
     for page in pages[1:]:
         ops.caches.views(FULL, page)[0][:] = ops.caches.views(FULL, 0)[0]

@@ -16,7 +16,8 @@ _LIMIT = 0.05  # Four roundings to a byte give about 0.015.
 def check_integer_attention(device: Device, pack: Pack) -> None:
     q, k, v = np.random.default_rng(0).standard_normal((3, _TOKENS, _DIM), np.float32)
     ops = NativeOps(device, pack, _TOKENS, pages := pages_for(_TOKENS), "int8")
-    found = ops.attention(*map(ops.given, (q, k, v)), KvState("check", 1, _DIM), _DIM**-0.5)
+    state = KvState("check", 1, _DIM)
+    found = ops.attention(ops.given(q), ops.given(k), ops.given(v), state, _DIM**-0.5)
     ops.run([0] * _TOKENS, [Span(0, _TOKENS, 0, range(pages))])
 
     # Unlike a matrix product, einsum starts no BLAS threads beside the pool.

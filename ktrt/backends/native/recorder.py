@@ -236,13 +236,15 @@ class NativeOps(Ops[Rows]):
     def _stacks(
         self, x: Rows, weights: Gated, routing: Routing[Rows] | None
     ) -> tuple[list[_native.Gated], list[Rows]]:
-        choices = (routing.chosen.tensor, routing.weights.tensor) if routing else (None, None)
+        chosen, shares = (
+            (routing.chosen.tensor, routing.weights.tensor) if routing else (None, None)
+        )
         activation = _native.Activation.__members__[weights.activation]
         stacks, outs = [], list[Rows]()
         slices = (mapped_slices(self._pack, weight.name) for weight in weights.matrices)
         for gate, up, down in zip(*slices, strict=True):
-            outs.append(self._rows(x.width, x.outputs_only))
-            stacks.append(_native.Gated(gate, up, down, activation, *choices, outs[-1].tensor))
+            outs.append(out := self._rows(x.width, x.outputs_only))
+            stacks.append(_native.Gated(gate, up, down, activation, chosen, shares, out.tensor))
         return stacks, outs
 
     def _sum(self, outs: list[Rows]) -> Rows:
