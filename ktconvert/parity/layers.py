@@ -20,11 +20,13 @@ from ktformats.reader import Pack
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.isolated import Choices, Result, on, on_hidden, run_isolated
 from ktrt.backends.native.recorder import NativeOps, Rows
+from ktrt.defaults import kv_cache_dtype
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.models.layer import Layer, Sublayer
 from ktrt.models.mtp import Mtp
 from ktrt.ops import Routing
+from ktrt.settings import Settings
 
 _DRIVING_TOKENS = 16
 _DRIVEN_EXPERTS = 32  # At a time.
@@ -60,7 +62,7 @@ class Walk:
         workers: Workers,
     ) -> None:
         self._model, self._pack, self._device = model_of(pack), pack, device
-        self._workers = workers
+        self._workers, self._kv_dtype = workers, kv_cache_dtype(pack, Settings())
         self._float = FloatWalk(source, sequences, workers)
         self._rounded = FloatWalk(
             source, sequences, workers, functools.partial(RoundedBatch, rounding)
@@ -188,10 +190,12 @@ class Walk:
         return entry
 
     def _run_freely(self, layer: Layer) -> None:
+        """This has the default cache, so that the logits are those that a server gives."""
         for index, batch in enumerate(self._batches):
             earlier = self._own_choices[index].tokens if layer.reuses_selection else None
             part = on(on_hidden(layer), self._packed[batch.rows])
-            result = self._native(batch, part, Choices(tokens=earlier))
+            given = batch.sequences, part, Choices(tokens=earlier)
+            result = run_isolated(self._device, self._pack, *given, kv_dtype=self._kv_dtype)
             self._packed[batch.rows], self._own_choices[index] = result.output, result.choices
 
     def _experts(self, routed: Routed, own: Routed) -> tuple[list[Tensor], dict[str, Any]]:

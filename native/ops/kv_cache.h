@@ -7,7 +7,7 @@ namespace kt {
 
 class KvCache : public Cache {
  public:
-  // `encoding` is kF16 or kInt8.
+  // `encoding` is f16 or int8.
   KvCache(std::shared_ptr<Machine> machine, int pages, int table, int heads, int head_dim,
           Encoding encoding);
 

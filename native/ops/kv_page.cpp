@@ -79,7 +79,7 @@ void pack_integer_values(int dim, const Token* tokens, uint8_t* __restrict out) 
 }  // namespace
 
 VectorFormat::VectorFormat(Encoding encoding, int dim)
-    : integer(encoding == kInt8),
+    : integer(kFormats[encoding].bits == 8),
       dim(dim),
       padded(int(round_up(dim, integer ? kTileInputs : kPanelOutputs))),
       code_bytes(size_t(padded) * (integer ? 1 : 2)),

@@ -17,7 +17,7 @@ struct VectorFormat {
     float scale, log, inverse, unused;
   };
 
-  // `encoding` is kF16 or kInt8. A `dim` of 0 stands for no vector.
+  // `encoding` is f16 or int8. A `dim` of 0 stands for no vector.
   VectorFormat(Encoding encoding, int dim);
 
   // Writes x * factor as `padded` floats, rotated as the codes are.

@@ -13,7 +13,7 @@ constexpr int kNarrowPanels = 64;
 // An int8 part's sum is exact in a float. A narrow float matrix, such as a router, always adds its
 // parts in order, whether one worker computes them or many.
 int part_inputs(const Matrix& matrix) {
-  if (matrix.encoding == kInt8) return 512;
+  if (matrix.format().bits == 8) return 512;
   return !matrix.tiled() && matrix.panels <= kNarrowPanels ? 256 : 0;
 }
 

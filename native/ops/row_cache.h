@@ -9,7 +9,7 @@ namespace kt {
 
 class RowCache : public Cache {
  public:
-  // `encoding` is kF16 or kInt8. The last `rope_dim` of the `width` are k_rope.
+  // `encoding` is f16 or int8. The last `rope_dim` of the `width` are k_rope.
   RowCache(std::shared_ptr<Machine> machine, int pages, int table, int width, int rope_dim,
            Encoding encoding);
 

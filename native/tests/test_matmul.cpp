@@ -52,7 +52,8 @@ void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int 
   const TestWeights weights(encoding, panels, inputs, extreme);
   const TestInput input(kernels, encoding, rows, inputs, extreme);
   const size_t width = panels * 16;
-  std::vector<uint8_t> scratch(kFormats[encoding].bits < 8 ? width * inputs : 0);
+  std::vector<uint8_t> scratch(kFormats[encoding].bits < 8 ? kMaxPanels * kPanelOutputs * inputs
+                                                           : 0);
   const auto run = [&](const Kernels& table, int first, int count, std::vector<float> out,
                        const int32_t* add_into) {
     table.matmul[encoding]({weights.all(),

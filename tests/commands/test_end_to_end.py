@@ -13,6 +13,7 @@ import urllib.request
 import numpy as np
 import openai
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -195,7 +196,8 @@ def test_a_pack_larger_than_memory_still_runs(command, pack, monkeypatch):
 def test_mlock_locks_the_weights(pack):
     with serving(pack, "--mlock") as (process, _), open(f"/proc/{process.pid}/status") as status:
         locked = int(re.search(r"VmLck:\s+(\d+) kB", status.read())[1]) * 1024
-    assert locked >= sum(path.stat().st_size for path in pack.glob("*.safetensors"))
+    tensors = (safetensors.torch.load_file(path).values() for path in pack.glob("*.safetensors"))
+    assert locked >= sum(tensor.nbytes for own in tensors for tensor in own)
 
 
 def test_replacing_a_pack_does_not_disturb_a_model_that_maps_it(source, pack):

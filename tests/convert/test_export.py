@@ -88,7 +88,7 @@ def assert_gives_our_logits(folder, pack):
     assert not any(loading.values()), loading
     with torch.no_grad():
         theirs = model(torch.tensor([TOKENS])).logits[0].numpy()
-    with ktrt.load(pack, device="cpu") as ours:
+    with ktrt.load(pack, device="cpu", kv_cache_dtype="f16") as ours:
         # Each of about ten of our products rounds its inputs or its weights by under 0.7%.
         assert np.median(row_errors(ours.logits(TOKENS), theirs)) < 0.007 * 10**0.5
 

@@ -71,7 +71,7 @@ def test_weights_are_near_the_source_and_padded_with_zeros(tiny, tiny_pack, kind
 def test_the_cpu_runs_the_packs_own_weights(tiny, tiny_pack, kind, target):
     pack = tiny_pack(kind, target)
     expected = read_model(tiny(kind)[1])[1](ReferenceOps(SpecWeights(pack), [TOKENS])).numpy()
-    with ktrt.load(pack, device="cpu") as model:
+    with ktrt.load(pack, device="cpu", kv_cache_dtype="f16") as model:
         # Each of about ten products rounds its inputs or its weights by under 0.7%.
         assert np.median(row_errors(model.logits(TOKENS), expected)) < 0.007 * 10**0.5
 

@@ -167,7 +167,8 @@ def test_only_the_native_codecs_name_an_integer_encoding():
     folders = (f"native/{name}" for name in ("bindings", "kernels", "ops", "quantize", "runtime"))
     texts = sources_outside_the_codecs("*.[ch]*", *folders)
     naming = [name for name, text in texts.items() if re.search(r"\bk(Int[48]|Exact)\b", text)]
-    assert naming == ["native/kernels/kernels.h"]  # It has the enum.
+    # The first has the enum, and the second writes an int8 matrix of its own.
+    assert naming == ["native/kernels/kernels.h", "native/ops/latent_expanded.cpp"]
 
 
 def test_only_planning_names_the_layout_of_ktransformers():

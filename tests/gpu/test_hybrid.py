@@ -90,7 +90,8 @@ def test_every_family_through_the_triton_kernels(
     slow = gpu.type != "cuda"  # In the interpreter, only one test has time for the probe.
     pack, tokens = tiny_pack(kind, "amxint8+marlin"), random_tokens(8)
     sizes = {"running": 1, "max_model_len": 64, "gpu_prefill_threshold": 4}
-    runner = start(pack, kernels, count=2, skip_checks=slow, **sizes)
+    # Otherwise so few tokens with logits would count as drafts, which are never streamed.
+    runner = start(pack, kernels, count=2, skip_checks=slow, speculative="off", **sizes)
     assert "Warning" not in capsys.readouterr().err
     streamed = in_chunks(runner, tokens, 7)
     assert_close(streamed, pack, tokens[:7], HALF)

@@ -67,10 +67,22 @@ def test_a_pack_holds_the_weights_of_transformers_within_their_rounding(tiny, ti
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_native_kernels_match_at_every_position(tiny_pack, monkeypatch, kind, target):
     recorder, pack = Recorder(monkeypatch), tiny_pack(kind, target)
-    with ktrt.load(pack, "cpu") as model:
+    # The oracle's MLA is absorbed, as it is in steps of under 256 tokens.
+    with ktrt.load(pack, "cpu", kv_cache_dtype="f16", chunked_prefill_size=255) as model:
         found = model.logits(TOKENS)
     assert (found.dtype, found.shape) == (np.float32, (300, 261))
     recorder.assert_close(found, pack, TOKENS, FLOAT32 if target == "bf16" else INT8_FLIPS, FLOAT32)
+
+
+@pytest.mark.parametrize("target", ["amxint8", "amxint4"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_defaults_match_at_every_position(tiny_pack, monkeypatch, kind, target):
+    """Attention in integers and expanded MLA round values that the oracle does not. From there
+    on the two sides round independently, at every position."""
+    recorder, pack = Recorder(monkeypatch), tiny_pack(kind, target)
+    with ktrt.load(pack, "cpu") as model:
+        found = model.logits(TOKENS)
+    recorder.assert_close(found, pack, TOKENS, 3 * INT8_FLIPS, INT8_FLIPS)
 
 
 @pytest.mark.parametrize(

@@ -92,9 +92,9 @@ def test_three_times_the_rounding_error_fails(command, wide, monkeypatch, target
 @pytest.mark.parametrize("target", ["amxint8", "amxint4", "marlin8"])
 def test_three_times_the_error_from_the_kernels_alone_fails(command, wide, monkeypatch, target):
     sound = report_of(command, wide, target, "--calibration", "none")
-    off_by, experts = 3 * sound["layers"][0]["experts_error"], NativeOps.experts
+    off_by, total = 3 * sound["layers"][0]["experts_error"], NativeOps._sum
     monkeypatch.setattr(
-        NativeOps, "experts", lambda ops, *rest: ops.scale(experts(ops, *rest), 1 + off_by)
+        NativeOps, "_sum", lambda ops, outs: ops.scale(total(ops, outs), 1 + off_by)
     )
     report = measure(open_source(str(wide)), Pack(Path("pack")), Device(1), None, True)
     assert report["verdict"] == "fail"

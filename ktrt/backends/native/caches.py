@@ -46,12 +46,12 @@ class Caches:
         self.made: dict[CacheKind, list[_native.Cache]] = {}
 
     def kv(self, state: KvState) -> _native.KvCache:
-        sizes = self._table(state), state.heads, state.head_dim, self._encoding
-        return self._keep(state, _native.KvCache(*self._blocks(state), *sizes))
+        sizes = *self._blocks(state), self._table(state), state.heads, state.head_dim
+        return self._keep(state, _native.KvCache(*sizes, self._encoding))
 
     def rows(self, state: RowState) -> _native.RowCache:
-        sizes = self._table(state), state.width, state.rope_dim, self._encoding
-        return self._keep(state, _native.RowCache(*self._blocks(state), *sizes))
+        sizes = *self._blocks(state), self._table(state), state.width, state.rope_dim
+        return self._keep(state, _native.RowCache(*sizes, self._encoding))
 
     def slots(self, state: ConvolutionState | DeltaState) -> _native.SlotStates:
         sizes = _state_bytes(state) // 4, state.heads if isinstance(state, DeltaState) else 1

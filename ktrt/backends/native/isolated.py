@@ -58,6 +58,7 @@ def run_isolated(
     part: Callable[[IsolatedOps], Rows],
     forced: Choices | None = None,
     coordinates: np.ndarray | None = None,
+    kv_dtype: str = "f16",
 ) -> Result:
     """Runs `part` on whole sequences. `forced` replaces its own choices, and `coordinates` are
     those of a lone sequence."""
@@ -67,7 +68,7 @@ def run_isolated(
         spans.append(Span(0, len(sequence), len(sequence), list(own), slot, (), coordinates))
         pages = own.stop
     tokens = [token for sequence in sequences for token in sequence]
-    ops = IsolatedOps(device, pack, len(tokens), pages, slots=len(sequences))
+    ops = IsolatedOps(device, pack, len(tokens), pages, kv_dtype, len(sequences))
     ops.forced = forced or Choices()
     ops.selection = None if ops.forced.tokens is None else ops.given(ops.forced.tokens)
     output = part(ops)

@@ -60,12 +60,6 @@ KT_INLINE I32 group_sum(I32 partial) {
 
 #include "kernels/vector/all.h"
 
-#include "kernels/avx2/int4.h"
+#include "kernels/codecs/int4_spread.h"
 
-constinit const kt::Kernels kt::kAvx2Kernels = []() consteval {
-  Kernels kernels = make_kernels("avx2");
-  kernels.matmul[kInt4] = [](const Matmul& job) {
-    job.input.rows < kSpreadFromRows ? matmul<Codec<kInt4>>(job) : multiply_int4_spread(job);
-  };
-  return kernels;
-}();
+constinit const kt::Kernels kt::kAvx2Kernels = with_spread_int4(make_kernels("avx2"));

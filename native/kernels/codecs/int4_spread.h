@@ -82,5 +82,12 @@ inline void multiply_int4_spread(const Matmul& job) {
   }
 }
 
+consteval Kernels with_spread_int4(Kernels kernels) {
+  kernels.matmul[kInt4] = [](const Matmul& job) {
+    job.input.rows < kSpreadFromRows ? matmul<Codec<kInt4>>(job) : multiply_int4_spread(job);
+  };
+  return kernels;
+}
+
 }  // namespace
 }  // namespace kt
