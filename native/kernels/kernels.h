@@ -122,10 +122,32 @@ struct ByteProduct {
   size_t addend_stride = 0;
 };
 
-// Each token's share is a multiple of exp(score - reference), the same multiple in every call.
-struct Shares {
-  float reference;
-  float sum;  // Of each share, before rounding, times its inverse scale.
+// One query's softmax over part of its context: `dim` weighted values, then two numbers.
+struct Partial {
+  float* data;
+  int dim;  // 16 divides it.
+
+  [[gnu::always_inline]] static size_t stride(int dim) { return dim + 16; }
+  [[gnu::always_inline]] Partial row(size_t index) const {
+    return {data + index * stride(dim), dim};
+  }
+  [[gnu::always_inline]] float& reference() const { return data[dim]; }
+  // 0 if it has seen no token.
+  [[gnu::always_inline]] float& weight_sum() const { return data[dim + 1]; }
+};
+
+// Rounds the softmax of each row's n scores to unsigned bytes, and may overwrite the scores. Each
+// share is a multiple of exp(score - reference), the same multiple in every call. 64 divides n, and
+// in each 64 the share of token i + 16 j is byte 4 i + j.
+struct Softmax {
+  float* scores;
+  size_t score_stride;
+  int rows, n;
+  const float* inverse_scales;
+  uint8_t* shares;
+  size_t share_stride;
+  // Gets each reference, and the sum of the shares, before rounding, times their inverse scales.
+  Partial out;
 };
 
 struct Kernels {
@@ -153,11 +175,11 @@ struct Kernels {
   RowScale (*quantize_query)(const float* x, int n, int8_t* codes);
   // Queries times keys (code + 128), times both scales, plus the addend.
   void (*scores)(const ByteProduct&);
-  // Rounds the softmax of n scores to unsigned bytes, and may overwrite the scores. 64 divides n,
-  // and in each 64 the share of token i + 16 j is byte 4 i + j.
-  Shares (*weigh_shares)(float* scores, const float* inverse_scales, int n, uint8_t* shares);
+  void (*weigh_shares)(const Softmax&);
   // Those shares times signed values.
   void (*mix_values)(const ByteProduct&);
+  // Merges each row of `later` into the same row of `into`.
+  void (*absorb)(Partial into, Partial later, int rows);
   // out[i] gains weights[r] * max(x[r][i], 0) for each row r in turn; 64 divides n.
   void (*add_relus)(const float* x, size_t stride, const float* weights, int rows, int n,
                     float* out);

@@ -14,12 +14,13 @@ consteval Kernels make_kernels(const char* name) {
           from_f16,       delta_step,
           quantize_query, multiply_bytes<true>,
           weigh_shares,   multiply_bytes<false>,
-          add_relus,      rms_norm,
-          swiglu,         sigmoid,
-          relu_dot,       combine,
-          multiply,       rope,
-          maximum,        exp_sum,
-          read_streams,   int8_peak};
+          absorb,         add_relus,
+          rms_norm,       swiglu,
+          sigmoid,        relu_dot,
+          combine,        multiply,
+          rope,           maximum,
+          exp_sum,        read_streams,
+          int8_peak};
 }
 
 }  // namespace

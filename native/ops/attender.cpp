@@ -110,7 +110,7 @@ void Attender::reduce(const Work& work, int first, int segments, float* into, fl
       reduce(work, at, branch, into, spare);
     } else {
       reduce(work, at, branch, spare, spare + rows * stride_);
-      for (int row = 0; row < rows; ++row) partial(into, row).absorb(kernels_, partial(spare, row));
+      kernels_.absorb(partial(into), partial(spare), rows);
     }
   }
 }
@@ -140,9 +140,7 @@ void Attender::add_segment(const Work& work, int index, float* into, bool fresh)
     segment.select(any);
     segment.score(work.queries, row, rows, work.scores);
     segment.mix({seen, size_t(rows)}, work.scores, work.shares, fresh ? totals : work.partials);
-    for (int r = 0; !fresh && r < rows; ++r) {
-      partial(totals, r).absorb(kernels_, partial(work.partials, r));
-    }
+    if (!fresh) kernels_.absorb(partial(totals), partial(work.partials), rows);
   }
 }
 
@@ -158,7 +156,7 @@ float* Attender::merge(const AttentionPlan::Tile& tile, int row, int first, int 
   int at = std::max(first, tile.segments.begin / branch * branch);
   float* total = merge(tile, row, at, branch);
   while ((at += branch) < std::min(tile.segments.end, first + segments)) {
-    partial(total).absorb(kernels_, partial(merge(tile, row, at, branch)));
+    kernels_.absorb(partial(total), partial(merge(tile, row, at, branch)), 1);
   }
   return total;
 }

@@ -40,17 +40,6 @@ Input Queries::get(int part, int first_row, int rows) const {
           format_.integer ? own.scales + first_row : nullptr, own.sums + first_row};
 }
 
-void Partial::absorb(const Kernels& kernels, const Partial& later) const {
-  if (later.weight_sum() == 0) return;
-  if (weight_sum() == 0) return void(std::copy_n(later.values, dim + 2, values));
-  const float gap = later.reference() - reference();
-  const float shrink = std::abs(gap) > 80 ? 0 : std::exp(-std::abs(gap));
-  const float old_share = gap > 0 ? shrink : 1, new_share = gap > 0 ? 1 : shrink;
-  kernels.combine(values, old_share, later.values, new_share, dim, values);
-  weight_sum() = weight_sum() * old_share + later.weight_sum() * new_share;
-  reference() = std::max(reference(), later.reference());
-}
-
 Segment::Segment(const Kernels& kernels, const PageFormat& format, const SegmentPages& pages,
                  Visible all)
     : kernels_(kernels), format_(format), pages_(pages) {
@@ -142,27 +131,28 @@ void Segment::mix(std::span<const Visible> rows, float* scores, uint8_t* shares,
                   float* partials) const {
   const int dim = format_.value.padded, count = int(rows.size());
   const int first = first_page_ * kPageTokens, end = end_page_ * kPageTokens;
+  const Partial out = {partials, dim};
   for (int row = 0; row < count; ++row) {
-    const Partial partial = {partials + row * Partial::stride(dim), dim};
     float* score = scores + row * kScoreStride;
     const auto [begin, seen] = rows[row];
     if (begin >= seen) {
-      partial.weight_sum() = 0;
       std::fill(score + first, score + end, 0.0f);
       continue;
     }
     const float hidden = format_.integer ? -INFINITY : 0;
     std::fill(score + first, score + begin, hidden);
     std::fill(score + seen, score + end, hidden);
-    if (format_.integer) {
-      const Shares found = kernels_.weigh_shares(score + first, inverse_scales_ + first,
-                                                 end - first, shares + row * kShareStride);
-      partial.reference() = found.reference, partial.weight_sum() = found.sum;
-    } else {
-      partial.reference() = kernels_.maximum(score + begin, seen - begin);
-      partial.weight_sum() =
-          kernels_.exp_sum(score + begin, partial.reference(), 1, seen - begin, score + begin);
-    }
+    if (format_.integer) continue;
+    const float largest = out.row(row).reference() = kernels_.maximum(score + begin, seen - begin);
+    out.row(row).weight_sum() =
+        kernels_.exp_sum(score + begin, largest, 1, seen - begin, score + begin);
+  }
+  if (format_.integer) {
+    kernels_.weigh_shares({scores + first, kScoreStride, count, end - first,
+                           inverse_scales_ + first, shares, kShareStride, out});
+  }
+  for (int row = 0; row < count; ++row) {
+    if (rows[row].begin >= rows[row].end) out.row(row).weight_sum() = 0;
   }
   if (!format_.integer) return mix_floats(count, scores, partials);
   kernels_.mix_values({{shares, kShareStride, count, nullptr, nullptr},

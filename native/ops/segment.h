@@ -47,17 +47,6 @@ struct SegmentPages {
   Page upcoming[kSegmentPages];  // Only prefetched. Null where there is none.
 };
 
-// One query's softmax over part of its context: `dim` weighted values, then two numbers.
-struct Partial {
-  float* values;
-  int dim;
-
-  static size_t stride(int dim) { return dim + 16; }
-  float& reference() const { return values[dim]; }
-  float& weight_sum() const { return values[dim + 1]; }  // 0 if it has seen no token.
-  void absorb(const Kernels& kernels, const Partial& later) const;
-};
-
 // The tokens of a segment that one query sees.
 struct Visible {
   int begin, end;

@@ -71,20 +71,27 @@ void check_mix(const Kernels& kernels, int rows, int groups, int depth) {
   const size_t n = values.inputs, width = 64 * groups;
   std::vector<uint8_t> shares((rows + kRowSlack) * n);
   const auto inverses = std::vector<float>(n, 2);
+  std::vector<float> all, partials(rows * Partial::stride(0));
   for (int row = 0; row < rows; ++row) {
     auto scores = random_floats(n, row * 3.0f);  // The first row's shares are all the largest.
     std::fill_n(scores.begin(), row, -INFINITY);
-    auto work = scores;
-    const Shares found =
-        kernels.weigh_shares(work.data(), inverses.data(), int(n), &shares[row * n]);
+    all.insert(all.end(), scores.begin(), scores.end());
+  }
+  auto work = all;
+  Softmax job = {work.data(),         n, rows, int(n), inverses.data(), shares.data(), n,
+                 {partials.data(), 0}};
+  kernels.weigh_shares(job);
+  for (int row = 0; row < rows; ++row) {
+    const std::span scores(&all[row * n], n);
+    const Partial found = job.out.row(row);
     double total = 0;
-    for (float score : scores) total += std::exp(score - found.reference);
-    const double multiple = found.sum / 2 / total;
+    for (float score : scores) total += std::exp(score - found.reference());
+    const double multiple = found.weight_sum() / 2 / total;
     CHECK(std::min(std::abs(multiple / 255 - 1), std::abs(multiple / 127 - 1)) < 1e-3);
-    CHECK(found.reference - std::ranges::max(scores) < 0.7);
+    CHECK(found.reference() - std::ranges::max(scores) < 0.7);
     for (size_t i = 0; i < n; ++i) {
       const int share = shares[row * n + i / 64 * 64 + i % 16 * 4 + i % 64 / 16];
-      CHECK(std::abs(share - multiple * std::exp(scores[i] - found.reference)) < 0.56);
+      CHECK(std::abs(share - multiple * std::exp(scores[i] - found.reference())) < 0.56);
     }
   }
   std::vector<float> out(rows * width, NAN);
@@ -97,8 +104,34 @@ void check_mix(const Kernels& kernels, int rows, int groups, int depth) {
   for (size_t i = 0; i < out.size(); ++i) {
     CHECK(out[i] == float(values.times(int(i % width), &shares[i / width * n])));
   }
-  out[5] = NAN;
-  CHECK(std::isnan(kernels.weigh_shares(out.data(), inverses.data(), 64, shares.data()).sum));
+  work = all, work[5] = NAN;
+  kernels.weigh_shares(job);
+  CHECK(std::isnan(job.out.weight_sum()));
+}
+
+void check_absorb(const Kernels& kernels) {
+  constexpr int kDim = 48, kRows = 12;
+  auto first = random_floats(kRows * Partial::stride(kDim)), second = random_floats(first.size());
+  const Partial earlier = {first.data(), kDim}, later = {second.data(), kDim};
+  for (int row = 0; row < kRows; ++row) {
+    later.row(row).reference() *= row * row;  // From alike to beyond a float's range.
+    earlier.row(row).weight_sum() = row == 1 ? 0 : 2,
+    later.row(row).weight_sum() = row == 2 ? 0 : 3;
+  }
+  auto merged = first;
+  kernels.absorb({merged.data(), kDim}, later, kRows);
+  for (int row = 0; row < kRows; ++row) {
+    const Partial found = Partial{merged.data(), kDim}.row(row);
+    const auto share = [&](Partial part) {
+      return part.weight_sum() ? std::exp(double(part.reference()) - found.reference()) : 0;
+    };
+    const Partial a = earlier.row(row), b = later.row(row);
+    CHECK(std::max(share(a), share(b)) == 1);
+    for (int i = 0; i < kDim + 2; ++i) {
+      const double expected = a.data[i] * share(a) + b.data[i] * share(b);
+      CHECK(i == kDim || std::abs(found.data[i] - expected) < 20 * kEpsilon);
+    }
+  }
 }
 
 void check_relus(const Kernels& kernels) {
@@ -141,6 +174,7 @@ void test_attention(const Kernels& kernels) {
     check_mix(kernels, rows, random_int(1, 2), 1 + rows % 4);
   }
   for (int depth : {7, 8, 9}) check_scores(kernels, 3, 1, depth);
+  check_absorb(kernels);
   check_relus(kernels);
   if (&kernels != &kScalarKernels) return;
   for (int trial = 0; trial < 60; ++trial) {

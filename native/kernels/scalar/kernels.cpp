@@ -148,15 +148,37 @@ void multiply_bytes(const ByteProduct& job) {
   }
 }
 
-Shares weigh_shares(float* scores, const float* inverse_scales, int n, uint8_t* shares) {
-  Shares found = {-INFINITY, 0};
-  for (int i = 0; i < n; ++i) found.reference = std::max(found.reference, scores[i]);
-  for (int i = 0; i < n; ++i) {
-    const float share = 255 * std::exp(scores[i] - found.reference);
-    found.sum += share * inverse_scales[i];
-    shares[i / 64 * 64 + i % 16 * 4 + i % 64 / 16] = share > 0 ? uint8_t(std::nearbyint(share)) : 0;
+void weigh_shares(const Softmax& job) {
+  for (int row = 0; row < job.rows; ++row) {
+    const float* scores = job.scores + row * job.score_stride;
+    uint8_t* shares = job.shares + row * job.share_stride;
+    float largest = -INFINITY, sum = 0;
+    for (int i = 0; i < job.n; ++i) largest = std::max(largest, scores[i]);
+    for (int i = 0; i < job.n; ++i) {
+      const float share = 255 * std::exp(scores[i] - largest);
+      sum += share * job.inverse_scales[i];
+      shares[i / 64 * 64 + i % 16 * 4 + i % 64 / 16] =
+          share > 0 ? uint8_t(std::nearbyint(share)) : 0;
+    }
+    job.out.row(row).reference() = largest, job.out.row(row).weight_sum() = sum;
   }
-  return found;
+}
+
+void absorb(Partial into, Partial later, int rows) {
+  for (; rows > 0; --rows, into = into.row(1), later = later.row(1)) {
+    if (later.weight_sum() == 0) continue;
+    if (into.weight_sum() == 0) {
+      std::copy_n(later.data, into.dim + 2, into.data);
+      continue;
+    }
+    const float gap = later.reference() - into.reference();
+    const float shrink = std::abs(gap) > 80 ? 0 : std::exp(-std::abs(gap));
+    const float old_share = gap > 0 ? shrink : 1, new_share = gap > 0 ? 1 : shrink;
+    for (int i = 0; i < into.dim; ++i)
+      into.data[i] = into.data[i] * old_share + later.data[i] * new_share;
+    into.weight_sum() = into.weight_sum() * old_share + later.weight_sum() * new_share;
+    into.reference() = std::max(into.reference(), later.reference());
+  }
 }
 
 void add_relus(const float* x, size_t stride, const float* weights, int rows, int n, float* out) {

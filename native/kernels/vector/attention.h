@@ -101,27 +101,27 @@ KT_INLINE F32 share_of(F32 x) {
   return series * F32(U32(rounded) << 23);
 }
 
-inline Shares weigh_shares(float* scores, const float* inverse_scales, int n, uint8_t* shares) {
-  constexpr int kQuarter = kTileInputs / 4;
-  // Calls body(the first of some lanes, their place in `shares`), for a quarter of each block.
-  const auto for_quads = [n](auto body) {
-    for (int block = 0; block < n; block += kTileInputs) {
-      KT_UNROLL for (int i = 0; i < kQuarter; i += kLanes) body(block + i, block + 4 * i);
-    }
-  };
+constexpr int kQuarter = kTileInputs / 4;
+
+// Calls body(the first of some lanes, their place among the shares), for a quarter of each block.
+KT_INLINE void for_quads(int n, auto body) {
+  for (int block = 0; block < n; block += kTileInputs) {
+    KT_UNROLL for (int i = 0; i < kQuarter; i += kLanes) body(block + i, block + 4 * i);
+  }
+}
+
+// The reference of `out` is the largest score at first.
+KT_INLINE void weigh_row(float* scores, const float* inverse_scales, int n, uint8_t* shares,
+                         Partial out) {
   const auto put = [shares](int to, const F32(&quad)[4]) {
     U32 bytes = U32(round_to_int(quad[0]));
     KT_UNROLL for (int j = 1; j < 4; ++j) bytes |= U32(round_to_int(quad[j])) << 8 * j;
     store(shares + to, bytes);
   };
 
-  F32 largest = splat(-kInfinity), sums[2] = {}, widest = {};
-  for_quads([&](int at, int) {
-    const auto score = [&](int j) { return load<F32>(scores + at + j * kQuarter); };
-    largest = larger(largest, larger(larger(score(0), score(1)), larger(score(2), score(3))));
-  });
-  largest = splat(fold_lanes(largest, larger)[0]);
-  for_quads([&](int at, int to) {
+  const F32 largest = splat(out.reference());
+  F32 sums[2] = {}, widest = {};
+  for_quads(n, [&](int at, int to) {
     F32 quad[4];
     KT_UNROLL for (int j = 0; j < 4; ++j, at += kQuarter) {
       quad[j] = share_of(load<F32>(scores + at) - largest);
@@ -131,18 +131,57 @@ inline Shares weigh_shares(float* scores, const float* inverse_scales, int n, ui
     if (!kPairsSaturate) return put(to, quad);
     widest = larger(widest, larger(quad[0] + quad[1], quad[2] + quad[3]));
   });
-  const float sum = fold_lanes(sums[0] + sums[1], plus)[0];
-  if (!kPairsSaturate) return {largest[0], sum};
+  out.weight_sum() = fold_lanes(sums[0] + sums[1], plus)[0];
+  if (!kPairsSaturate) return;
 
   const float pair = fold_lanes(widest, larger)[0] * (1.0f / kLargestShare), shrink = 1 / pair;
-  for_quads([&](int at, int to) {
+  for_quads(n, [&](int at, int to) {
     F32 quad[4];
     KT_UNROLL for (int j = 0; j < 4; ++j) quad[j] = load<F32>(scores + at + j * kQuarter) * shrink;
     put(to, quad);
   });
   // The logarithm of a number from 1 to 2, to 1e-4.
   const float z = (pair - 1) / (pair + 1), zz = z * z;
-  return {largest[0] + z * (2 + zz * (2.0f / 3 + zz * 0.43f)), sum * shrink};
+  out.reference() += z * (2 + zz * (2.0f / 3 + zz * 0.43f));
+  out.weight_sum() *= shrink;
+}
+
+// All the maxima come first, so that no row waits for its own.
+inline void weigh_shares(const Softmax& given) {
+  const Softmax job = given;  // The bytes that are stored could alias the caller's.
+  for (int row = 0; row < job.rows; ++row) {
+    const float* scores = job.scores + row * job.score_stride;
+    F32 largest = splat(-kInfinity);
+    for_quads(job.n, [&](int at, int) {
+      const auto score = [&](int j) { return load<F32>(scores + at + j * kQuarter); };
+      largest = larger(largest, larger(larger(score(0), score(1)), larger(score(2), score(3))));
+    });
+    job.out.row(row).reference() = fold_lanes(largest, larger)[0];
+  }
+  for (int row = 0; row < job.rows; ++row) {
+    weigh_row(job.scores + row * job.score_stride, job.inverse_scales, job.n,
+              job.shares + row * job.share_stride, job.out.row(row));
+  }
+}
+
+// Which of two references is the larger cannot be predicted, so there is no branch on it.
+inline void absorb(Partial into, Partial later, int rows) {
+  for (; rows > 0; --rows, into = into.row(1), later = later.row(1)) {
+    if (later.weight_sum() == 0) continue;
+    if (into.weight_sum() == 0) {
+      __builtin_memcpy(into.data, later.data, (into.dim + 2) * sizeof(float));
+      continue;
+    }
+    const F32 gap = splat(later.reference() - into.reference());
+    const F32 shrink = exp(F32(U32(gap) | 0x80000000u)), one = splat(1.0f);
+    const F32 old_share = gap > 0 ? shrink : one, new_share = gap > 0 ? one : shrink;
+    const auto merged = [&](F32 old, F32 added) { return fma(added, new_share, old * old_share); };
+    for (int at = 0; at < into.dim; at += kLanes) {
+      store(into.data + at, merged(load<F32>(into.data + at), load<F32>(later.data + at)));
+    }
+    into.weight_sum() = merged(splat(into.weight_sum()), splat(later.weight_sum()))[0];
+    into.reference() = larger(into.reference(), later.reference());
+  }
 }
 
 inline void add_relus(const float* x, size_t stride, const float* weights, int rows, int n,
