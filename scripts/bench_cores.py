@@ -4,7 +4,7 @@
     python scripts/bench_cores.py --check PACK    # the simulation beside real runs
 
 A slice has few layers. So the layers' stages are counted as often as the whole model has them, and
-the head and Python once.
+the embedding, the head and Python once.
 """
 
 import os
@@ -22,13 +22,15 @@ from ktrt.commands.simulate import OUTSIDE
 
 TURN_TOKENS = 100
 LONG = 32768  # From here a turn's tasks are too long for a pause to matter.
-ONCE = OUTSIDE, "linear head"
+ONCE = OUTSIDE, "embed", "keep outputs", "linear head", "watch"  # How such stages' names begin.
 
 
 def whole_model(stages: dict[str, dict[str, float]], repeats: float) -> tuple[float, float]:
     """Gives the efficiency, and tokens a second."""
     ideal, predicted = (
-        sum(times[key] * (1 if name in ONCE else repeats) for name, times in stages.items())
+        sum(
+            times[key] * (1 if name.startswith(ONCE) else repeats) for name, times in stages.items()
+        )
         for key in ("ideal", "predicted")
     )
     return ideal / predicted, 1 / predicted

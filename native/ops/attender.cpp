@@ -3,10 +3,13 @@
 #include <bit>
 #include <list>
 
+#include "ops/floats.h"
 #include "ops/matrix.h"
 
 namespace kt {
 namespace {
+
+constexpr int kLeadRows = 6;
 
 // Layers of one shape share a plan.
 AttentionPlan& shared_plan(Machine& machine, const AttentionShape& shape) {
@@ -84,16 +87,21 @@ void Attender::run_task(const AttentionPlan::Task& task, int worker) const {
                  std::min(end * size, plan_.visible(group, tile.first_row + tile.rows - 1).end)};
 
   begin(group, work.tokens, work.room);
+  const bool parks = tile.parked >= 0;
   for (int row = 0; row < tile.rows; ++row) {
+    // A head's rows lie too far apart for the hardware to fetch them ahead.
+    const int later = tile.first_row + std::min(row + kLeadRows, tile.rows - 1);
+    prefetch_floats(query(group, later, 0), format_.keys[0].dim);
     for (int part = 0; part < format_.parts; ++part) {
       work.queries.set(kernels_, row, part, query(group, tile.first_row + row, part), scale_);
     }
   }
-  const bool parks = tile.parked >= 0;
   float* totals = parks ? parked_.as<float>() + plan_.parked_row(tile, task.first_segment) * stride_
                         : work.totals;
   reduce(work, task.first_segment, task.segments, totals, work.totals + tile.rows * stride_);
   for (int row = 0; !parks && row < tile.rows; ++row) {
+    const int later = tile.first_row + std::min(row + kLeadRows, tile.rows - 1);
+    prefetch_floats(output(group, later), format_.value.dim);
     write(group, tile.first_row + row, totals + row * stride_);
   }
 }
@@ -149,7 +157,7 @@ float* Attender::merge(const AttentionPlan::Tile& tile, int row, int first, int 
   if (segments == plan_.subtree) {
     float* own = parked_.as<float>() + (plan_.parked_row(tile, first) + row) * stride_;
     // Another core wrote the next.
-    for (size_t at = 0; at < stride_; at += 16) __builtin_prefetch(own + tile.rows * stride_ + at);
+    prefetch_floats(own + tile.rows * stride_, int(stride_));
     return own;
   }
   const int branch = segments / kBranches;

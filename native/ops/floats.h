@@ -45,4 +45,8 @@ inline void multiply_floats(const Kernels& kernels, Input x, int inner, const fl
   }
 }
 
+inline void prefetch_floats(const float* data, int count) {
+  for (int at = 0; at < count; at += 16) __builtin_prefetch(data + at);
+}
+
 }  // namespace kt

@@ -117,7 +117,7 @@ inline int row_count(const Batch& batch, Extent extent) {
 // Calls body(row, worker) for each row; a few rows are not worth waking the pool for.
 template <class Body>
 void for_rows(Pool& pool, int rows, const Body& body) {
-  const int block = std::clamp(rows / (4 * pool.workers()), 2, 16);
+  const int block = std::clamp(rows / (4 * pool.workers()), rows > 4 ? 1 : 2, 16);
   pool.run(divide_up(rows, block), [&](int task, int worker) {
     for (int row = task * block; row < std::min(rows, (task + 1) * block); ++row) body(row, worker);
   });

@@ -7,10 +7,6 @@ namespace {
 
 constexpr size_t kHalfPanelBytes = kPanelOutputs * sizeof(uint16_t);
 
-void prefetch_floats(const float* data, int count) {
-  for (int at = 0; at < count; at += 16) __builtin_prefetch(data + at);
-}
-
 }  // namespace
 
 Queries::Queries(const PageFormat& format, int capacity, Carver& room) : format_(format) {

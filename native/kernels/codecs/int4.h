@@ -45,9 +45,9 @@ struct NibbleProduct {
   template <int kRows, int kVectors>
   static KT_INLINE void multiply_group(I32 (&partials)[kRows][kVectors], const uint8_t*& w,
                                        size_t w_stride, const uint8_t*& x, size_t x_stride,
-                                       Lookahead& ahead) {
+                                       auto& ahead) {
     const auto multiply_line = [&]() __attribute__((always_inline)) {
-      ahead.advance<kVectors / kPanelVectors>();
+      ahead.template advance<kVectors / kPanelVectors>();
       const auto pairs = [&](int v) {
         return load<I32>(w + v / kPanelVectors * w_stride + v % kPanelVectors * kVectorBytes);
       };
@@ -112,8 +112,7 @@ struct Codec<kInt4> {
     static constexpr int kRegisters = kAccumulators / 2;  // Each sum has a partial beside it.
 
     template <int kRows, int kPanels>
-    __attribute__((noinline)) static void block(const Matmul& job, int row, int panel,
-                                                Lookahead ahead) {
+    __attribute__((noinline)) static void block(const Matmul& job, int row, int panel, auto ahead) {
       constexpr int kVectors = kPanels * kPanelVectors;
       const int inputs = job.weights.inputs, tiles = inputs / kTileInputs;
       const size_t w_stride = job.weights.stride, x_stride = job.input.stride;

@@ -27,7 +27,8 @@ KT_INLINE void finish_bytes(const ByteProduct& job, int row, int first,
   }
 }
 
-template <class Sum, bool kScores, int kRows>
+// With kStreams, each of a block's tiles is fetched from a different block ahead.
+template <class Sum, bool kScores, int kRows, bool kStreams>
 __attribute__((noinline)) void multiply_byte_rows(const ByteProduct& job, int first_row,
                                                   int end_row) {
   constexpr int kPanels = panels_within(Sum::kCount, kRows), kVectors = kPanels * kPanelVectors;
@@ -40,10 +41,17 @@ __attribute__((noinline)) void multiply_byte_rows(const ByteProduct& job, int fi
       const uint8_t* x = job.input.data + row * x_stride;
       Sum sums[kRows][kVectors] = {};
       for (int block = 0; block < depth; ++block) {
-        const uint8_t *w = blocks[block] + within, *ahead = blocks[block + kLeadBlocks] + within;
-        _Pragma("GCC unroll 2") for (const uint8_t* end = x + kTileInputs; x != end;
-                                     x += 4, w += 64, ahead += 64 * kPanels) {
-          KT_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + 64 * p);
+        const uint8_t *w = blocks[block] + within, *ahead[kPanels];
+        KT_UNROLL for (int p = 0; p < kPanels; ++p) {
+          ahead[p] = kStreams ? blocks[block + kLeadBlocks - panel % kMaxPanels - p] +
+                                    p * kInt8TileBytes + within
+                              : blocks[block + kLeadBlocks] + within + 64 * p;
+        }
+        _Pragma("GCC unroll 2") for (int line = 0; line < kTileInputs / 4;
+                                     ++line, x += 4, w += 64) {
+          KT_UNROLL for (int p = 0; p < kPanels; ++p) {
+            __builtin_prefetch(ahead[p] + line * (kStreams ? 64 : 64 * kPanels));
+          }
           outer_product(
               sums,
               [&](int v) {
@@ -71,7 +79,11 @@ void multiply_bytes_by(const ByteProduct& job, int row = 0) {
   int blocks = (job.input.rows - row) / kRows;
   // A last block of one row would be the slowest.
   if (kRows > 2 && blocks && (job.input.rows - row) % kRows == 1) --blocks;
-  if (blocks) multiply_byte_rows<Sum, kScores, kRows>(job, row, row + blocks * kRows);
+  if (blocks && job.input.rows <= 2 * Sum::kRows && prefers_streams()) {
+    multiply_byte_rows<Sum, kScores, kRows, true>(job, row, row + blocks * kRows);
+  } else if (blocks) {
+    multiply_byte_rows<Sum, kScores, kRows, false>(job, row, row + blocks * kRows);
+  }
   if constexpr (kRows > 1) multiply_bytes_by<Sum, kScores, kRows - 1>(job, row + blocks * kRows);
 }
 

@@ -10,8 +10,19 @@ KT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
+// An AMD core reads memory fastest as one stream. An Intel core reads a fifth more as four.
+KT_INLINE bool prefers_streams() {
+#if defined(KT_COMPACT)
+  return true;  // So that the tests run this way on every CPU.
+#elif defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 // While some panels are multiplied, the upcoming ones are fetched into L2: front to back, as one
-// stream, which memory serves faster than a stream for each panel, and evenly over all passes.
+// stream, and evenly over all passes.
 struct Lookahead {
   uintptr_t at;
   size_t step;  // The bytes to fetch for each line of weights that is multiplied.
@@ -20,6 +31,20 @@ struct Lookahead {
   KT_INLINE void advance() {
     KT_UNROLL for (int line = 0; line < kLines; line += 64 / kLineBytes) prefetch(at + line * step);
     at += kLines * step;
+  }
+};
+
+// Fetches a little ahead in each panel that is multiplied, and at their end goes on to the next.
+struct PanelStreams {
+  static constexpr size_t kLeadBytes = 2 << 10;
+  uintptr_t at, end, next;
+  size_t stride;
+
+  template <int kPanels>
+  KT_INLINE void advance() {
+    at = at == end ? next : at;
+    KT_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(at + p * stride);
+    at += 64;
   }
 };
 
@@ -92,11 +117,32 @@ KT_INLINE void run_panels(const Pass& pass, int panel) {
   if constexpr (kPanels > 1) run_panels<Kernel, kRows, kPanels / 2>(pass, panel);
 }
 
+// The panels must fill whole blocks.
+template <class Kernel, int kRows, int kPanels>
+KT_INLINE void stream_panels(const Matmul& job) {
+  const size_t stride = job.weights.stride;
+  const size_t bytes = size_t(job.weights.inputs) / Kernel::kLineInputs * 64;
+  for (int panel = 0; panel < job.weights.count; panel += kPanels) {
+    const uintptr_t first = uintptr_t(job.weights.data) + panel * stride;
+    const bool last = panel + kPanels == job.weights.count;
+    Kernel::template block<kRows, kPanels>(
+        job, 0, panel,
+        PanelStreams{first + smaller(PanelStreams::kLeadBytes, bytes), first + bytes,
+                     last ? uintptr_t(job.upcoming.data) : first + kPanels * stride, stride});
+  }
+}
+
 template <class Kernel, int kRows>
 KT_INLINE void run_pass(const Pass& pass, int rows) {
   if (rows == kRows) {
+    constexpr int kPanels = panels_within(Kernel::kRegisters, kRows);
+    if constexpr (kRows <= Kernel::kNarrowRows && kPanels > 1) {
+      if (pass.narrow && prefers_streams() && pass.job.weights.count % kPanels == 0) {
+        return stream_panels<Kernel, kRows, kPanels>(pass.job);
+      }
+    }
     if (pass.narrow) return run_panels<Kernel, kRows, 1>(pass, 0);
-    run_panels<Kernel, kRows, panels_within(Kernel::kRegisters, kRows)>(pass, 0);
+    run_panels<Kernel, kRows, kPanels>(pass, 0);
   } else if constexpr (kRows > 1) {
     run_pass<Kernel, kRows - 1>(pass, rows);
   }
@@ -106,7 +152,7 @@ KT_INLINE void run_pass(const Pass& pass, int rows) {
 template <class Kernel>
 void run_blocks(const Matmul& job, size_t panel_bytes) {
   const int passes = (job.input.rows + Kernel::kMaxRows - 1) / Kernel::kMaxRows;
-  // Memory bounds a few rows, and they go panel by panel so that it is read strictly in order.
+  // Memory bounds a few rows, so they read it in the order that it serves fastest.
   const bool narrow = job.input.rows <= Kernel::kNarrowRows;
   for (int index = 0, row = 0; index < passes; ++index) {
     const int rows = (job.input.rows - row + passes - index - 1) / (passes - index);

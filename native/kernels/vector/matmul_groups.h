@@ -23,8 +23,7 @@ struct GroupKernel {
   static constexpr int kRegisters = kAccumulators / 2;  // Each sum has a partial beside it.
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) static void block(const Matmul& job, int row, int panel,
-                                              Lookahead ahead) {
+  __attribute__((noinline)) static void block(const Matmul& job, int row, int panel, auto ahead) {
     constexpr int kVectors = kPanels * kPanelVectors;
     const int groups = job.weights.inputs / kGroupInputs;
     const size_t w_stride = job.weights.stride, x_stride = job.input.stride;

@@ -14,8 +14,7 @@ struct Int8Kernel {
   static constexpr int kRegisters = kInt8Rows * kAccumulators / 6;
 
   template <int kRows, int kPanels>
-  __attribute__((noinline)) static void block(const Matmul& job, int row, int panel,
-                                              Lookahead ahead) {
+  __attribute__((noinline)) static void block(const Matmul& job, int row, int panel, auto ahead) {
     constexpr int kVectors = kPanels * kPanelVectors;
     const size_t w_stride = job.weights.stride, x_stride = job.input.stride;
     const uint8_t* w = job.weights.data + panel * w_stride;
@@ -23,7 +22,7 @@ struct Int8Kernel {
 
     I32 sums[kRows][kVectors] = {};
     _Pragma("GCC unroll 1") for (const uint8_t* end = x + job.weights.inputs; x != end;) {
-      ahead.advance<kPanels>();
+      ahead.template advance<kPanels>();
       outer_product(
           sums,
           [&](int v) {
