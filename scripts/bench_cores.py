@@ -21,7 +21,6 @@ from harness import EXISTING, Benchmark, alternate, find_or_convert, ktrt_bench,
 from ktrt.commands.simulate import OUTSIDE
 
 TURN_TOKENS = 100
-LONG = 32768  # From here a turn's tasks are too long for a pause to matter.
 ONCE = OUTSIDE, "embed", "keep outputs", "linear head", "watch"  # How such stages' names begin.
 
 
@@ -85,8 +84,7 @@ def main(
         repeats = config.get("text_config", config)["num_hidden_layers"] / len(layers)
         for depth in depths:
             flags = "--simulate-cores", cores, "--simulate-nodes", nodes, "--depth", depth
-            turns = 3 if depth < LONG else 1
-            sizes = "--prompt-tokens", TURN_TOKENS, "--new-tokens", 9, "--repeats", turns
+            sizes = "--prompt-tokens", TURN_TOKENS, "--new-tokens", 9, "--repeats", 3
             found = ktrt_bench(out / model, 1, *flags, *sizes)["simulated"]
             cells = []
             for phase in ("decode", "prefill"):

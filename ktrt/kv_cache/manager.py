@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import marshal
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -142,8 +143,9 @@ class CacheManager:
         """A collision would give one prompt another's state, so the hash is cryptographic."""
         size, hashes = self.capacity.page_tokens, sequence.hashes
         for at in range(len(hashes), len(sequence.tokens) // size):
-            tokens = ",".join(map(str, sequence.tokens[at * size : (at + 1) * size]))
-            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], b":", tokens.encode()])).digest())
+            # An image's tokens are large numbers. Version 2 writes equal lists as equal bytes.
+            tokens = marshal.dumps(sequence.tokens[at * size : (at + 1) * size], 2)
+            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], b":", tokens])).digest())
 
 
 def _being_read(sequence: CachedSequence, running: Iterable[CachedSequence]) -> bool:

@@ -4,6 +4,12 @@
 #include <stdexcept>
 
 namespace kt {
+namespace {
+
+constexpr int kTaskColumns = 512;
+constexpr int kBarrierColumns = 8192;  // One core passes so many in about the time of a barrier.
+
+}  // namespace
 
 Batch::Batch(std::vector<int32_t> all_tokens, std::vector<Span> all_spans)
     : tokens(std::move(all_tokens)), spans(std::move(all_spans)) {
@@ -59,6 +65,31 @@ void Program::add_rows(const std::string& name, Extent extent, RowStep step) {
   stages_.back().row_steps.push_back(std::move(step));
 }
 
+void Program::add_columns(const std::string& name, const Tensor& out, int unit, ColumnStep step) {
+  add_rows(name, out.extent,
+           [step, width = out.width](const Batch&, int row, int) { step(row, 0, width); });
+  Stage& stage = stages_.back();
+  if (kTaskColumns % unit == 0 && stage.column_steps.size() + 1 == stage.row_steps.size()) {
+    stage.column_steps.emplace_back(std::move(step), out.width);
+  }
+}
+
+// Runs the column steps of a few wide rows on many workers, if that pays. Returns how many it ran.
+size_t Program::share_columns(const Stage& stage, int rows) const {
+  if (4 * rows > machine_->pool.workers()) return 0;
+  int widest = 0, columns = 0;
+  for (const auto& [step, width] : stage.column_steps)
+    widest = std::max(widest, width), columns += width;
+  if (columns < kBarrierColumns) return 0;
+  machine_->pool.run(rows * divide_up(widest, kTaskColumns), [&](int task, int) {
+    const int first = task / rows * kTaskColumns;
+    for (const auto& [step, width] : stage.column_steps) {
+      if (first < width) step(task % rows, first, std::min(kTaskColumns, width - first));
+    }
+  });
+  return stage.column_steps.size();
+}
+
 void Program::add(const std::string& name, Step step) {
   stages_.push_back({name, std::move(step), Extent::kTokens, {}});
 }
@@ -107,8 +138,10 @@ void Program::run(const Batch& batch) {
         throw std::runtime_error("in " + stage.place + ", " + error.what());
       }
     } else {
-      for_rows(machine_->pool, row_count(batch, stage.extent), [&](int row, int worker) {
-        for (const RowStep& step : stage.row_steps) step(batch, row, worker);
+      const int rows = row_count(batch, stage.extent);
+      const auto steps = std::span(stage.row_steps).subspan(share_columns(stage, rows));
+      for_rows(machine_->pool, steps.empty() ? 0 : rows, [&](int row, int worker) {
+        for (const RowStep& step : steps) step(batch, row, worker);
       });
     }
     if (timing_) stage.seconds += std::chrono::duration<double>(Clock::now() - start).count();

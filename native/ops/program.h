@@ -66,6 +66,7 @@ using TensorPtr = std::shared_ptr<Tensor>;
 class Program {
  public:
   using RowStep = std::function<void(const Batch&, int row, int worker)>;
+  using ColumnStep = std::function<void(int row, int first, int count)>;
   using Step = std::function<void(const Batch&)>;
 
   // `capacity` is the most tokens that a batch may hold.
@@ -74,6 +75,9 @@ class Program {
   // A step that touches one row alone. Neighbouring ones run together, row by row, so that a row
   // stays in L1 between them and they share one barrier.
   void add_rows(const std::string& name, Extent extent, RowStep step);
+  // The same, where each `unit` columns of `out` need only the same columns of the inputs. Many
+  // workers can then share a single row.
+  void add_columns(const std::string& name, const Tensor& out, int unit, ColumnStep step);
   void add(const std::string& name, Step step);
   // Runs before any stage, and throws if the batch would take an operation out of bounds.
   void add_check(Step check) { checks_.push_back(std::move(check)); }
@@ -101,7 +105,11 @@ class Program {
     std::vector<RowStep> row_steps;
     double seconds = 0;
     std::string place = {};
+    // The first row steps again, as far as they go by columns, with their widths.
+    std::vector<std::pair<ColumnStep, int>> column_steps = {};
   };
+
+  size_t share_columns(const Stage& stage, int rows) const;
 
   std::shared_ptr<Machine> machine_;
   int capacity_;

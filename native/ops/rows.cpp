@@ -32,8 +32,8 @@ void rms_norm(Program& program, TensorPtr x, std::span<const float> weight, floa
   const int n = int(weight.size());
   require(n > 0 && x->width % n == 0, "a norm does not fit a row");
   const Kernels& kernels = program.machine().kernels;
-  program.add_rows("norm", x->extent, [=, &kernels](const Batch&, int row, int) {
-    for (int at = 0; at < x->width; at += n)
+  program.add_columns("norm", *out, n, [=, &kernels](int row, int first, int count) {
+    for (int at = first; at < first + count; at += n)
       kernels.rms_norm(x->row(row) + at, weight.data(), eps, n, out->row(row) + at);
   });
 }
@@ -49,8 +49,8 @@ void centre(Program& program, TensorPtr x, TensorPtr out) {
 void sigmoid(Program& program, TensorPtr x, TensorPtr out) {
   for (const auto& tensor : {x, out}) program.expect(tensor, x->width, x->extent);
   const Kernels& kernels = program.machine().kernels;
-  program.add_rows("sigmoid", x->extent, [=, &kernels](const Batch&, int row, int) {
-    kernels.sigmoid(x->row(row), x->width, out->row(row));
+  program.add_columns("sigmoid", *out, 1, [=, &kernels](int row, int first, int count) {
+    kernels.sigmoid(x->row(row) + first, count, out->row(row) + first);
   });
 }
 
@@ -74,25 +74,29 @@ void times(Program& program, TensorPtr x, TensorPtr y, TensorPtr out) {
   for (const auto& tensor : {x, out}) program.expect(tensor, x->width, x->extent);
   program.expect(y, y->width == 1 ? 1 : x->width, x->extent);
   const Kernels& kernels = program.machine().kernels;
-  program.add_rows("times", x->extent, [=, &kernels](const Batch&, int row, int) {
-    if (y->width > 1) return kernels.multiply(x->row(row), y->row(row), x->width, out->row(row));
-    kernels.combine(x->row(row), *y->row(row), x->row(row), 0, x->width, out->row(row));
+  if (y->width == 1) {
+    return program.add_rows("times", x->extent, [=, &kernels](const Batch&, int row, int) {
+      kernels.combine(x->row(row), *y->row(row), x->row(row), 0, x->width, out->row(row));
+    });
+  }
+  program.add_columns("times", *out, 1, [=, &kernels](int row, int first, int count) {
+    kernels.multiply(x->row(row) + first, y->row(row) + first, count, out->row(row) + first);
   });
 }
 
 void add_bias(Program& program, TensorPtr x, std::span<const float> bias, TensorPtr out) {
   for (const auto& tensor : {x, out}) program.expect(tensor, int(bias.size()), x->extent);
   const Kernels& kernels = program.machine().kernels;
-  program.add_rows("bias", x->extent, [=, &kernels](const Batch&, int row, int) {
-    kernels.combine(x->row(row), 1, bias.data(), 1, x->width, out->row(row));
+  program.add_columns("bias", *out, 1, [=, &kernels](int row, int first, int count) {
+    kernels.combine(x->row(row) + first, 1, &bias[first], 1, count, out->row(row) + first);
   });
 }
 
 void combine(Program& program, TensorPtr x, float a, TensorPtr y, float b, TensorPtr out) {
   for (const auto& tensor : {x, y, out}) program.expect(tensor, x->width, x->extent);
   const Kernels& kernels = program.machine().kernels;
-  program.add_rows("add", x->extent, [=, &kernels](const Batch&, int row, int) {
-    kernels.combine(x->row(row), a, y->row(row), b, x->width, out->row(row));
+  program.add_columns("add", *out, 1, [=, &kernels](int row, int first, int count) {
+    kernels.combine(x->row(row) + first, a, y->row(row) + first, b, count, out->row(row) + first);
   });
 }
 
@@ -123,9 +127,9 @@ void rope(Program& program, TensorPtr x, TensorPtr angles, int head_dim, TensorP
   for (const auto& tensor : {x, out}) program.expect(tensor, x->width, Extent::kTokens);
   program.expect(angles, rotary_dim, Extent::kTokens);
   const Kernels& kernels = program.machine().kernels;
-  program.add_rows("rope", Extent::kTokens, [=, &kernels](const Batch&, int row, int) {
+  program.add_columns("rope", *out, head_dim, [=, &kernels](int row, int first, int count) {
     const float* cos = angles->row(row);
-    for (int at = 0; at < x->width; at += head_dim) {
+    for (int at = first; at < first + count; at += head_dim) {
       kernels.rope(x->row(row) + at, cos, cos + rotary_dim / 2, rotary_dim / 2, out->row(row) + at);
       if (x != out)
         std::copy_n(x->row(row) + at + rotary_dim, head_dim - rotary_dim,

@@ -185,9 +185,36 @@ void test_expanded(const Kernels& kernels, Encoding encoding) {
   CHECK(run(workers(3, 7)) == expected);
 }
 
+// Many workers share a wide row's columns, up to the first step that needs all of them.
+void test_columns(const Kernels& kernels, int head_dim) {
+  const int width = 37 * head_dim;
+  const auto inputs = random_floats(2 * width), weights = random_floats(width);
+  const auto run = [&](std::vector<Affinity> affinities) {
+    Program program(std::make_shared<Machine>(kernels, std::move(affinities)), 2);
+    const auto rows = [](int n) { return std::make_shared<Tensor>(2, n, Extent::kTokens); };
+    const auto x = rows(width), gate = rows(width), angles = rows(16);
+    for (int row = 0; row < 2; ++row) {
+      std::copy_n(&inputs[row * width], width, x->row(row));
+      std::copy_n(&inputs[row], 16, angles->row(row));
+    }
+    add_bias(program, x, weights, x);
+    sigmoid(program, x, gate);
+    times(program, x, gate, x);
+    rms_norm(program, x, std::span(weights).first(head_dim), 1e-6f, x);
+    rope(program, x, angles, head_dim, gate);
+    combine(program, x, 2, gate, 3, x);
+    rms_norm(program, x, weights, 1e-6f, x);
+    times(program, x, x, x);
+    program.run(Batch({0, 0}, {{0, 2, 0, {}}}));
+    return std::vector<float>(x->row(0), x->row(1) + width);
+  };
+  CHECK(run(workers(2, 8)) == run(workers(1, 1)));
+}
+
 }  // namespace
 
 void test_ops(const Kernels& kernels, bool all_topologies) {
+  for (int head_dim : {64, 96}) test_columns(kernels, head_dim);
   test_expanded(kernels, all_topologies ? kF16 : kInt8);
   test_mixers(kernels, all_topologies);
   Layer layer;
