@@ -73,7 +73,8 @@ void TopPositions::summarize(int chunk) const {
 void TopPositions::find_floor() {
   if (idle(0)) return;
   const int sets = (chunks() - 1) * sets_ + std::min(sets_, count_ - (chunks() - 1) * chunk_);
-  floor_ = cut_at(work_, sets, wanted_, wanted_ / 8).rank;
+  // With a set for each score, finding a floor would take longer than it saves.
+  floor_ = sets_ == chunk_ ? INT32_MIN + 1 : cut_at(work_, sets, wanted_, wanted_ / 8).rank;
 }
 
 void TopPositions::sift(int chunk) const {

@@ -241,9 +241,10 @@ void amx_multiply_bytes(const ByteProduct& job) {
       const int rows = smaller(32, job.input.rows - row);
       rows > 16 ? multiply_byte_block<kScores, true>(job, row, panel, sums)
                 : multiply_byte_block<kScores, false>(job, row, panel, sums);
+      ByteWriter<kScores> writer(job, row, panel * kPanelOutputs);
       for (int r = 0; r < rows; ++r) {
         const I32 vectors[] = {load<I32>(&sums[r][0]), load<I32>(&sums[r][16])};
-        finish_bytes<kScores>(job, row + r, panel * kPanelOutputs, vectors);
+        writer.write(vectors);
       }
     }
   }

@@ -8,27 +8,45 @@ namespace {
 
 constexpr int kLeadBlocks = ByteProduct::kLeadBlocks;
 
-// Writes one row's sums from column `first` on.
-template <bool kScores, int kVectors>
-KT_INLINE void finish_bytes(const ByteProduct& job, int row, int first,
-                            const I32 (&sums)[kVectors]) {
-  float* out = job.out + row * job.out_stride + first;
-  if constexpr (kScores) {
-    const I32 excess = splat(job.input.sums[row] * kKeyBias);
-    const F32 scale = splat(job.input.scales[row]);
-    const float *scales = job.scales + first,
-                *addend = job.addend + row * job.addend_stride + first;
-    KT_UNROLL for (int v = 0, at = 0; v < kVectors; ++v, at += kLanes) {
-      store(out + at, fma(to_float(sums[v] - excess) * load<F32>(scales + at), scale,
-                          load<F32>(addend + at)));
+// Writes one row's sums after another. It copies the job's fields, which its stores could alias.
+template <bool kScores>
+struct ByteWriter {
+  KT_INLINE ByteWriter(const ByteProduct& job, int row, int first_column)
+      : out(job.out + row * job.out_stride + first_column), out_stride(job.out_stride) {
+    if constexpr (kScores) {
+      row_sum = job.input.sums + row, row_scale = job.input.scales + row;
+      scales = job.scales + first_column, addend_stride = job.addend_stride;
+      addend = job.addend + row * addend_stride + first_column;
     }
-  } else {
-    KT_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, to_float(sums[v]));
   }
-}
 
-// With kStreams, each of a block's tiles is fetched from a different block ahead.
-template <class Sum, bool kScores, int kRows, bool kStreams>
+  template <int kVectors>
+  KT_INLINE void write(const I32 (&sums)[kVectors]) {
+    if constexpr (kScores) {
+      const I32 excess = splat(*row_sum++ * kKeyBias);
+      const F32 scale = splat(*row_scale++);
+      KT_UNROLL for (int v = 0, at = 0; v < kVectors; ++v, at += kLanes) {
+        store(out + at, fma(to_float(sums[v] - excess) * load<F32>(scales + at), scale,
+                            load<F32>(addend + at)));
+      }
+      addend += addend_stride;
+    } else {
+      KT_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, to_float(sums[v]));
+    }
+    out += out_stride;
+  }
+
+  float* out;
+  size_t out_stride, addend_stride = 0;
+  const int32_t* row_sum = nullptr;
+  const float *row_scale = nullptr, *scales = nullptr, *addend = nullptr;
+};
+
+// How later blocks are fetched: in order; each tile from a different block; or, where many rows
+// pass over a block, a tile in each pass.
+enum Fetch { kInOrder, kStreams, kSpread };
+
+template <class Sum, bool kScores, int kRows, Fetch kFetch>
 __attribute__((noinline)) void multiply_byte_rows(const ByteProduct& job, int first_row,
                                                   int end_row) {
   constexpr int kPanels = panels_within(Sum::kCount, kRows), kVectors = kPanels * kPanelVectors;
@@ -41,16 +59,18 @@ __attribute__((noinline)) void multiply_byte_rows(const ByteProduct& job, int fi
       const uint8_t* x = job.input.data + row * x_stride;
       Sum sums[kRows][kVectors] = {};
       for (int block = 0; block < depth; ++block) {
-        const uint8_t *w = blocks[block] + within, *ahead[kPanels];
-        KT_UNROLL for (int p = 0; p < kPanels; ++p) {
-          ahead[p] = kStreams ? blocks[block + kLeadBlocks - panel % kMaxPanels - p] +
-                                    p * kInt8TileBytes + within
-                              : blocks[block + kLeadBlocks] + within + 64 * p;
+        constexpr int kFetches = kFetch == kSpread ? 1 : kPanels;
+        const uint8_t *w = blocks[block] + within, *ahead[kFetches];
+        KT_UNROLL for (int p = 0; p < kFetches; ++p) {
+          const int lead = kLeadBlocks - (kFetch == kStreams ? panel % kMaxPanels + p : 0);
+          const unsigned tile = kFetch == kSpread ? unsigned(row) / kRows % kPanels : p;
+          ahead[p] =
+              blocks[block + lead] + within + tile * (kFetch == kInOrder ? 64 : kInt8TileBytes);
         }
         _Pragma("GCC unroll 2") for (int line = 0; line < kTileInputs / 4;
                                      ++line, x += 4, w += 64) {
-          KT_UNROLL for (int p = 0; p < kPanels; ++p) {
-            __builtin_prefetch(ahead[p] + line * (kStreams ? 64 : 64 * kPanels));
+          KT_UNROLL for (const uint8_t* first : ahead) {
+            __builtin_prefetch(first + line * (kFetch == kInOrder ? 64 * kPanels : 64));
           }
           outer_product(
               sums,
@@ -65,10 +85,11 @@ __attribute__((noinline)) void multiply_byte_rows(const ByteProduct& job, int fi
               });
         }
       }
+      ByteWriter<kScores> writer(job, row, panel * kPanelOutputs);
       KT_UNROLL for (int r = 0; r < kRows; ++r) {
         I32 totals[kVectors];
         KT_UNROLL for (int v = 0; v < kVectors; ++v) totals[v] = sums[r][v].total();
-        finish_bytes<kScores>(job, row + r, panel * kPanelOutputs, totals);
+        writer.write(totals);
       }
     }
   }
@@ -79,12 +100,15 @@ void multiply_bytes_by(const ByteProduct& job, int row = 0) {
   int blocks = (job.input.rows - row) / kRows;
   // A last block of one row would be the slowest.
   if (kRows > 2 && blocks && (job.input.rows - row) % kRows == 1) --blocks;
-  if (blocks && job.input.rows <= 2 * Sum::kRows && prefers_streams()) {
-    multiply_byte_rows<Sum, kScores, kRows, true>(job, row, row + blocks * kRows);
+  const int end = row + blocks * kRows;
+  if (kRows == Sum::kRows && job.input.rows >= kAttentionRows) {
+    multiply_byte_rows<Sum, kScores, Sum::kRows, kSpread>(job, row, end);
+  } else if (blocks && prefers_streams()) {
+    multiply_byte_rows<Sum, kScores, kRows, kStreams>(job, row, end);
   } else if (blocks) {
-    multiply_byte_rows<Sum, kScores, kRows, false>(job, row, row + blocks * kRows);
+    multiply_byte_rows<Sum, kScores, kRows, kInOrder>(job, row, end);
   }
-  if constexpr (kRows > 1) multiply_bytes_by<Sum, kScores, kRows - 1>(job, row + blocks * kRows);
+  if constexpr (kRows > 1) multiply_bytes_by<Sum, kScores, kRows - 1>(job, end);
 }
 
 template <bool kScores>
@@ -102,10 +126,12 @@ inline RowScale quantize_query(const float* x, int n, int8_t* codes) {
   return quantize_within(x, n, F32(fold_lanes(bits, larger))[0], codes);
 }
 
-// kLargestShare * exp(x) for x <= 0, to 1e-4, which is 0 from 2^-127 down. NaN stays NaN.
+// It is volatile because GCC clamps to a known number in two steps, and to any other in one.
+const volatile float kLeastExponent = -88;
+
+// kLargestShare * exp(x) for x from kLeastExponent, which gives 0, to 0, to 1e-4. NaN stays NaN.
 KT_INLINE F32 share_of(F32 x) {
   constexpr float kLog2e = 1.44269504f, kRounder = 0x1.8p23f + 127, kTop = kLargestShare;
-  x = larger(x, splat(-88.0f));
   const F32 rounded = fma(x, splat(kLog2e), splat(kRounder));
   const F32 f = fma(x, splat(kLog2e), kRounder - rounded);
   F32 series = fma(f, splat(0.05500893f * kTop), splat(0.24221096f * kTop));
@@ -131,12 +157,12 @@ KT_INLINE void weigh_row(float* scores, const float* inverse_scales, int n, uint
     store(shares + to, bytes);
   };
 
-  const F32 largest = splat(out.reference());
+  const F32 largest = splat(out.reference()), least = splat(kLeastExponent);
   F32 sums[2] = {}, widest = {};
   for_quads(n, [&](int at, int to) {
     F32 quad[4];
     KT_UNROLL for (int j = 0; j < 4; ++j, at += kQuarter) {
-      quad[j] = share_of(load<F32>(scores + at) - largest);
+      quad[j] = share_of(larger(load<F32>(scores + at) - largest, least));
       sums[j % 2] = fma(quad[j], load<F32>(inverse_scales + at), sums[j % 2]);
       if (kPairsSaturate) store(scores + at, quad[j]);
     }
