@@ -5,10 +5,12 @@
 With --depth, a prompt of that length is timed too, and decoding follows it.
 
 Each round runs every contestant once, so that a noisy minute falls on all of them; the medians
-are printed. A peer runs with each of several sets of flags and cache types.
+are printed. A peer runs with each of several sets of flags and cache types, and one that
+fails shows as nan.
 """
 
 import json
+import math
 import random
 import subprocess
 from functools import partial
@@ -51,7 +53,11 @@ def peer_rates(binary: Path, gguf: Path, flags: str, threads: int, depth: int) -
     tests = ["-p", depth or PROMPT_TOKENS, "-n", NEW_TOKENS]
     if depth and "--n-depth" not in peer_help(binary):
         tests = ["-p", depth, "-n", 0, "-gp", f"{depth},{NEW_TOKENS}"]
-    prefill, decode = json.loads(run(*common, *tests).stdout)
+    try:
+        prefill, decode = json.loads(run(*common, *tests).stdout)
+    except click.ClickException as error:  # llama.cpp aborts on granite with -ctv q8_0.
+        error.show()
+        return {"prefill": math.nan, "decode": math.nan}
     if depth and "-gp" not in tests:
         [decode] = json.loads(run(*common, "-p", 0, "-n", NEW_TOKENS, "-d", depth).stdout)
     return {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
