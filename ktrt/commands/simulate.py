@@ -30,7 +30,7 @@ from ktrt.settings import Settings
 
 OUTSIDE = "outside the kernels"
 _TIMES = "ideal", "predicted", "serial"
-_REAL_PAGES = 2
+_REAL_PAGES = 8  # With fewer, so many of the indexer's scores tie that its selection slows down.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class SimulatedDevice(Device):
 
 class _Runner(NativeRunner):
     """While `skipping`, it fills a context with copies of its first pages. Computing a long one on
-    a single core would take hours, and a step's time does not depend on what the pages hold."""
+    a single core would take hours, and a step's time hardly depends on what the pages hold."""
 
     skipping = False
 
