@@ -28,6 +28,7 @@ namespace {
 constexpr int kAmxFromRows = 7;  // Up to six rows are one VNNI pass, which memory bounds anyway.
 constexpr int kCacheRows = 128;
 constexpr int kCacheTiles = 16;
+constexpr int kUnpackLead = 2;  // In tiles. A tile load would wait for stores that are just made.
 
 constexpr int kGroupsFromRows = 12;
 
@@ -51,14 +52,14 @@ struct TileScope {
   ~TileScope() { asm volatile("tilerelease" ::); }
 };
 
-// Spreads the prefetch of the upcoming panels over a call's steps.
+// Spreads the prefetch of the upcoming panels over a call's steps. They stop in L2, as L1 is full.
 struct SpreadPrefetch {
   uintptr_t at, end;
   size_t step_bytes;
 
   KT_INLINE void step() {
     const uintptr_t stop = smaller(at + step_bytes, end);
-    for (; at < stop; at += 64) prefetch(at);
+    for (; at < stop; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
   }
 };
 
@@ -69,10 +70,59 @@ SpreadPrefetch spread(const Matmul& job, size_t bytes, size_t steps) {
 
 using SumRow = int32_t[2 * kPanelOutputs];
 
-template <bool kTall, bool kWide>
-void multiply_block(const uint8_t* x, size_t x_stride, const uint8_t* w, size_t w_stride, int tiles,
-                    bool resume, SumRow* sums, SpreadPrefetch& ahead) {
-  if (resume) {
+// Some tiles of one or two panels, as int8. Narrower codes are unpacked into the job's scratch.
+template <class Codec, int kPanels>
+struct CacheBlock {
+  static constexpr bool kPacked = Codec::kFormat.bits < 8;
+
+  KT_INLINE CacheBlock(const Matmul& job, int panel, int first)
+      : job(job), panel(panel), first(first), tiles(smaller(kCacheTiles, depth() - first)) {}
+
+  KT_INLINE int depth() const { return job.weights.inputs / kTileInputs; }
+  KT_INLINE const uint8_t* stored(int p, int tile) const {
+    return job.weights.data + (panel + p) * job.weights.stride +
+           (first + tile) * (kInt8TileBytes / 8 * Codec::kFormat.bits);
+  }
+  KT_INLINE uint8_t* unpacked(int p, int tile) const {
+    return job.scratch + (p * tiles + tile) * kInt8TileBytes;
+  }
+  KT_INLINE const uint8_t* get(int p, int tile) const {
+    return kPacked ? unpacked(p, tile) : stored(p, tile);
+  }
+
+  KT_INLINE void unpack(int tile) const {
+    if constexpr (kPacked) {
+      if (tile >= tiles) return;
+      constexpr int kBytes = Codec::kFormat.subscale_bytes;
+      prefetch(uintptr_t(job.upcoming.subscales) +
+               (panel * depth() + kPanels * (first + tile)) * kBytes);
+      KT_UNROLL for (int p = 0; p < kPanels; ++p) {
+        Codec::unpack(stored(p, tile),
+                      job.weights.subscales + ((panel + p) * depth() + first + tile) * kBytes,
+                      unpacked(p, tile));
+      }
+    }
+  }
+
+  const Matmul& job;
+  const int panel, first, tiles;
+};
+
+// Up to 32 rows by a cache block. The vector units work beside the tile unit: they unpack for the
+// block's first rows, and fetch the outputs that its last sums will go to.
+template <bool kTall, class Codec, int kPanels>
+KT_INLINE void multiply_block(const CacheBlock<Codec, kPanels>& block, int row, int rows,
+                              bool unpacks, SumRow* sums, SpreadPrefetch& ahead) {
+  constexpr bool kWide = kPanels == 2;
+  const Matmul& job = block.job;
+  const size_t x_stride = job.input.stride;
+  const uint8_t* x = job.input.data + row * x_stride + block.first * kTileInputs;
+  const int finished = block.first + block.tiles == block.depth() ? rows : 0;
+  const int fetches = (finished + block.tiles - 1) / block.tiles;
+  const int column = block.panel * kPanelOutputs;
+
+  for (int tile = 0; unpacks && tile < kUnpackLead; ++tile) block.unpack(tile);
+  if (block.first) {
     KT_TILE_LOAD(0, &sums[0][0], sizeof(SumRow));
     if (kWide) KT_TILE_LOAD(1, &sums[0][16], sizeof(SumRow));
     if (kTall) KT_TILE_LOAD(2, &sums[16][0], sizeof(SumRow));
@@ -83,53 +133,58 @@ void multiply_block(const uint8_t* x, size_t x_stride, const uint8_t* w, size_t 
     KT_TILE_ZERO(2);
     KT_TILE_ZERO(3);
   }
-  for (int tile = 0; tile < tiles; ++tile, x += kTileInputs, w += kInt8TileBytes) {
+  for (int tile = 0, fetched = 0; tile < block.tiles; ++tile, x += kTileInputs) {
     KT_TILE_STREAM(4, x, x_stride);
-    KT_TILE_LOAD(6, w, 64);
+    KT_TILE_LOAD(6, block.get(0, tile), 64);
     KT_TILE_DOT(0, 4, 6);
-    if (kWide) KT_TILE_LOAD(7, w + w_stride, 64);
+    if (kWide) KT_TILE_LOAD(7, block.get(1, tile), 64);
     if (kWide) KT_TILE_DOT(1, 4, 7);
     if (kTall) KT_TILE_STREAM(5, x + 16 * x_stride, x_stride);
     if (kTall) KT_TILE_DOT(2, 5, 6);
     if (kTall && kWide) KT_TILE_DOT(3, 5, 7);
+    if (unpacks) block.unpack(tile + kUnpackLead);
+    for (const int end = smaller(finished, fetched + fetches); fetched < end; ++fetched) {
+      const float* out = output_row(job, row + fetched) + column;
+      KT_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(out + p * kPanelOutputs);
+    }
     ahead.step();
   }
   KT_TILE_STORE(0, &sums[0][0], sizeof(SumRow));
   if (kWide) KT_TILE_STORE(1, &sums[0][16], sizeof(SumRow));
   if (kTall) KT_TILE_STORE(2, &sums[16][0], sizeof(SumRow));
   if (kTall && kWide) KT_TILE_STORE(3, &sums[16][16], sizeof(SumRow));
+  for (int r = 0; r < finished; ++r) {
+    I32 vectors[kPanels];
+    KT_UNROLL for (int p = 0; p < kPanels; ++p) vectors[p] = load<I32>(&sums[r][p * 16]);
+    finish_integer_row(job, row + r, column, kWeightBias, vectors);
+  }
 }
 
-template <int kPanels>
-void multiply_panels(const Matmul& job, int first_row, int rows, int panel, SpreadPrefetch& ahead) {
+template <class Codec, int kPanels>
+KT_INLINE void multiply_panels(const Matmul& job, int first_row, int panel, SpreadPrefetch& ahead) {
   alignas(64) SumRow sums[kCacheRows];
-  const int tiles = job.weights.inputs / kTileInputs;
-  for (int tile = 0; tile < tiles; tile += kCacheTiles) {
-    const uint8_t* w = job.weights.data + panel * job.weights.stride + tile * kInt8TileBytes;
+  const int rows = smaller(kCacheRows, job.input.rows - first_row);
+  for (int tile = 0; tile < job.weights.inputs / kTileInputs; tile += kCacheTiles) {
+    const CacheBlock<Codec, kPanels> block(job, panel, tile);
     for (int row = 0; row < rows; row += 32) {
-      const uint8_t* x = job.input.data + (first_row + row) * job.input.stride + tile * kTileInputs;
-      const auto multiply = rows - row > 16 ? multiply_block<true, kPanels == 2>
-                                            : multiply_block<false, kPanels == 2>;
-      multiply(x, job.input.stride, w, job.weights.stride, smaller(kCacheTiles, tiles - tile),
-               tile > 0, sums + row, ahead);
+      const int height = smaller(32, rows - row);
+      height > 16 ? multiply_block<true>(block, first_row + row, height, !row, sums + row, ahead)
+                  : multiply_block<false>(block, first_row + row, height, !row, sums + row, ahead);
     }
   }
-  for (int row = 0; row < rows; ++row) {
-    I32 vectors[kPanels];
-    KT_UNROLL for (int p = 0; p < kPanels; ++p) vectors[p] = load<I32>(&sums[row][p * 16]);
-    finish_integer_row(job, first_row + row, panel * kPanelOutputs, kWeightBias, vectors);
-  }
 }
 
-void multiply_tiles(const Matmul& job, size_t stored_stride) {
+template <class Codec>
+void multiply_tiles(const Matmul& given) {
+  const Matmul job = given;  // Each tile instruction could otherwise have changed it.
   const int panels = job.weights.count, rows = job.input.rows;
   const size_t steps = size_t(rows + 31) / 32 * ((panels + 1) / 2) * job.weights.inputs / 64;
-  SpreadPrefetch ahead = spread(job, panels * stored_stride, steps);
+  SpreadPrefetch ahead = spread(job, panels * job.weights.stride, steps);
   const TileScope scope;
   for (int row = 0; row < rows; row += kCacheRows) {
     for (int panel = 0; panel < panels; panel += 2) {
-      const auto multiply = panel + 1 < panels ? multiply_panels<2> : multiply_panels<1>;
-      multiply(job, row, smaller(kCacheRows, rows - row), panel, ahead);
+      panel + 1 < panels ? multiply_panels<Codec, 2>(job, row, panel, ahead)
+                         : multiply_panels<Codec, 1>(job, row, panel, ahead);
     }
   }
 }
@@ -187,8 +242,7 @@ void multiply_group_tiles(const Matmul& job) {
 template <class Codec>
 void amx_matmul(const Matmul& job) {
   if constexpr (Codec::kFormat.inputs == Format::kRowScale) {
-    if (job.input.rows >= kAmxFromRows)
-      return multiply_tiles(as_int8<Codec>(job), job.weights.stride);
+    if (job.input.rows >= kAmxFromRows) return multiply_tiles<Codec>(job);
   } else if constexpr (Codec::kFormat.inputs == Format::kGroupScales) {
     if (job.input.rows >= kGroupsFromRows) return multiply_group_tiles<Codec>(job);
   }

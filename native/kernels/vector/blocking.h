@@ -48,19 +48,23 @@ struct PanelStreams {
   }
 };
 
+KT_INLINE float* output_row(const Matmul& job, int row) {
+  const int32_t* add_into = job.output.add_into;
+  return job.output.data + (add_into ? add_into[row] : row) * job.output.stride;
+}
+
 // Scales the sums of one row's outputs from `first` on, and writes or adds them.
 template <int kVectors>
 KT_INLINE void finish_row(const Matmul& job, int row, int first, const F32 (&sums)[kVectors]) {
   const F32 input_scale = splat(job.input.scales ? job.input.scales[row] : 1.0f);
   const float* scales = job.weights.scales;
-  const int32_t* add_into = job.output.add_into;
-  float* out = job.output.data + (add_into ? add_into[row] : row) * job.output.stride + first;
+  float* out = output_row(job, row) + first;
   F32 values[kVectors];
   KT_UNROLL for (int v = 0; v < kVectors; ++v) {
     values[v] =
         sums[v] * (scales ? load<F32>(scales + first + v * kLanes) * input_scale : input_scale);
   }
-  if (add_into) {
+  if (job.output.add_into) {
     KT_UNROLL for (int v = 0; v < kVectors; ++v) values[v] += load<F32>(out + v * kLanes);
   }
   KT_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, values[v]);
