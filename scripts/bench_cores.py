@@ -36,23 +36,28 @@ def whole_model(stages: dict[str, dict[str, float]], repeats: float) -> tuple[fl
 
 
 def check(pack: Path) -> None:
+    sizes = "--prompt-tokens", TURN_TOKENS, "--new-tokens", 24, "--repeats", 3
+
     def real(threads: int) -> dict[str, float]:
-        found = ktrt_bench(pack, threads, "--prompt-tokens", TURN_TOKENS, "--repeats", 3)
+        found = ktrt_bench(pack, threads, *sizes)
         return rates(found) | {"read": found["read_bytes_per_second"] / threads / 1e9}
 
     def simulated(threads: int, read: float) -> dict[str, float]:
         flags = "--simulate-cores", threads, "--simulate-read-rate", read
-        return rates(ktrt_bench(pack, 1, "--prompt-tokens", TURN_TOKENS, *flags)["simulated"])
+        return rates(ktrt_bench(pack, 1, *sizes, *flags)["simulated"])
 
     def rates(found: dict[str, Any]) -> dict[str, float]:
         return {phase: found[f"{phase}_tokens_per_second"] for phase in ("prefill", "decode")}
 
-    row = table("Cores", "Prefill: real", "simulated", "Decode: real", "simulated")
-    for threads in sorted({1, 2, len(os.sched_getaffinity(0))}):
-        predicted = partial(simulated, read=real(threads)["read"])
+    row = table("Cores", "Read GB/s", "Prefill: real", "simulated", "Decode: real", "simulated")
+    most = len(os.sched_getaffinity(0))
+    for threads in sorted({most, *(1 << power for power in range(most.bit_length()))}):
+        read = real(threads)["read"]
+        predicted = partial(simulated, read=read)
         both: dict[str, Callable[[int], dict[str, float]]] = {"real": real, "simulated": predicted}
         runs = [medians(each) for each in alternate(both, [(threads,)] * 3).values()]
-        row(threads, *(f"{run[phase]:.1f}" for phase in ("prefill", "decode") for run in runs))
+        cells = (f"{run[phase]:.1f}" for phase in ("prefill", "decode") for run in runs)
+        row(threads, f"{read * threads:.0f}", *cells)
 
 
 @click.command(cls=Benchmark, help=__doc__)

@@ -100,7 +100,7 @@ def score_pack(pack: Path, reference: Path, count: int, **options: Any) -> tuple
     shape = chunks, scored(context)
     stored = np.memmap(reference, row_type(vocab_size), "r", 20 + tokens.nbytes, shape)
     divergences = []
-    with ktrt.load(pack, **options) as model:
+    with ktrt.load(pack, **{"device": "cpu", **options}) as model:
         for chunk, rows in zip(tokens[:count], stored[:count], strict=True):
             ours = log_softmax(model.logits(chunk.tolist())[context // 2 : -1])
             base = rows["steps"][:, :vocab_size] * rows["step"][:, None] + rows["lowest"][:, None]

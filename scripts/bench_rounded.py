@@ -51,7 +51,7 @@ def main(out: Path, prose: Path) -> None:
                     differing += int((place.numpy() != source.read(weight, expert)).sum())
         expected = log_softmax(model(torch.tensor([tokens])).logits[0].numpy())
         pack = ktconvert.convert(out / form, target, out / "pack", parity=False, force=True)
-        with ktrt.load(pack) as loaded:
+        with ktrt.load(pack, device="cpu") as loaded:
             found = log_softmax(loaded.logits(tokens))
         divergence = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
         row(f"{form} to {target}", differing, f"{divergence:.4f}")

@@ -104,7 +104,7 @@ def run(*command: object, cgroup: Path | None = None) -> subprocess.CompletedPro
 
 def ktrt_bench(pack: Path, threads: int, *flags: object, cgroup: Path | None = None) -> Any:
     command = sys.executable, "-m", "ktrt", "bench", pack, "--json", "--threads", threads
-    return json.loads(run(*command, *flags, cgroup=cgroup).stdout)
+    return json.loads(run(*command, "--device", "cpu", *flags, cgroup=cgroup).stdout)
 
 
 class Usage(NamedTuple):

@@ -21,7 +21,7 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @contextlib.contextmanager
 def serve(pack: Path, *flags: object, ktrt: Sequence[object] = _KTRT) -> Iterator[tuple[int, str]]:
     """Yields the server's process id and address."""
-    command = list(map(str, [*ktrt, "serve", pack, "--port=0", *flags]))
+    command = list(map(str, [*ktrt, "serve", pack, "--port=0", "--device=cpu", *flags]))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         # A full pipe would stop the server at its next line.
         relay = threading.Thread(target=sys.stderr.writelines, args=[process.stderr])
