@@ -93,14 +93,16 @@ def find_or_write_reference(
     return partial.rename(path)
 
 
-def score_pack(pack: Path, reference: Path, count: int, **options: Any) -> tuple[float, float]:
+def score_pack(
+    pack: Path, reference: Path, count: int, device: str = "cpu", **options: Any
+) -> tuple[float, float]:
     """The mean KL over the first `count` chunks, and its standard error."""
     context, vocab_size, chunks = np.fromfile(reference, "<i4", 3, offset=8).tolist()
     tokens = np.fromfile(reference, "<i4", chunks * context, offset=20).reshape(chunks, context)
     shape = chunks, scored(context)
     stored = np.memmap(reference, row_type(vocab_size), "r", 20 + tokens.nbytes, shape)
     divergences = []
-    with ktrt.load(pack, **{"device": "cpu", **options}) as model:
+    with ktrt.load(pack, device=device, **options) as model:
         for chunk, rows in zip(tokens[:count], stored[:count], strict=True):
             ours = log_softmax(model.logits(chunk.tolist())[context // 2 : -1])
             base = rows["steps"][:, :vocab_size] * rows["step"][:, None] + rows["lowest"][:, None]
@@ -152,7 +154,7 @@ def main(
 ) -> None:
     if ggufs and not binary:
         raise click.UsageError("--gguf needs --llama-perplexity.")
-    options = {"threads": threads, "kv_cache_dtype": kv_cache_dtype}
+    options: dict[str, Any] = {"threads": threads, "kv_cache_dtype": kv_cache_dtype}
     for name in texts or ("prose", "code", "languages"):
         text = corpus(name, prose)
         reference = find_or_write_reference(source, name, text, chunks, cache, context)

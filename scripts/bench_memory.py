@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 from harness import Benchmark, anonymous_bytes, pack_argument, table, threads_option
-from serving import complete, serve
+from serving import complete, serve_on_cpu
 
 PROMPT_TOKENS = (512, 2048, 8192, 16384)
 
@@ -24,12 +24,12 @@ def main(pack: Path, threads: int) -> None:
     row = table("To the first token", "Seconds", "Anonymous MB")
     for _ in range(4):  # The first start warms the page cache.
         start = time.perf_counter()
-        with serve(pack, "--threads", threads) as (pid, address):
+        with serve_on_cpu(pack, "--threads", threads) as (pid, address):
             complete(address, list(range(100, 132)), 1)
             seconds, memory = time.perf_counter() - start, anonymous_bytes(pid)
         row("From the start of the process", f"{seconds:.2f}", f"{memory / 1e6:.0f}")
 
-    with serve(pack, "--threads", threads, "--prefix-cache-size", 0) as (pid, address):
+    with serve_on_cpu(pack, "--threads", threads, "--prefix-cache-size", 0) as (pid, address):
         for tokens in PROMPT_TOKENS:
             seconds, _ = complete(address, random.Random(0).choices(range(100, 20000), k=tokens), 1)
             row(f"A prompt of {tokens:,}", f"{seconds:.2f}", f"{anonymous_bytes(pid) / 1e6:.0f}")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 from harness import Benchmark, medians, pack_argument, table, threads_option
-from serving import post, serve
+from serving import post, serve_on_cpu
 
 from ktformats.files import sync
 from ktformats.reader import Pack
@@ -38,7 +38,7 @@ def drop_from_memory(file: Path) -> None:
 
 def one_round(pack: Path, folder: Path, prompt: list[int], *flags: object) -> dict[str, float]:
     def timed(*own: object) -> tuple[float, int, object]:
-        with serve(pack, *flags, *own) as (_, address):
+        with serve_on_cpu(pack, *flags, *own) as (_, address):
             first_token(address, prompt[:8])  # A server's first request also loads modules.
             return first_token(address, prompt)
 

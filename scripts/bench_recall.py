@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 from bench_kl import prose_option
 from harness import Benchmark, pack_argument, table, threads_option
-from serving import chat, serve
+from serving import chat, serve_on_cpu
 
 ROOMS = (
     "amber birch cedar delta ember fjord garnet harbor indigo juniper kestrel lagoon maple nickel "
@@ -36,7 +36,7 @@ def main(pack: Path, prose: Path, tokens: int, threads: int) -> None:
     row = table("Cache", "Prompt tokens", f"Found, of {len(codes)}")
     for dtype in ("f16", "int8"):
         found, usage = 0, {}
-        with serve(pack, "--threads", threads, "--kv-cache-dtype", dtype) as (_, address):
+        with serve_on_cpu(pack, "--threads", threads, "--kv-cache-dtype", dtype) as (_, address):
             for room, code in codes.items():
                 question = f"{text}\n\nWhat is the {room} room's code? Give only the number."
                 options = {"stream_options": {"include_usage": True}, "temperature": 0}

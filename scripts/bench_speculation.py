@@ -16,7 +16,7 @@ from pathlib import Path
 
 import click
 from harness import Benchmark, alternate, pack_argument, ratios, table
-from serving import chat, get, serve
+from serving import chat, get, serve_on_cpu
 
 _FORMS = ("Write a short story about", "Write an essay on", "Explain to a child")
 _TOPICS = (
@@ -92,7 +92,10 @@ def compare(requests: list[tuple[str, int, float]], plain: str, drafting: str) -
 @click.option("--rounds", default=2, help="How often the prose requests are sent.")
 def main(pack: Path, speculative: str | None, rounds: int) -> None:
     flags = ["--speculative", speculative] if speculative else []
-    with serve(pack, "--speculative=off") as (_, plain), serve(pack, *flags) as (_, drafting):
+    with (
+        serve_on_cpu(pack, "--speculative=off") as (_, plain),
+        serve_on_cpu(pack, *flags) as (_, drafting),
+    ):
         row = table("Request", "Tokens", "Tokens/s: without, with", "Ratio", "Drafts accepted")
         row("Prose, sampled", *compare(rounds * list(prose(0.7)), plain, drafting))
         row("Prose, greedy", *compare(rounds * list(prose(0)), plain, drafting))

@@ -20,7 +20,7 @@ from statistics import median
 
 import click
 from harness import EXISTING, Benchmark, alternate, medians, ratios, run, table, threads_option
-from serving import complete, serve
+from serving import complete, serve_on_cpu
 
 from ktformats.reader import Pack
 from ktrt.backends.native.device import Device
@@ -66,7 +66,7 @@ def peer_rates(binary: Path, gguf: Path, flags: str, threads: int, depth: int) -
 def served_rates(pack: Path, threads: int, depth: int) -> Rates:
     """The rates that a client sees, with sampling, detokenizing and HTTP, and with no drafts."""
     prompt, opened = partial(random.Random().choices, range(100, 20000)), Pack(pack)
-    with serve(pack, "--threads", threads, "--speculative", "off") as (_, address):
+    with serve_on_cpu(pack, "--threads", threads, "--speculative", "off") as (_, address):
 
         def short_prefill() -> float:
             return PROMPT_TOKENS / complete(address, prompt(k=PROMPT_TOKENS), 1)[1]

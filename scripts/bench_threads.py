@@ -9,7 +9,7 @@ from statistics import median
 
 import click
 import harness
-from serving import complete, serve
+from serving import complete, serve_on_cpu
 
 NEW_TOKENS = 128
 ROUNDS = 3
@@ -39,7 +39,7 @@ def ratio(changed: Callable[[], float], plain: Callable[[], float]) -> str:
 @click.option("--cgroup", type=harness.EXISTING, help="A group to join, with a quota of one CPU.")
 def main(pack: Path, threads: int, cgroup: Path | None) -> None:
     row, rate = harness.table("Decode", "Ratio"), partial(bench_rate, pack)
-    with serve(pack, "--threads", threads) as (_, address):
+    with serve_on_cpu(pack, "--threads", threads) as (_, address):
         served = partial(served_rate, address)
         served(1)  # This warms the server up.
         row("8 requests, against 1", ratio(lambda: served(8), lambda: served(1)))

@@ -21,7 +21,7 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @contextlib.contextmanager
 def serve(pack: Path, *flags: object, ktrt: Sequence[object] = _KTRT) -> Iterator[tuple[int, str]]:
     """Yields the server's process id and address."""
-    command = list(map(str, [*ktrt, "serve", pack, "--port=0", "--device=cpu", *flags]))
+    command = list(map(str, [*ktrt, "serve", pack, "--port=0", *flags]))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         # A full pipe would stop the server at its next line.
         relay = threading.Thread(target=sys.stderr.writelines, args=[process.stderr])
@@ -42,6 +42,11 @@ def serve(pack: Path, *flags: object, ktrt: Sequence[object] = _KTRT) -> Iterato
                 process.kill()
             if relay.is_alive():
                 relay.join()
+
+
+def serve_on_cpu(pack: Path, *flags: object) -> contextlib.AbstractContextManager[tuple[int, str]]:
+    """For benchmarks, whose peers and limits are the CPU's."""
+    return serve(pack, "--device=cpu", *flags)
 
 
 def get(url: str) -> str:
