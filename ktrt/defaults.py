@@ -1,8 +1,7 @@
 """The settings that depend on the model and the machine, where the user gives none."""
 
 from ktformats.reader import Pack
-from ktrt.backends.native.device import Device
-from ktrt.backends.native.topology import usable_memory
+from ktrt.backends.contents import Contents
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
 from ktrt.ops import RowState
@@ -17,26 +16,37 @@ _SCRATCH_BYTES_PER_WIDTH = 100  # For each token of a step and each unit of the 
 
 
 def kv_cache_dtype(pack: Pack, settings: Settings) -> str:
+    return planned_kv_dtype(pack, model_of(pack), settings)
+
+
+def planned_kv_dtype(pack: Contents, model: Decoder, settings: Settings) -> str:
     """An int8 cache adds under a tenth to the KL divergence of weights that were rounded to four
     bits, but more to that of weights which are closer to their source."""
     if settings.kv_cache_dtype != "auto":
         return settings.kv_cache_dtype
-    experts = [pack.storage(w.name) for w in model_of(pack).main_weights if w.role == "expert"]
+    experts = [pack.storage(w.name) for w in model.main_weights if w.role == "expert"]
     coarse = sum(each.codec.bits <= 4 and not each.codec.keeps_codes for each in experts)
     return "int8" if 2 * coarse > len(experts) else "f16"
 
 
-def step_tokens(pack: Pack, model: Decoder, device: Device, settings: Settings) -> int:
+def scratch_bytes(model: Decoder, tokens: int) -> int:
+    """Estimates what a step of so many tokens takes on the CPU."""
+    return _SCRATCH_BYTES_PER_WIDTH * model.hidden_size * tokens
+
+
+def step_tokens(
+    pack: Contents, model: Decoder, memory: int, kernels: str, settings: Settings
+) -> int:
     """The most tokens in a step on the CPU. Other requests wait for it, so it is no longer than
     keeps the matrix units busy."""
     if settings.chunked_prefill_size:
         return settings.chunked_prefill_size
     experts = max((w.experts for w in model.main_weights if w.role == "expert"), default=1)
-    wanted = _EXPERT_ROWS.get(device.kernels, _OTHER_EXPERT_ROWS) * experts // model.top_k
+    wanted = _EXPERT_ROWS.get(kernels, _OTHER_EXPERT_ROWS) * experts // model.top_k
     if any(isinstance(state, RowState) and state.rope_dim for state in model.states):
         wanted = max(wanted, _EXPANDING_STEP)
-    spare = max(usable_memory() - pack.nbytes, usable_memory() // 16)
-    affordable = spare // 4 // (_SCRATCH_BYTES_PER_WIDTH * model.hidden_size)
+    spare = max(memory - pack.nbytes, memory // 16)
+    affordable = spare // 4 // scratch_bytes(model, 1)
     step = _LEAST_STEP
     while step < min(wanted, _LARGEST_STEP) and 2 * step <= affordable:
         step *= 2

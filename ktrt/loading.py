@@ -7,14 +7,12 @@ from ktformats.errors import CheckError, InputError
 from ktformats.files import read_text
 from ktformats.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from ktformats.reader import Pack, refuse_if_failed
-from ktrt import defaults, probe
+from ktrt import probe
 from ktrt.backends.hybrid.request import parse_devices
 from ktrt.backends.native import residency
 from ktrt.backends.native.attention_check import check_integer_attention
-from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes, pages_for
 from ktrt.backends.native.device import Device, usable_threads
 from ktrt.backends.native.numa import NodeCopies
-from ktrt.backends.native.repack import copied_bytes
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.backends.native.topology import free_memory, usable_memory
 from ktrt.chat import ChatTemplate, Tokenizer
@@ -29,21 +27,28 @@ from ktrt.engine.speculation.planner import Planner
 from ktrt.inference import Model
 from ktrt.integrity import PackWatch, check_weights, was_checked
 from ktrt.kv_cache.group import Capacity
-from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks, slot_count
+from ktrt.kv_cache.kinds import prefix_cache_blocks
 from ktrt.kv_cache.manager import CacheManager
 from ktrt.kv_cache.tier import Store
+from ktrt.memory_plan import (
+    USABLE_SHARE,
+    block_bytes,
+    context_of,
+    longest_request,
+    plan_cpu,
+    plan_gpus,
+    uses_mtp,
+)
 from ktrt.models import model_of
 from ktrt.models.decoder import Decoder
-from ktrt.ops import FULL, CacheKind
+from ktrt.ops import FULL
 from ktrt.prompt_cache import open_tier
-from ktrt.settings import DRAFT_TOKENS, GPU_PREFILL_THRESHOLD, Settings
+from ktrt.settings import DRAFT_TOKENS, Settings
 
 if TYPE_CHECKING:
     from ktrt.backends.hybrid.plan import Plan
     from ktrt.backends.hybrid.runner import HybridRunner
 
-_GPU_BATCH_TOKENS = 4096
-_MIN_STATE_BYTES = 1 << 30
 _MIN_CACHE_BYTES = 1 << 30
 
 
@@ -65,10 +70,10 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
             "or it was converted with --no-mtp. "
             "Use --speculative ngram, which works with any model."
         )
-    if _uses_mtp(model, settings):
+    if uses_mtp(model, settings):
         model = model.with_all_features(finished=settings.speculative == "mtp")
-    context = settings.max_model_len or model.context
-    plan = _gpu_plan(pack, model, context, settings)
+    context = context_of(model, settings)
+    plan = _gpu_plan(pack, model, settings)
     device = Device(usable_threads(settings.threads))
     _bring_into_memory(pack, model, device, settings)
     if not settings.skip_checks:
@@ -84,19 +89,11 @@ def start_runner(pack: Pack, settings: Settings) -> tuple["NativeRunner | Hybrid
             if settings.device != "auto":
                 raise
             notice(f"Running on the CPU alone. {error}")
-    # States cost nothing until used, so take what half of the memory beside the pack holds.
-    copies = sum(copied_bytes(entry.storage) for entry in pack.manifest.tensors.values())
-    budget = max(_MIN_STATE_BYTES, (usable_memory() - pack.nbytes - copies) // 2)
-    batch_tokens = defaults.step_tokens(pack, model, device, settings)
-    kv_dtype = defaults.kv_cache_dtype(pack, settings)
-    pages = pages_for(context) * settings.max_running_requests
-    slots = slot_count(model.states, settings.max_running_requests, settings.draft_tokens)
-    most = Capacity(pages, slots, batch_tokens, PAGE_TOKENS)
-    pages, slots, *_ = fitted(_block_bytes(model, settings, kv_dtype), most, budget)
-    pages = pages_for(settings.max_total_tokens or 0) or pages
-    _check_cache(pages, context, settings)
+    capacity, kv_dtype = plan_cpu(pack, model, usable_memory(), device.kernels, settings)
+    _check_cache(model, capacity, settings)
     if kv_dtype == "int8" and not settings.skip_checks:
         check_integer_attention(device, pack)
+    pages, slots, batch_tokens, _ = capacity
     runner = NativeRunner(device, pack, model, batch_tokens, pages, kv_dtype, slots)
     return runner, context
 
@@ -120,15 +117,13 @@ def load_model(
 def start_engine(pack: Pack, settings: Settings) -> Engine:
     watch = PackWatch(pack, usable_threads(None))
     (runner, context), model = start_runner(pack, settings), model_of(pack)
-    mtp = _mtp_drafter(pack, model, runner, settings) if _uses_mtp(model, settings) else None
+    mtp = _mtp_drafter(pack, model, runner, settings) if uses_mtp(model, settings) else None
     stores: list[Store] = [runner, mtp] if mtp else [runner]
     size = settings.prefix_cache_size
     if size is None:  # A large model has long prompts, and a machine to match.
         size = max(_MIN_CACHE_BYTES, pack.nbytes // 10)
-    keep = prefix_cache_blocks(block_bytes := _block_bytes(model, settings, runner.kv_dtype), size)
-    tier = open_tier(
-        pack, settings, runner, stores, block_bytes.get(FULL) or max(block_bytes.values())
-    )
+    keep = prefix_cache_blocks(sizes := block_bytes(model, settings, runner.kv_dtype), size)
+    tier = open_tier(pack, settings, runner, stores, sizes.get(FULL) or max(sizes.values()))
     return Engine(
         runner,
         context,
@@ -139,10 +134,6 @@ def start_engine(pack: Pack, settings: Settings) -> Engine:
         Encoder(runner.device, pack, model.tower) if model.tower else None,
         watch,
     )
-
-
-def _uses_mtp(model: Decoder, settings: Settings) -> bool:
-    return model.mtp is not None and settings.speculative in ("auto", "mtp")
 
 
 def _mtp_drafter(
@@ -172,48 +163,22 @@ def _planner(
     return Planner(mtp or NgramDrafter(), most) if most else None
 
 
-def _block_bytes(model: Decoder, settings: Settings, kv_dtype: str) -> dict[CacheKind, int]:
-    own = model.mtp.layer.states if model.mtp and _uses_mtp(model, settings) else []
-    return group_bytes(model.states + own, kv_dtype)
-
-
-def _gpu_plan(pack: Pack, model: Decoder, context: int, settings: Settings) -> "Plan | None":
+def _gpu_plan(pack: Pack, model: Decoder, settings: Settings) -> "Plan | None":
     """Gives None for the CPU alone."""
     if not (wanted := parse_devices(settings.device)):
         if settings.gpu_experts not in ("auto", 0) or settings.gpu_prefill_threshold:
             notice("With no GPU in use, --gpu-experts and --gpu-prefill-threshold do nothing.")
         return None
-    from ktrt.backends.hybrid import devices  # These import torch.
-    from ktrt.backends.hybrid.plan import Plan, PlanOptions
+    from ktrt.backends.hybrid import devices  # This imports torch.
 
-    threshold = settings.gpu_prefill_threshold or GPU_PREFILL_THRESHOLD
-    usual_tokens = min(
-        max(_GPU_BATCH_TOKENS, 2 * threshold), max(context, settings.max_running_requests)
-    )
-    options = PlanOptions(
-        batch_tokens=settings.chunked_prefill_size or usual_tokens,
-        context=context,
-        whole_context=settings.max_model_len is not None,
-        total_tokens=settings.max_total_tokens,
-        max_running=settings.max_running_requests,
-        draft_tokens=settings.gpu_draft_tokens,
-        experts=settings.gpu_experts if isinstance(settings.gpu_experts, int) else None,
-        threshold=threshold,
-    )
     try:
-        share = settings.gpu_memory_share or 1
-        free = {each: int(share * size) for each, size in devices.free_memory(wanted).items()}
-        if settings.kv_cache_dtype == "int8":
-            raise InputError(
-                "On a GPU the KV cache is f16. Leave out --kv-cache-dtype, or use --device cpu."
-            )
-        plan = Plan(pack, model, free, options)
+        plan = plan_gpus(pack, model, devices.free_memory(wanted), settings)
     except InputError as error:
         if settings.device != "auto":
             raise
         notice(f"Running on the CPU alone. {error}")
         return None
-    _check_cache(plan.capacity.pages, context, settings)
+    _check_cache(model, plan.capacity, settings)
     notice(str(plan))
     return plan
 
@@ -259,7 +224,7 @@ def _node_copies(pack: Pack, model: Decoder, device: Device) -> NodeCopies | Non
     multiplied = [w for w in model.weights if w != model.embedding or w == model.head]
     copies = NodeCopies(pack, device, {w.name for w in multiplied if len(w.shape) > 1})
     free, available = free_memory()
-    if copies.nbytes > 0.95 * min(available, usable_memory()):
+    if copies.nbytes > USABLE_SHARE * min(available, usable_memory()):
         notice(
             f"NUMA placement failed, so decoding will be slower: the weights need "
             f"{size_text(copies.nbytes)} of their own, and {size_text(available)} are available. "
@@ -272,8 +237,9 @@ def _node_copies(pack: Pack, model: Decoder, device: Device) -> NodeCopies | Non
     return copies
 
 
-def _check_cache(pages: int, context: int, settings: Settings) -> None:
-    if (held := pages * PAGE_TOKENS) < context:
+def _check_cache(model: Decoder, capacity: Capacity, settings: Settings) -> None:
+    context = context_of(model, settings)
+    if (held := longest_request(model, capacity, settings)) < context:
         shortfall = f"The KV cache holds {held:,} tokens, fewer than the context of {context:,}"
         if settings.max_model_len:
             raise InputError(f"{shortfall}. Lower --max-model-len, or raise --max-total-tokens.")

@@ -18,7 +18,7 @@ from ktrt.backends.native import residency
 from ktrt.backends.native.caches import PAGE_TOKENS, pages_for
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.runner import NativeRunner
-from ktrt.backends.native.topology import Cpu, Topology
+from ktrt.backends.native.topology import Cpu, Topology, usable_memory
 from ktrt.commands.bench import Workload, submit
 from ktrt.defaults import kv_cache_dtype, step_tokens
 from ktrt.engine.engine import Engine
@@ -98,7 +98,7 @@ def run_simulation(
     turn, new_tokens = work.prompt_tokens, work.new_tokens
     context = depth + turn + new_tokens + 2
     pages, dtype = pages_for(context) + 1, kv_cache_dtype(pack, settings)
-    step = step_tokens(pack, model, device, settings)
+    step = step_tokens(pack, model, usable_memory(), device.kernels, settings)
     runner = _Runner(device, pack, model, step, pages, dtype, slots=4)
     keep = dict.fromkeys([FULL, *runner.kinds], pages)
     cache = _Cache(runner.kinds, runner.capacity, keep, [runner])

@@ -32,11 +32,8 @@ def test_only_a_four_bit_pack_gets_an_int8_cache(tiny_pack, target, asked, expec
         ("DeepSeek-V3", "amx", 4, 1024),
     ],
 )
-def test_a_step_gives_each_expert_enough_rows(
-    tmp_path, monkeypatch, name, kernels, gigabytes, expected
-):
+def test_a_step_gives_each_expert_enough_rows(tmp_path, name, kernels, gigabytes, expected):
     model = open_source(str(synthetic.write(name, tmp_path / name, filled=False))).model
-    monkeypatch.setattr(defaults, "usable_memory", lambda: (30 + gigabytes) << 30)
-    given = SimpleNamespace(nbytes=30 << 30), model, SimpleNamespace(kernels=kernels)
+    given = SimpleNamespace(nbytes=30 << 30), model, (30 + gigabytes) << 30, kernels
     assert defaults.step_tokens(*given, Settings()) == expected
     assert defaults.step_tokens(*given, Settings(chunked_prefill_size=7)) == 7

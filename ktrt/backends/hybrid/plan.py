@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 
 from ktformats.errors import InputError
-from ktformats.reader import Pack
+from ktrt.backends.contents import Contents
 from ktrt.backends.gpu.batch import PAGE_TOKENS, pages_for
-from ktrt.backends.gpu.matrix import device_bytes, require_readable, runs_of, sent_bytes
+from ktrt.backends.gpu.matrix import device_bytes, runs_of, sent_bytes
 from ktrt.backends.gpu.ops import MOST_INDEX_SCORES
 from ktrt.backends.gpu.tensors import state_bytes
 from ktrt.console import size_text
@@ -121,13 +121,18 @@ class Plan:
 
     def __init__(
         self,
-        pack: Pack,
+        pack: Contents,
         model: Network,
         free: Mapping[torch.device, int],
         options: PlanOptions,
         placement: Mapping[str, torch.device] | None = None,
     ) -> None:
-        require_readable(pack)
+        weights = [*model.outer_weights, *(w for each in model.sublayers for w in each.weights)]
+        if owner := max(pack.storage(weight.name).codec.only_for for weight in weights):
+            raise InputError(
+                f"This pack is laid out for {owner}, and our GPU kernels do not read it. "
+                "Convert with --to amxint4+marlin, or use --device cpu."
+            )
         self.options, self._pack, self._model = options, pack, model
         self._counts = pack.routing_counts()
         self._head = [w for w in model.outer_weights if w == model.head or w != model.embedding]

@@ -1,0 +1,1 @@
+"""`ktconvert plan`: which packs of a model fit a machine, and how fast they would run."""
