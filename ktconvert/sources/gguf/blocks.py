@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
+from ktconvert.sources.gguf import ik
+from ktconvert.sources.gguf.ik.layout import Layout
 from ktformats.bfloat16 import widen_bf16
 from ktformats.groups import Codes, Grouping
 
@@ -14,6 +16,7 @@ GROUPINGS = {
     "Q4_1": Grouping(32, "f16", "minimum"),
     "Q4_K": Grouping(256, "f16", "two-level"),
 }
+GROUPINGS |= {"Q4_0_R8": GROUPINGS["Q4_0"], "Q4_K_R4": GROUPINGS["Q4_K"]}
 # The gguf package gives Q8_1 the 40 bytes that it had when its two scales were float32.
 _BLOCK_BYTES = {"Q8_1": 36}
 # Small enough to stay in cache, and large enough that little time is spent holding the GIL.
@@ -25,9 +28,27 @@ class BlockType:
     name: str
     weights: int
     nbytes: int
+    layout: Layout | None = None  # Only ik_llama.cpp's own types have one.
+
+    @property
+    def rows(self) -> int:
+        """How many rows are interleaved, and so can only be decoded together."""
+        return self.layout.rows if self.layout else 1
+
+    @property
+    def prefix_bytes(self) -> int:
+        """What each row has besides its blocks."""
+        return self.layout.prefix_bytes if self.layout else 0
+
+    @property
+    def has_codes(self) -> bool:
+        return self.weights > 1 and self.name != "BF16_R16"
 
 
 TYPES = {
+    type_id: BlockType(layout.name, layout.weights, layout.block_bytes, layout)
+    for type_id, layout in ik.LAYOUTS.items()
+} | {
     int(each): BlockType(each.name, weights, _BLOCK_BYTES.get(each.name, nbytes))
     for each, (weights, nbytes) in GGML_QUANT_SIZES.items()
 }
@@ -51,7 +72,9 @@ _PLAIN = {f"F{8 * n}": f"<f{n}" for n in (2, 4, 8)} | {f"I{8 * n}": f"<i{n}" for
 
 
 def decode(data: np.ndarray, kind: BlockType) -> np.ndarray:
-    """Turns bytes [rows, blocks × block] into float32 [rows, inputs], maybe in their memory."""
+    """Turns bytes [rows, row] into float32 [rows, inputs], maybe in their memory."""
+    if kind.layout:
+        return _decode_rows(data, kind.layout)
     if kind.name == "BF16":
         return widen_bf16(data.view("<u2"))
     if kind.name in _PLAIN:
@@ -64,6 +87,16 @@ def decode(data: np.ndarray, kind: BlockType) -> np.ndarray:
     return values.reshape(len(data), -1)
 
 
+def _decode_rows(data: np.ndarray, layout: Layout) -> np.ndarray:
+    inputs = (data.shape[1] - layout.prefix_bytes) // layout.block_bytes * layout.weights
+    values = np.empty((len(data), inputs), np.float32)
+    step = max(1, _RUN_WEIGHTS // (inputs * layout.rows)) * layout.rows
+    for first in range(0, len(data), step):
+        fields = layout.split(data[first : first + step])
+        values[first : first + step] = layout.decode(fields).reshape(-1, inputs)
+    return values
+
+
 def _decode_run(blocks: np.ndarray, kind: BlockType) -> np.ndarray:
     if kind.name in _DECODERS:
         return _DECODERS[kind.name](blocks)
@@ -74,6 +107,8 @@ def _decode_run(blocks: np.ndarray, kind: BlockType) -> np.ndarray:
 
 def split_codes(data: np.ndarray, kind: BlockType) -> Codes:
     """Takes bytes [rows, blocks × block] of a type in GROUPINGS."""
+    if kind.layout:
+        return ik.linear.split_codes(data, kind.layout)
     rows, blocks = len(data), data.reshape(-1, kind.nbytes)
     fields = {"scale": _scale(blocks, "<f2").reshape(rows, -1)}
     if kind.name != "Q4_0":

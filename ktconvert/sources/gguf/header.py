@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 from ktconvert.sources.gguf.blocks import TYPES, BlockType
 from ktconvert.sources.gguf.cursor import Cursor, damaged
+from ktconvert.sources.gguf.ik import UNREAD
 from ktconvert.sources.gguf.tensor import GgufTensor
 from ktformats.errors import InputError
 from ktformats.files import is_count, refuse_lfs_pointer
@@ -101,12 +102,15 @@ def _tensor_entry(cursor: Cursor, path: Path) -> tuple[str, int, tuple[int, ...]
     shape = tuple(reversed([cursor.unsigned() for _ in range(axes)])) or (1,)
     type_id, offset = cursor.unsigned(4), cursor.unsigned()
     if type_id not in TYPES:
+        kind = f"the unknown ggml type {type_id}, which may be newer than ktconvert"
+        if type_id in UNREAD:
+            kind = f"the ggml type {UNREAD[type_id]}, which ktconvert does not read"
         raise InputError(
-            f"{path}: tensor {name} has the unknown ggml type {type_id}, which may be "
-            "ik_llama.cpp's own or newer than the installed gguf package. "
-            "Download another quantization, such as Q4_K_M."
+            f"{path}: tensor {name} has {kind}. "
+            "Download another quantization, such as Q4_K_M, or give the model's safetensors."
         )
     block = TYPES[type_id]
-    if 0 in shape or shape[-1] % block.weights:
+    rows = shape[-2] if len(shape) > 1 else 1
+    if 0 in shape or shape[-1] % block.weights or rows % block.rows:
         raise damaged(path, f"tensor {name} is {list(shape)}, which {block.name} cannot hold")
     return name, offset, shape, block

@@ -16,25 +16,32 @@ class GgufTensor(Tensor):
     ) -> None:
         self.name, self.path, self.offset, self.shape = name, path, offset, shape
         self.kind, self._block = block.name, block
-        self._row_bytes = shape[-1] // block.weights * block.nbytes
+        self._row_bytes = block.prefix_bytes + shape[-1] // block.weights * block.nbytes
         self.nbytes = math.prod(shape[:-1]) * self._row_bytes
-        self.code_bits = 8 * block.nbytes / block.weights if block.weights > 1 else None
+        self.code_bits = 8 * self._row_bytes / shape[-1] if block.has_codes else None
         self.grouping = blocks.GROUPINGS.get(block.name)
 
     def extents(self) -> list[Extent]:
-        rounded = self._block.weights > 32  # The K and I types store a tiny block as zeros.
+        # The K and I types store a tiny block as zeros.
+        rounded = self._block.weights > 32 or self.kind in ("IQ1_S_R4", "IQ1_M_R4")
         return [Extent(self.name, self.path, self.offset, self.nbytes, self.shape, rounded)]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return blocks.decode(self._bytes(start, stop), self._block)
+        data, wanted = self._groups(start, stop)
+        return blocks.decode(data, self._block)[wanted]
 
     def read_codes(self, start: int, stop: int) -> Codes:
-        return blocks.split_codes(self._bytes(start, stop), self._block)
+        data, wanted = self._groups(start, stop)
+        codes = blocks.split_codes(data, self._block)
+        return codes if len(data) == stop - start else codes.take(np.arange(len(data))[wanted])
 
     def read_again(self, start: int, stop: int) -> np.ndarray | None:
-        """`read` goes through the gguf package, and this does not."""
+        """`read` decodes the file's blocks, and this the codes that a pack would keep."""
         return self.read_codes(start, stop).decode(self.grouping) if self.grouping else None
 
-    def _bytes(self, start: int, stop: int) -> np.ndarray:
-        offset = self.offset + start * self._row_bytes
-        return read_array(self.path, offset, (stop - start, self._row_bytes), "u1")
+    def _groups(self, start: int, stop: int) -> tuple[np.ndarray, slice]:
+        """Reads whole groups of interleaved rows, and says which of their rows were asked for."""
+        first, end = start - start % self._block.rows, stop + -stop % self._block.rows
+        offset = self.offset + first * self._row_bytes
+        data = read_array(self.path, offset, (end - first, self._row_bytes), "u1")
+        return data, slice(start - first, stop - first)

@@ -1,7 +1,7 @@
 """Which files of a Hugging Face repository an id such as `owner/name:Q4_K_M` means."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ktconvert.sources.gguf_names import GgufSet, model_sets, with_tag
 from ktconvert.sources.hub.repository import Repository
@@ -82,16 +82,32 @@ def _choose(repository: Repository, sets: list[GgufSet], tag: str) -> GgufSet:
     if not sets:
         fix = _fix(repository) if repository.offline else f"Leave out :{tag} for its safetensors."
         raise InputError(f"{_subject(repository)} holds no GGUF. {fix}")
-    matching = with_tag(sets, tag) if tag else sets
+    matching = _named(sets, tag) if tag else sets
     if len(matching) == 1:
         return matching[0]
     offered = matching or sets
-    tags = [each.tag if with_tag(sets, each.tag) == [each] else each.stem for each in offered]
+    tags = [_shortest_name(sets, each) for each in offered]
     cause = "holds several GGUFs" if matching else f"has no {tag}, only"
     raise InputError(
         f"{_subject(repository)} {cause}: {listed(tags, 60)}. "
         f"Name one, as in {repository.name}:{'Q4_K_M' if 'Q4_K_M' in tags else tags[0]}."
     )
+
+
+def _folder(each: GgufSet) -> str:
+    return PurePosixPath(each.stem).parent.name
+
+
+def _named(sets: list[GgufSet], tag: str) -> list[GgufSet]:
+    """A folder tells apart two recipes that end in one type, such as IQ2_KS and smol-IQ2_KS."""
+    tagged = with_tag(sets, tag)
+    in_folder = [each for each in tagged or sets if _folder(each).lower() == tag.lower()]
+    return in_folder or tagged
+
+
+def _shortest_name(sets: list[GgufSet], each: GgufSet) -> str:
+    names = filter(None, (each.tag, _folder(each)))
+    return next((name for name in names if _named(sets, name) == [each]), each.stem)
 
 
 def _subject(repository: Repository) -> str:
