@@ -11,13 +11,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from itertools import groupby
-from typing import Any, TypeGuard
 
 import jinja2
 import numpy as np
 from PIL import Image
 
-Record = dict[str, Any]
+from ktconvert.parity import summary
+from ktconvert.parity.summary import Record, finite, share
+from ktconvert.parity.verdict import WARN_SHARE
 
 # Cool colours only, so that red and magenta are left to mean trouble.
 RAMP = ((240, 246, 232), (178, 221, 203), (104, 178, 198), (56, 118, 170), (34, 62, 116))
@@ -40,8 +41,8 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["percent"] = _percent
-    environment.tests["finite"] = _finite
-    environment.globals["share"] = _share
+    environment.tests["finite"] = finite
+    environment.globals |= {"share": share, "warn_share": WARN_SHARE}
     source = resources.files(__package__).joinpath("page.html.j2").read_text(encoding="utf-8")
     return environment.from_string(source)
 
@@ -51,6 +52,13 @@ def render_page(report: Record) -> str:
     layers, stages = report["layers"], report["vision"]["stages"] if report["vision"] else []
     return _template().render(
         report=report,
+        size=summary.pack_size(report),
+        standing=summary.standing(report),
+        bars=_kl_bars(report["logits"]),
+        reference_model=summary.REFERENCE_MODEL,
+        references=summary.REFERENCES,
+        worst_layer=summary.worst_layer(layers),
+        worst_expert=summary.worst_expert(layers),
         stages=sorted(stages, key=_tensor_share, reverse=True),
         findings=sorted(report["findings"], key=lambda finding: finding["severity"] != "fail"),
         layers=sorted(layers, key=_layer_share, reverse=True),
@@ -60,37 +68,35 @@ def render_page(report: Record) -> str:
     )
 
 
-def _finite(value: float | None) -> TypeGuard[float]:
-    return value is not None and math.isfinite(value)
-
-
 def _percent(fraction: float) -> str:
     value = 100 * fraction
     return f"{value:.0f}%" if 1e3 <= value < 1e6 else f"{value:.3g}%"
 
 
-def _share(error: float | None, limit: float | None) -> float:
-    """The error as a multiple of its limit. A missing number is worse than any other."""
-    if not (_finite(error) and _finite(limit)):
-        return math.inf
-    if limit <= 0:
-        return math.inf if error > 0 else 0.0
-    return error / limit
+def _kl_bars(logits: Record) -> dict[str, float]:
+    """Gives each bar's length, in percent of the longest."""
+    values = {key: logits[key] for key in ("kl_mean", "kl_expected", "kl_limit")}
+    longest = max(filter(finite, values.values()), default=0.0)
+    return {
+        key: round(100 * value / longest, 1) if finite(value) and value > 0 else 0.0
+        for key, value in values.items()
+    }
 
 
 def _tensor_share(tensor: Record) -> float:
-    return _share(tensor["error"], tensor["limit"])
+    return share(tensor["error"], tensor["limit"])
 
 
 def _layer_share(layer: Record) -> float:
-    if not _finite(layer["drift"]):
+    if not finite(layer["drift"]):
         return math.inf
-    if layer["expert_errors"] and not _finite(layer["routing_agreement"]):
+    if layer["expert_errors"] and not finite(layer["routing_agreement"]):
         return math.inf
     return max(
-        _share(layer["attention_error"], layer["attention_limit"]),
-        _share(layer["experts_error"], layer["experts_limit"]),
-        *map(_share, layer["expert_errors"], layer["expert_limits"]),
+        share(layer["attention_error"], layer["attention_limit"]),
+        share(layer["experts_error"], layer["experts_limit"]),
+        share(layer.get("indexer_error", 0), layer.get("indexer_limit", 0)),
+        *map(share, layer["expert_errors"], layer["expert_limits"]),
     )
 
 
@@ -129,7 +135,7 @@ class Axes:
 
 def _plot(layers: Sequence[Record]) -> Record:
     keys = ("attention_error", "attention_limit", "experts_error", "experts_limit", "drift")
-    values = (layer[key] for layer in layers for key in keys if _finite(layer[key]))
+    values = (layer[key] for layer in layers for key in keys if finite(layer[key]))
     axes = Axes.around(len(layers), values)
     labelled = range(0, len(layers), _label_step(len(layers), 32))
     return {
@@ -154,19 +160,19 @@ def _series(
     pen = "M"
     for position, layer in enumerate(layers):
         x, value = axes.x(position), layer[key]
-        if not _finite(value):
+        if not finite(value):
             faults.append({"x": x, "layer": layer["index"]})
             pen = "M"
             continue
         y = axes.y(value)
         line += f"{pen}{x} {y}"
         pen = "L"
-        past = limit_key is not None and _share(value, layer[limit_key]) > 1
+        past = limit_key is not None and share(value, layer[limit_key]) > 1
         points.append({"x": x, "y": y, "layer": layer["index"], "value": value, "past": past})
     start = 0
     for limit, run in groupby(layer[limit_key] for layer in layers if limit_key):
         stop = start + len(list(run))
-        if _finite(limit):
+        if finite(limit):
             limits += f"M{axes.x(start - 0.5)} {axes.y(limit)}H{axes.x(stop - 0.5)}"
         start = stop
     return {"name": name, "line": line, "limits": limits, "points": points, "faults": faults}
@@ -179,8 +185,8 @@ def _heat_map(layers: Sequence[Record]) -> Record:
     shares = np.full((rows, columns), -1.0)  # Negative where a layer has no such expert.
     for row, layer in enumerate(layers):
         cells = layer["expert_errors"]
-        errors[row, : len(cells)] = [error if _finite(error) else math.nan for error in cells]
-        shares[row, : len(cells)] = list(map(_share, cells, layer["expert_limits"]))
+        errors[row, : len(cells)] = [error if finite(error) else math.nan for error in cells]
+        shares[row, : len(cells)] = list(map(share, cells, layer["expert_limits"]))
 
     # Only sound cells set the scale, so that a fault does not wash out the rest.
     sound = errors[(shares > 0) & (shares <= 1)]
@@ -221,13 +227,13 @@ def _readout(layer: Record) -> Record:
     """A layer's numbers for the script, in percent and cut to the digits that it shows."""
 
     def short(value: float) -> float | None:
-        return float(f"{100 * value:.3g}") if _finite(value) and _finite(100 * value) else None
+        return float(f"{100 * value:.3g}") if finite(value) and finite(100 * value) else None
 
     return {
         "index": layer["index"],
-        "limit": short(min(filter(_finite, layer["expert_limits"]), default=math.nan)),
+        "limit": short(min(filter(finite, layer["expert_limits"]), default=math.nan)),
         "errors": list(map(short, layer["expert_errors"])),
-        "tokens": [count if _finite(count) else None for count in layer["expert_tokens"]],
+        "tokens": [count if finite(count) else None for count in layer["expert_tokens"]],
     }
 
 

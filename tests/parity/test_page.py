@@ -22,6 +22,9 @@ def make_report(layers=4, experts=8, dense=0):
         "verdict": "pass",
         "source": "acme/tiny-moe",
         "target": "amxint4",
+        "own_source": True,
+        "pack_bytes": 544_900_000,
+        "bits_per_weight": 3.266,
         "family": "granitemoe",
         "kernels": "avx512",
         "text": "built-in",
@@ -30,6 +33,7 @@ def make_report(layers=4, experts=8, dense=0):
         "logits": {
             "kl_mean": 0.0213,
             "kl_expected": 0.0254,
+            "kl_limit": 0.064,
             "kl_p99": 0.187,
             "kl_max": 1.42,
             "top1_agreement": 0.934,
@@ -149,10 +153,42 @@ def test_values_appear():
     assert page.count("past") == page.count("fault") == page.count("over") == 0
 
 
+def test_it_opens_with_the_verdict_the_kl_and_the_worst_parts():
+    report = make_report()
+    # Neither has the largest error. Each is the nearest to its own limit.
+    report["layers"][3] |= {"attention_error": 0.042}
+    report["layers"][1]["expert_errors"][6] = 0.06
+    report["layers"][1]["expert_limits"][6] = 0.1
+    page = Page(report)
+    wanted = [
+        "544.9 MB, 3.27 bits a weight",
+        "pass The pack agrees",
+        "The pack loses about what this size should.",
+        "This pack 0.0213 Expected at this size 0.0254 Limit 0.064",
+        "Mean KL of granite",
+        "Same top token 93.4%",
+        "Worst layer Layer 3, attention Error 4.2%, limit 6% 70% of its limit",
+        "Worst expert Layer 1, expert 6 Error 6%, limit 10% 60% of its limit",
+        "The whole model",
+    ]
+    places = [page.text.index(words) for words in wanted]
+    assert places == sorted(places)
+    bars = [attrs["style"] for _, attrs in page.tags if attrs.get("class", "").startswith("kl_")]
+    assert bars == ["width: 33.3%", "width: 39.7%", "width: 100.0%"]
+
+
+def test_a_report_without_a_size_says_nothing_of_it():
+    report = make_report()
+    del report["pack_bytes"], report["bits_per_weight"]
+    page = Page(report)
+    assert "as amxint4 family granitemoe" in page.text
+    assert page.count("fault") == 0
+
+
 def test_the_worst_comes_first():
     text = Page(failing_report()).text
     assert "Layer 0 layers.0.mlp.up Too coarse. Fix: --set 'layers.0.mlp.*=bf16'" in text
-    assert text.index("Too coarse.") < text.index("Long tail.")
+    assert text.index("Too coarse.") < text.index("Long tail.") < text.index("This pack")
     assert "Worst experts / limit 0 " in text
     assert "Worst rows layers.0.mlp.up int8 1024 × 1024 77.7% / 3%" in text
 
@@ -198,7 +234,9 @@ def test_a_null_is_shown_as_a_fault(path):
     for key in keys:
         parent = parent[int(key) if key.isdigit() else key]
     parent[last] = None
-    assert Page(report).count("fault") == 1
+    # A layer's error or limit that is not finite also makes it the worst layer.
+    repeated = re.fullmatch(r"layers\.1\.\w+_(error|limit)", path)
+    assert Page(report).count("fault") == (2 if repeated else 1)
 
 
 @pytest.mark.parametrize("value", [None, float("nan"), 0.0, 1e-30, 3e38])
