@@ -57,11 +57,8 @@ class Serving:
         self.gpu: Plan | None = None
         self.gpu_refusal: str | None = None  # Why it would leave the GPU unused.
         if machine.gpu_memory:
-            import torch
-
-            free = {torch.device("cuda", 0): machine.gpu_memory}
             try:
-                self.gpu = memory_plan.plan_gpus(pack, model, free, _SETTINGS)
+                self.gpu = self.plan_gpu(_SETTINGS)
             except InputError as error:
                 self.gpu_refusal = str(error)
         self.cpu = self._plan_cpu(pack)
@@ -79,6 +76,12 @@ class Serving:
     def largest_pack(self) -> int:
         sizes = range(1, self.machine.memory)
         return bisect.bisect(sizes, False, key=lambda size: not self._would_fit(size))
+
+    def plan_gpu(self, settings: Settings) -> "Plan":
+        import torch
+
+        free = {torch.device("cuda", 0): self.machine.gpu_memory}
+        return memory_plan.plan_gpus(self.pack, self.model, free, settings)
 
     def _would_fit(self, nbytes: int) -> bool:
         model, pack = self.model, replace(self.pack, nbytes=nbytes)
