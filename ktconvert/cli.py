@@ -12,8 +12,8 @@ from ktrt.console import parse_size, run_command
 
 _PATH = click.Path(path_type=Path)
 _TARGETS = (
-    f"{', '.join(TARGETS)} or {AUTO}. Take amxint8 if the model fits in memory at a byte a weight, "
-    "and otherwise amxint4."
+    f"{', '.join(TARGETS)} or {AUTO}, which suits this machine. `ktconvert plan SOURCE` shows "
+    "what fits."
 )
 _HINTS = {  # The flags are those of KTransformers' convert_cpu_weights.py.
     "serve": "the command ktrt serve",
@@ -31,6 +31,12 @@ _mmproj = click.option("--mmproj", type=_PATH, help="For GLM-OCR's GGUF: its vis
 _revision = click.option(
     "--revision", help="For a Hugging Face id: a branch, tag or commit.  [default: main]"
 )
+_size = click.option(
+    "--size",
+    type=parse_size,
+    metavar="SIZE",
+    help="In place of --to: the most accurate pack of at most SIZE, such as 545MB or 170GiB.",
+)
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _allow_high_perplexity = click.option(
     "--allow-high-perplexity",
@@ -42,10 +48,12 @@ _allow_high_perplexity = click.option(
 @click.command(
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
-    epilog="Also: ktconvert inspect SOURCE|PACK, and ktconvert verify, export or archive PACK.",
+    epilog="Also: ktconvert plan or inspect SOURCE|PACK; ktconvert verify, export or archive PACK; "
+    "and ktconvert compare PACK|GGUF... --source SOURCE.",
 )
 @click.argument("source")
 @click.option("--to", "target", metavar="TARGET", help=_TARGETS)
+@_size
 @click.option("-o", "--output", type=_PATH, help="The pack's folder.  [default: ./NAME-TARGET]")
 @click.option(
     "--calibration",
@@ -71,7 +79,8 @@ _allow_high_perplexity = click.option(
     "overrides",
     multiple=True,
     metavar="PATTERN=ENCODING",
-    help="Store matching tensors as int4, int8 or bf16, e.g. 'layers.0.experts.*=int8'.",
+    help="Store matching tensors as trellis2 to trellis6, int4, int8 or bf16, "
+    "e.g. 'layers.0.experts.*=int8'.",
 )
 @click.option("--requantize", is_flag=True, help="Round a 4-bit source's codes again.")
 @click.option(
@@ -107,10 +116,12 @@ def convert(
 
     source = with_revision(source, given.pop("revision"))
     if archives.is_archive(Path(source)):
+        if given["size"]:
+            raise click.UsageError(f"{source} is a finished pack. Leave out --size.")
         click.echo(archives.unpack(Path(source), given["output"], target, given["force"], dry_run))
         return
-    if target is None:
-        raise click.UsageError(f"Missing option '--to': {_TARGETS}")
+    if target is None and given["size"] is None:
+        raise click.UsageError(f"Missing option '--to' or '--size'. Targets: {_TARGETS}")
     options = conversion.Options(target, parity=parity == "full", mtp=not no_mtp, **given)
     click.echo((conversion.dry_run if dry_run else conversion.run_conversion)(source, options))
 
@@ -187,7 +198,51 @@ def verify(pack: Path, as_json: bool, **options: Any) -> None:
     refuse_if_failed(result, pack)
 
 
-SUBCOMMANDS = {"inspect": inspect, "verify": verify, "export": export, "archive": archive}
+@click.command()
+@click.argument("model")
+@click.option(
+    "--to", "target", metavar="TARGET", help="Plan this pack.  [default: each that suits]"
+)
+@_size
+@click.option("--ram", type=parse_size, metavar="SIZE", help="[default: this machine's]")
+@click.option("--vram", metavar="SIZE", help="The GPU's memory, or 0.  [default: this machine's]")
+@click.option("--cores", type=click.IntRange(1, 4096), help="[default: this machine's]")
+@click.option(
+    "--bandwidth", metavar="SIZE", help="The memory read in a second.  [default: measured here]"
+)
+@_revision
+@_as_json
+def plan(model: str, revision: str | None, as_json: bool, **options: Any) -> None:
+    """Say which packs of MODEL fit a machine, and estimate their speed. It downloads no weights.
+
+    MODEL is a Hugging Face id, a source, a pack, or a folder with only config.json.
+    """
+    from ktconvert import forecast
+    from ktconvert.sources.locate import with_revision
+
+    facts = forecast.forecast(with_revision(model, revision), **options)
+    click.echo(json.dumps(facts, indent=1) if as_json else forecast.describe(facts))
+
+
+@click.command()
+@click.argument("candidates", metavar="PACK|GGUF...", nargs=-1, required=True)
+@click.option("--source", required=True, help="The model that they were made from.")
+@_revision
+@click.option("--text", type=_PATH, help="Score on this text, or these JSONL chats.")
+@click.option("--plot", type=_PATH, help="Save the plot as this SVG.  [default: ./compare.svg]")
+@_threads
+@click.option("--force", is_flag=True, help="Replace a file that is not an earlier plot.")
+@_as_json
+def compare(source: str, revision: str | None, as_json: bool, **options: Any) -> None:
+    """Score packs and GGUFs against one source: size, KL divergence and bytes read a token."""
+    from ktconvert import comparison
+    from ktconvert.sources.locate import with_revision
+
+    facts = comparison.compare(with_revision(source, revision), **options)
+    click.echo(json.dumps(facts, indent=1) if as_json else comparison.describe(facts))
+
+
+SUBCOMMANDS = {str(each.name): each for each in (plan, inspect, verify, compare, export, archive)}
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,11 @@ from ktconvert.packing.schedule import pack_weights
 from ktconvert.parity import picture
 from ktconvert.parity.summary import summary
 from ktconvert.planning import preview
+from ktconvert.planning.choice import choose
 from ktconvert.planning.costs import estimate
 from ktconvert.planning.encodings import (
     Choices,
     calibrated_weights,
-    is_four_bit,
     plan_files,
     source_kinds,
     storages,
@@ -34,7 +34,8 @@ from ktconvert.targets import (
     AUTO,
     CALIBRATION_TOKENS,
     PARITY_TOKENS,
-    TARGETS,
+    SENSITIVITY_TOKENS,
+    SIZED,
     parse_numa_nodes,
     parse_target,
 )
@@ -57,10 +58,12 @@ from ktrt.backends.native.device import Device, usable_threads
 from ktrt.backends.native.topology import usable_memory
 from ktrt.console import duration_text, notice, size_text
 
+_GUESSED = "These widths are a first guess. Each tensor's effect on the output is measured first."
+
 
 @dataclass(frozen=True)
 class Options:
-    target: str
+    target: str | None
     output: Path | None = None
     calibration: str | None = None  # A file, "none", or None for the built-in text.
     calibration_tokens: int = CALIBRATION_TOKENS
@@ -78,18 +81,28 @@ class Options:
     max_memory: int | None = None
     cluster: str | None = None
     force: bool = False
+    size: int | None = None  # In place of a target.
 
     @property
     def reading(self) -> tuple[Path | None, Path | None, bool]:
         """What `open_source` takes after the source."""
         return self.config, self.mmproj, self.mtp
 
+    @property
+    def choices(self) -> Choices:
+        """What was asked for, which `choose` may yet turn into something else."""
+        if self.size and self.target:
+            raise InputError("--to and --size each choose the encodings. Give only one of them.")
+        target = SIZED if self.size else parse_target(self.target or "")
+        nodes = parse_numa_nodes(self.numa_nodes, target)
+        return Choices(target, tuple(self.overrides), self.requantize, nodes, self.size)
+
 
 def run_conversion(given: str, options: Options) -> Path:
     """Raises CheckError if the parity verdict is "fail". That pack is kept, for its report."""
     started = time.monotonic()
-    if (target := parse_target(options.target)) != AUTO:
-        check_destination(_output(given, options, target), options.force)
+    if (asked := options.choices).target != AUTO:
+        check_destination(_output(given, options, asked), options.force)
     if is_hub_id(given):  # Whatever the plan rules out is not downloaded.
         with open_headers(given, *options.reading) as source:
             if source.location.download_bytes:
@@ -104,13 +117,13 @@ def run_conversion(given: str, options: Options) -> Path:
 
 
 def dry_run(given: str, options: Options) -> str:
-    parse_target(options.target)
+    _ = options.choices  # Bad ones are refused before the source is opened.
     with open_headers(given, *options.reading) as source:
         return Conversion(given, source, options).plan_text()
 
 
-def _output(given: str, options: Options, target: str) -> Path:
-    return options.output or Path(f"{source_name(given).rpartition('/')[2]}-{target}")
+def _output(given: str, options: Options, choices: Choices) -> Path:
+    return options.output or Path(f"{source_name(given).rpartition('/')[2]}-{choices.label}")
 
 
 class Conversion:
@@ -122,22 +135,25 @@ class Conversion:
             source.take_experts_from(
                 open_source(options.experts_from, mtp=bool(source.model.mtp), rest=source)
             )
-        if (target := parse_target(options.target)) == AUTO:
-            target = "amxint4" if is_four_bit(source) else "amxint8"
-        self.output = _output(given, options, target)
+        self._choices, self._reasons = choose(source, options.choices)
+        self._named = self._choices if options.choices.target == AUTO else options.choices
+        self.output = _output(given, options, self._named)
         if source.location.path.resolve().is_relative_to(self.output.resolve()):
             raise InputError(
                 f"{self.output} holds the source itself. Choose another place with -o."
             )
-        nodes = parse_numa_nodes(options.numa_nodes, target)
-        self._choices = Choices(target, tuple(options.overrides), options.requantize, nodes)
         self._files = plan_files(source, self._choices)
+        self._planned = digest(repr((self._files, self._choices.size or "")))
         self._pack_bytes = PackWriter(self.output, self._files).nbytes
         self._calibration = self._calibration_text()
         self._calibration_tokens = sum(map(len, self._calibration))
         parity = texts.load_sequences(texts.PARITY, source, PARITY_TOKENS)
         parity_tokens = sum(map(len, parity)) if options.parity else 0
-        self._costs = estimate(source, self._files, self._calibration_tokens, parity_tokens)
+        # Each kind of document in the text has its turn.
+        stride = max(1, round(self._calibration_tokens / SENSITIVITY_TOKENS))
+        self._measured = self._calibration[::stride] if self._choices.size else []
+        tokens = self._calibration_tokens, parity_tokens, sum(map(len, self._measured))
+        self._costs = estimate(source, self._files, *tokens)
         wanted = usable_threads(options.threads)
         self._threads = self._costs.threads_within(options.max_memory or usable_memory(), wanted)
         if self._threads < wanted:
@@ -160,7 +176,7 @@ class Conversion:
             **({"Download": size_text(download)} if download else {}),
             "Tensors": f"{source.tensor_count - source.left_out.total():,} converted{unused}",
             **({"Text": calibration} if self._calibration else {}),
-            "Pack": f"{self.output} ({self._choices.target}, {size_text(self._pack_bytes)})",
+            "Pack": f"{self.output} ({self._named.label}, {size_text(self._pack_bytes)})",
             "Memory": f"up to {size_text(costs.memory(threads))}",
             "Disk": f"{size_text(disk)}, of {size_text(free)} free{shortage}",
             "Time": f"about {duration} on {threads} thread{'s' * (threads > 1)}; {least} is serial",
@@ -168,6 +184,8 @@ class Conversion:
         return "\n".join(
             [
                 *(f"{label:9}{text}" for label, text in lines.items()),
+                *self._reasons,
+                *([_GUESSED] if self._measured and not self._choices.sensitivity else []),
                 preview.encoding_table(source, self._files),
                 *preview.advice(source, self._choices, self._files),
                 *source.notes,
@@ -186,10 +204,12 @@ class Conversion:
             journal = Journal(staging, identity)
             self.require_room(sum(512 * file.stat().st_blocks for file in journal.pack.glob("*")))
             notice(self.plan_text())
-            writer = PackWriter(journal.pack, self._files)
             try:
                 if not journal.checksums:
                     require_complete(self._source, self._threads, self._options.allow_zeros)
+                if self._measured:
+                    self._allot_bits(journal)
+                writer = PackWriter(journal.pack, self._files)
                 writer.allocate()
                 if cluster:
                     cluster.attach(self._site(journal.pack))
@@ -211,6 +231,16 @@ class Conversion:
             publish_pack(staging, journal.pack, self._options.force)
         return report
 
+    def _allot_bits(self, journal: Journal) -> None:
+        if not journal.sensitivity:
+            from ktconvert.quantize.sensitivity import measure_sensitivity  # Brings in torch.
+
+            given = self._source, self._measured, self._threads, journal.scratch / "sensitivity"
+            journal.record_sensitivity(measure_sensitivity(*given))
+        self._choices = replace(self._choices, sensitivity=tuple(journal.sensitivity.items()))
+        self._files = plan_files(self._source, self._choices)
+        notice(f"By their measured effect:\n{preview.encoding_table(self._source, self._files)}")
+
     def _calibration_text(self) -> list[list[int]]:
         chosen = self._options.calibration
         if chosen == "none":
@@ -222,14 +252,14 @@ class Conversion:
         path = Path(chosen or texts.CALIBRATION)
         sequences = texts.load_sequences(path, self._source, self._options.calibration_tokens)
         # Unrotated, the sink's one huge input meets a single weight of each row.
-        if not TARGETS[self._choices.target].rotates and not self._source.text.tokenizer.encode(""):
+        if not self._choices.preset.rotates and not self._source.text.tokenizer.encode(""):
             sequences += texts.openings(sequences)
         return sequences
 
     def _identity(self) -> dict[str, str]:
         return {
             "the source": digest(list(map(stamp, self._source.files))),
-            "the tensors' encodings": digest(repr(self._files)),
+            "the tensors' encodings": self._planned,
             "the calibration text": digest(self._calibration),
             "ktconvert's version": importlib.metadata.version("ktrt"),
         }
@@ -253,7 +283,7 @@ class Conversion:
             "kinds": source_kinds(source),
             "calibration_tokens": self._calibration_tokens,
         }
-        config, target = source.model.config.used, self._choices.target
+        config, target = source.model.config.used, self._named.label
         return Description(
             source.family, target, config, text.generation, text.special_tokens, origin
         )

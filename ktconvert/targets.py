@@ -6,6 +6,8 @@ from ktformats.errors import InputError
 from ktformats.files import is_count
 
 CALIBRATION_TOKENS = 16384
+SENSITIVITY_TOKENS = 4096  # About so much of the calibration text also goes backwards,
+BACKWARD_BATCHES = 4  # in so many batches at a time.
 PARITY_TOKENS = 8192  # At most.
 
 KT_NUMA_NODES = 2  # As KTransformers' own converter and server assume.
@@ -25,10 +27,13 @@ class Target(NamedTuple):
         return self.layout == "kt"
 
 
-AUTO = "auto"  # amxint4 for a 4-bit source, otherwise amxint8.
+AUTO = "auto"  # planning/choice.py says what it becomes.
+SIZED = "sized"  # What `--size` makes: int8, less what planning/sizing.py takes off.
 TARGETS = {
     "amxint8": Target("int8", "int8"),
     "amxint4": Target("int8", "int4"),
+    "amxint3": Target("trellis6", "trellis3"),
+    "amxint2": Target("trellis5", "trellis2"),
     "marlin": Target("int8", "int4", "marlin"),
     "marlin8": Target("int8", "int8", "marlin"),
     "amxint8+marlin": Target("int8", "int8", "tile+marlin"),
@@ -37,6 +42,10 @@ TARGETS = {
     "kt-int8": Target("bf16", "int8", "kt"),
     "kt-int4": Target("bf16", "int4", "kt"),
 }
+
+
+def target_named(name: str) -> Target:
+    return TARGETS["amxint8" if name in (SIZED, AUTO) else name]
 
 
 def parse_target(name: str) -> str:
@@ -48,9 +57,9 @@ def parse_target(name: str) -> str:
 def parse_numa_nodes(given: int | None, target: str) -> int:
     if given is None:
         return KT_NUMA_NODES
-    if not TARGETS[target].for_ktransformers:
+    if not target_named(target).for_ktransformers:
         raise InputError(
-            f"--numa-nodes is for kt-int8 and kt-int4. Leave it out: {target} suits any machine."
+            "--numa-nodes is for kt-int8 and kt-int4. Leave it out: this pack suits any machine."
         )
     if not is_count(given, 1):
         raise InputError(f"--numa-nodes must be a whole number, 1 or more, not {given!r}.")

@@ -155,6 +155,10 @@ class FloatWalk:
             self.hidden[batch.rows], batch.selection = x.hidden, x.selection
 
         self._workers.run(step, self.batches)
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops the matrices that the batches shared in a sublayer."""
         self._expanders.clear()
 
     def route(self, sublayer: Sublayer) -> Routed | None:

@@ -11,6 +11,9 @@ def quantize_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 def round_int4(
     x: np.ndarray, feedback: np.ndarray | None, importance: np.ndarray | None, /
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+def round_trellis(
+    x: np.ndarray, feedback: np.ndarray | None, importance: np.ndarray | None, levels: list[int], /
+) -> tuple[np.ndarray, np.ndarray]: ...
 def round_groups(
     x: np.ndarray,
     feedback: np.ndarray | None,
@@ -27,9 +30,14 @@ class Encoding(Enum):
     int8 = 0
     int4 = 1
     int4_exact = 2
-    bf16 = 3
-    f32 = 4
-    f16 = 5
+    trellis2 = 3
+    trellis3 = 4
+    trellis4 = 5
+    trellis5 = 6
+    trellis6 = 7
+    bf16 = 8
+    f32 = 9
+    f16 = 10
 
 class Offset(Enum):
     centre = 0

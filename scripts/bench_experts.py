@@ -30,6 +30,7 @@ SHAPES = {  # hidden, expert width, experts
     "DeepSeek-V3": (7168, 2048, 256),
 }
 TOKENS = (1, 2, 8, 32, 128, 512, 2048)
+ENCODINGS = ("int8", "int4", *(f"trellis{bits}" for bits in range(2, 7)))
 SECONDS_EACH = 0.5
 rng = np.random.default_rng(0)
 
@@ -75,7 +76,7 @@ def measure(device: Device, pack: Pack, gated: Gated, tokens: int) -> tuple[floa
 
 @click.command(cls=Benchmark, help=__doc__)
 @click.option("--model", "models", type=click.Choice(list(SHAPES)), multiple=True)
-@click.option("--encoding", "encodings", type=click.Choice(["int8", "int4"]), multiple=True)
+@click.option("--encoding", "encodings", type=click.Choice(ENCODINGS), multiple=True)
 @click.option("--tokens", "counts", type=int, multiple=True)
 @click.option("--gigabytes", default=2.9, help="The most that a layer may take in int8.")
 @threads_option
@@ -93,7 +94,7 @@ def main(
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
         gate, up, down = (Weight(name, (experts, *each), "expert") for name, each in shapes.items())
         gated = Gated(gate, up, down, "silu")
-        for encoding in encodings or ("int8", "int4"):
+        for encoding in encodings or ENCODINGS:
             with tempfile.TemporaryDirectory() as folder:
                 pack = write_layer(Path(folder) / "pack", gated, encoding)
                 residency.read_ahead(pack, threads, False, lambda _: None)

@@ -116,6 +116,7 @@ def bench_kernels(device: torch.device, sizes: Sizes) -> None:
             "marlin8": Storage(shape, "int8-grouped", "none", "marlin", CENTRED),
             "rotated int4": Storage.usual(shape, "int4"),
             "rotated int8": Storage.usual(shape, "int8"),
+            **{name: Storage.usual(shape, name) for name in ("trellis3", "trellis6")},
         }.items():
             size, alone, whole, prefill = time_products(storage, device, sizes)
             row(f"{kind}, {name}", *cells(size, alone), f"{whole * 1e6:.1f}", round(prefill / 1e12))

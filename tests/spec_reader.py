@@ -51,6 +51,37 @@ def nibbles(part, n, k):
     return pair >> 4 * (k // 4 % 2) & 15
 
 
+UPPER_LEVELS = {
+    2: [2, 5, 9, 16],
+    3: [1, 2, 4, 5, 7, 9, 12, 16],
+    4: [*range(8), 9, 10, 12, 14, 16, 19, 23, 29],
+    5: [*range(20), 21, 22, 24, 26, 28, 30, 33, 36, 40, 44, 50, 59],
+    6: [*range(49), 50, 52, 54, 57, 60, 63, 66, 69, 73, 77, 82, 87, 94, 103, 117],
+}
+
+
+def trellis_levels(codes, bits):
+    """One matrix's levels, [padded outputs, padded inputs]."""
+    n, k = np.indices((16 * codes.shape[0], 64 * codes.shape[1]))
+    r, t, codes = k % 32 // 4, 4 * (n % 16) + k % 4, codes.astype(int)
+
+    def plane(j, t=t):
+        return codes[n // 16, k // 64, bits * (k % 64 // 32) + j, t // 4, t % 4]
+
+    b = [plane(0, (t + 64 - a) % 64) >> r & 1 for a in range(4)]
+    top = plane(bits - 1) >> r & 1
+    if bits == 2:
+        plain = plane(1) >> (r ^ 2) & 1
+    elif bits <= 4:
+        plain = (plane(1 + r % 2) >> ((r & 6) ^ 2) & 3) + 4 * top * (bits == 4)
+    else:
+        four = plane(1 + r % 4) >> (r & 4) & 15
+        plain = four if bits == 5 else np.where(top, 15 - four, 16 + four)
+    upper = np.array(UPPER_LEVELS[bits])
+    levels = np.concatenate([-upper[::-1] - (bits >= 4), upper])
+    return levels[4 * plain + 2 * (b[0] ^ b[1] ^ b[3]) + b[2]]
+
+
 def marlin_codes(words, bits, n, k):
     """`words` is [..., inputs / 16, words of a row]."""
     t, j = 4 * (n % 8) + k % 8 // 2, n % 64 // 16
@@ -120,6 +151,9 @@ def stored_weights(pack, name):
                     matrix[:, order] = matrix[:, : len(order)].copy()
             return stored
         scales = part("scales")[:, n // 16, n % 16]
+        if entry["encoding"].startswith("trellis"):
+            bits = int(entry["encoding"][-1])
+            return scales * np.stack([trellis_levels(each, bits) for each in part("codes")])
         if entry["encoding"] == "int8":
             return scales * (part("codes")[:, n // 16, k // 64, k % 64 // 4, n % 16, k % 4] - 128)
         codes = nibbles(part, n, k) - 8

@@ -25,8 +25,9 @@ class Journal:
         self.scratch = staging.folder / f"scratch-{digest(self._identity)}"
         earlier = self._read()
         self.checksums: dict[str, str] = {}  # Only finished tensors have one.
+        self.sensitivity: dict[str, float] = {}
         if earlier.get("identity") == self._identity:
-            self.checksums = earlier["checksums"]
+            self.checksums, self.sensitivity = earlier["checksums"], earlier.get("sensitivity", {})
         else:
             if earlier:
                 changed = [
@@ -37,15 +38,18 @@ class Journal:
                     "changed since. Starting again."
                 )
             staging.clear()
-        staging.keep = bool(self.checksums)
+        staging.keep = bool(self.checksums or self.sensitivity)
         self.scratch.mkdir(exist_ok=True)
 
     def record(self, checksums: Mapping[str, str]) -> None:
         if checksums:
             self.checksums |= checksums
-            content = json.dumps({"identity": self._identity, "checksums": self.checksums})
-            write_whole(self._staging.folder / _FILE, content.encode())
-            self._staging.keep = True
+            self._write()
+
+    def record_sensitivity(self, sensitivity: Mapping[str, float]) -> None:
+        """Another CPU would measure it a little differently, and so might choose other widths."""
+        self.sensitivity = dict(sensitivity)
+        self._write()
 
     def save_hidden(self, layer: int, hidden: np.ndarray) -> None:
         """Saves the calibration text's hidden state before that layer, over any earlier one."""
@@ -64,6 +68,12 @@ class Journal:
                     hidden[:] = np.frombuffer(content, np.float32).reshape(hidden.shape)
                     return layer
         return 0
+
+    def _write(self) -> None:
+        content = {"identity": self._identity, "checksums": self.checksums}
+        content |= {"sensitivity": self.sensitivity} if self.sensitivity else {}
+        write_whole(self._staging.folder / _FILE, json.dumps(content).encode())
+        self._staging.keep = True
 
     def _read(self) -> dict[str, Any]:
         try:

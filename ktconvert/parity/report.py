@@ -72,6 +72,8 @@ def measure(
         "source": source.location.name,
         "own_source": own_source,
         "target": pack.description.target,
+        "pack_bytes": pack.nbytes,
+        "bits_per_weight": 8 * pack.nbytes / sum(math.prod(w.shape) for w in model.weights),
         "family": source.family,
         "kernels": device.kernels,
         "text": text.name if text else "built-in",

@@ -19,7 +19,7 @@ from ktformats.storage import Storage
 from ktrt.models import model_of
 from ktrt.ops import Weight
 
-# Calibration leaves about this share of the error that plain rounding to 4 bits gives an output.
+# Calibration leaves about this share of the error that plain rounding gives an output.
 _CALIBRATED_SHARE = 0.75
 
 
@@ -57,7 +57,7 @@ class Rounding:
         rows = _rotated(torch.from_numpy(values), storage)
         if grid := self._grid(storage, rows):
             run, steps = grid
-            finer = storage.codec.bits <= 4 and weight in self._calibrated
+            finer = storage.codec.bits < 8 and weight in self._calibrated
             rows = _to_steps(rows, run, steps * _CALIBRATED_SHARE if finer else steps)
         return _to_floats(rows, storage.codec.on_cpu)
 
@@ -78,10 +78,10 @@ class Rounding:
         codec, width = storage.codec, rows.shape[-1]
         if self._foreign_bits and len(storage.shape) > 1 and not codec.coarse:
             run = min(GROUP_INPUTS, width)
-            return run, _peaks(rows, run) / 2 ** (self._foreign_bits - 1)
-        if not (run := min(codec.step_inputs, width)):
-            return None
-        return run, torch.from_numpy(codec.steps(_peaks(rows, run).numpy()))
+            steps = _peaks(rows, run) / 2 ** (self._foreign_bits - 1)
+            # Such a codec has one step for a row, and its error may be the larger of the two.
+            return run, steps.hypot(_steps(codec, rows)[:, :1]) if codec.steps_follow_rms else steps
+        return (min(codec.step_inputs, width), _steps(codec, rows)) if codec.step_inputs else None
 
 
 def _rotated(rows: Tensor, storage: Storage) -> Tensor:
@@ -100,6 +100,12 @@ def _runs(rows: Tensor, run: int) -> Tensor:
 def _peaks(rows: Tensor, run: int) -> Tensor:
     runs = _runs(rows, run)
     return runs.amax(2).maximum(-runs.amin(2))
+
+
+def _steps(codec: Codec, rows: Tensor) -> Tensor:
+    run = min(codec.step_inputs, rows.shape[-1])
+    sizes = _runs(rows, run).norm(dim=2) / run**0.5 if codec.steps_follow_rms else _peaks(rows, run)
+    return torch.from_numpy(codec.steps(sizes.numpy()))
 
 
 def _to_steps(rows: Tensor, run: int, steps: Tensor) -> Tensor:

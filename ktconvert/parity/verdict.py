@@ -1,5 +1,6 @@
 """The limits, and the findings that follow from them. docs/parity.md explains both."""
 
+import math
 import statistics
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,6 +26,7 @@ WARN_SHARE = 0.75
 NEAREST_STEPS = 0.501  # Rounding to nearest is off by half a step.
 ABSURD_PERPLEXITY = 100.0
 ABSURD_KL = 0.4  # Even where rounding explains it, this is no longer the same model.
+# Whoever asks for fewer than 4 bits accepts more: the ceiling doubles for each bit less.
 
 _FLOAT_ERROR = 2e-4  # Sums in another order, and the kernels' own exponentials.
 _STRAY_KL = 0.5  # In all: the least difference can send a token to other experts.
@@ -209,7 +211,10 @@ class Judge:
 
     def _kl_limit(self, logits: Entry) -> float:
         explained = KL_FACTOR * (logits["kl_expected"] + _STRAY_KL / self._report["tokens"])
-        logits["kl_limit"] = min(explained, ABSURD_KL)
+        bulk = [w for w in self._model.main_weights if w.role == "expert"]
+        widths = [self._pack.storage(weight.name).codec.bits for weight in bulk]
+        bits = statistics.fmean(widths, [math.prod(weight.shape) for weight in bulk])
+        logits["kl_limit"] = min(explained, ABSURD_KL * 2 ** max(0, 4 - bits))
         return float(logits["kl_limit"])
 
     def _suspect(self, weights: Iterable[Weight]) -> str:

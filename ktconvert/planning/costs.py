@@ -9,10 +9,12 @@ from ktconvert.planning.encodings import Files, calibrated_weights, is_searched,
 from ktconvert.planning.serial import serial_seconds
 from ktconvert.quantize.encode import OWN_HESSIAN_UP_TO
 from ktconvert.sources import Source
+from ktconvert.targets import BACKWARD_BATCHES
 from ktconvert.texts import SEQUENCE_TOKENS
 from ktformats.errors import InputError
 from ktrt.backends.native.repack import copied_bytes
 from ktrt.console import size_text
+from ktrt.models.decoder import Decoder
 from ktrt.ops import Weight
 
 _MB = 1 << 20
@@ -46,7 +48,13 @@ class Costs:
         return min(wanted, (limit - self.shared_memory) // self.thread_memory)
 
 
-def estimate(source: Source, files: Files, calibration_tokens: int, parity_tokens: int) -> Costs:
+def estimate(
+    source: Source,
+    files: Files,
+    calibration_tokens: int,
+    parity_tokens: int,
+    sensitivity_tokens: int = 0,
+) -> Costs:
     model, storage = source.model, storages(files)
     matrices = [weight for weight in model.weights if len(weight.shape) > 1]
     calibrated = calibrated_weights(model, storage) if calibration_tokens else []
@@ -86,6 +94,8 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
             phases.append(calibration_tokens * (rows * row + 8 * dense) + hessians)
             own = [w.shape[-1] for w in calibrated if w.experts > 1 and _has_own_hessian(w)]
             each += 3 * 4 * max(own, default=0) ** 2
+        if sensitivity_tokens:
+            phases.append(_backward_bytes(model, sensitivity_tokens, outputs))
         shared += max(phases)
 
     count = sum(math.prod(weight.shape) for weight in matrices)
@@ -93,7 +103,9 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     used = sum(math.prod(w.shape) * model.share_used(w) for w in matrices if w not in tower)
     searched = sum(math.prod(w.shape) for w in matrices if is_searched(storage[w.name]))
     feedback = sum(math.prod(weight.shape) * weight.shape[-1] for weight in calibrated)
-    operations = feedback + 2 * used * (calibration_tokens + 4 * parity_tokens)
+    operations = feedback + 2 * used * (
+        calibration_tokens + 4 * (parity_tokens + sensitivity_tokens)
+    )
     if parity_tokens and model.mtp:  # The head runs again.
         operations += 4 * math.prod(model.head.shape) * parity_tokens
     if parity_tokens and model.tower:
@@ -105,9 +117,23 @@ def estimate(source: Source, files: Files, calibration_tokens: int, parity_token
     )
     scratch = calibration_tokens * row * (3 + model.top_k) + 2 * row * model.hidden_size
     disk = _SMALL_FILES_BYTES + (scratch if calibrated else 0)
+    # The sublayers' inputs are gone before the pack takes its room.
+    inputs = 3 * len(model.layers) * sensitivity_tokens * row
+    disk = max(disk, inputs - sum(each.nbytes for each in storage.values()))
     serial = serial_seconds(model, calibrated, calibration_tokens, parity_tokens)
     largest = sum(max((each.nbytes for each in own.values()), default=0) for own in files.values())
     return Costs(shared, each, disk, seconds, serial, largest / rates.CHECKSUMMED_BYTES)
+
+
+def _backward_bytes(model: Decoder, tokens: int, outputs: int) -> int:
+    """Some batches' graphs, or the whole text's inputs to a dense matrix with their Hessian."""
+    dense = max(w.shape[-1] for w in model.main_weights if len(w.shape) == 2)
+    heads = max((w.experts for w in model.main_weights if _kept_bytes(w)), default=0)
+    graph = max(6 * outputs + 4 * heads * SEQUENCE_TOKENS, 4 * model.vocab_size) + 16 * dense
+    batches = min(tokens, BACKWARD_BATCHES * SEQUENCE_TOKENS)
+    return 4 * (
+        tokens * (10 * model.residual_width + 2 * dense) + max(batches * graph, 3 * dense**2)
+    )
 
 
 def _kept_bytes(weight: Weight) -> int:

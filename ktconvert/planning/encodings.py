@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from ktconvert.planning.sizing import Files, fit_to_size
 from ktconvert.sources import Source
-from ktconvert.targets import KT_NUMA_NODES, TARGETS, Target
+from ktconvert.targets import KT_NUMA_NODES, TARGETS, Target, target_named
 from ktformats.codecs import F32, Bf16, Codec, Int4, Int4Exact, Int8, KtInt4, KtInt8, settable
 from ktformats.codecs.marlin import MARLIN_GROUPS, MarlinInt4, MarlinInt8
 from ktformats.codecs.tiles import MarlinTiles
@@ -20,8 +21,6 @@ OUTER_FILE = "outer.safetensors"
 MTP_FILE = "mtp.safetensors"
 VISION_FILE = "vision.safetensors"
 
-Files = dict[str, dict[str, Storage]]  # Each file's tensors.
-
 
 @dataclass(frozen=True)
 class Choices:
@@ -29,6 +28,20 @@ class Choices:
     overrides: tuple[str, ...] = ()  # PATTERN=ENCODING; of those that match, the last holds.
     requantize: bool = False
     numa_nodes: int = KT_NUMA_NODES
+    size: int | None = None  # The most bytes in the pack's folder, for the target SIZED.
+    sensitivity: tuple[tuple[str, float], ...] = ()  # Of each tensor, once it is measured.
+
+    @property
+    def preset(self) -> Target:
+        return target_named(self.target)
+
+    @property
+    def label(self) -> str:
+        """Names the pack, in its manifest and as a folder."""
+        if not self.size:
+            return self.target
+        power = min(4, (len(str(self.size)) - 1) // 3)
+        return f"{self.size / 1000**power:.4g}{('', *'KMGT')[power]}B"
 
 
 def weights_by_file(model: Decoder) -> dict[str, list[Weight]]:
@@ -40,7 +53,7 @@ def weights_by_file(model: Decoder) -> dict[str, list[Weight]]:
 
 def plan_files(source: Source, choices: Choices) -> Files:
     model, files = source.model, weights_by_file(source.model)
-    if TARGETS[choices.target].for_ktransformers and not any(map(_is_routed, model.main_weights)):
+    if choices.preset.for_ktransformers and not any(map(_is_routed, model.main_weights)):
         raise InputError(
             f"{choices.target} holds routed experts, and this {source.family} model has none. "
             "Use another target."
@@ -52,6 +65,7 @@ def plan_files(source: Source, choices: Choices) -> Files:
         for weight in model.weights
         if weight.role in ("dense", "expert")
     }
+    fixed = set(model.tower.weights if model.tower else ())
     for override in choices.overrides:
         pattern, codec = _parse(override)
         names = [name for name in codecs if fnmatchcase(name, pattern)]
@@ -62,6 +76,7 @@ def plan_files(source: Source, choices: Choices) -> Files:
                 f"'layers.*.down' matches whole names, like {examples}."
             )
         codecs |= dict.fromkeys(names, codec)
+        fixed |= {weight for weight in model.weights if weight.name in names}
 
     def storage(weight: Weight) -> Storage:
         exact_in_bf16 = weight.role == "float" and source.kind(weight) == "BF16"
@@ -82,7 +97,11 @@ def plan_files(source: Source, choices: Choices) -> Files:
         except InputError as error:
             raise InputError(f"Tensor {weight.name} cannot be packed: {error}.") from None
 
-    return {file: {w.name: storage(w) for w in weights} for file, weights in files.items()}
+    planned = {file: {w.name: storage(w) for w in weights} for file, weights in files.items()}
+    if not choices.size:
+        return planned
+    free = [w for w in model.weights if w.name in codecs and w not in fixed and not _per_head(w)]
+    return fit_to_size(source, planned, free, choices.size, dict(choices.sensitivity), keep_codes)
 
 
 def calibrated_weights(model: Decoder, storage: Mapping[str, Storage]) -> list[Weight]:
@@ -110,7 +129,7 @@ def is_four_bit(source: Source) -> bool:
 
 def _target_of(file: str, choices: Choices) -> Target:
     """The MTP layer and the tower always run on the CPU, so they have its layout."""
-    target = TARGETS[choices.target]
+    target = choices.preset
     if file not in (MTP_FILE, VISION_FILE) or settable()[target.expert].bits > 8:
         return target
     return Target(Int8.encoding, target.expert if file == MTP_FILE else Int8.encoding)
@@ -123,7 +142,13 @@ def _codec(source: Source, weight: Weight, target: Target, keep_codes: bool) -> 
             return Int4Exact
         if target.rotates:
             return _without_second_error(source, weight)
+    if _per_head(weight) and dense.bits < 8:  # They are small, and never calibrated.
+        return Int8
     return expert if weight.role == "expert" else dense
+
+
+def _per_head(weight: Weight) -> bool:
+    return weight.role == "dense" and len(weight.shape) == 3
 
 
 def _is_routed(weight: Weight) -> bool:

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from ktconvert.planning.encodings import Choices, Files, is_four_bit, storages
+from ktconvert.planning.encodings import Choices, Files, is_four_bit, is_searched, storages
 from ktconvert.sources import Source
-from ktconvert.targets import TARGETS
 from ktformats.codecs import settable
 from ktrt.console import size_text
 
+_HARMLESS_BITS = 2  # With so many more than the source has, the second error is a sixteenth.
 _REQUANTIZE = "--requantize gives rotated int4 experts: smaller, faster on AMX, less accurate."
 
 
@@ -31,8 +31,27 @@ def encoding_table(source: Source, files: Files) -> str:
     )
 
 
+def _rounded_twice(source: Source, files: Files) -> Iterator[str]:
+    storage, weights = storages(files), source.model.weights
+    twice = [
+        weight
+        for weight in weights
+        if (bits := source.code_bits(weight))
+        and bits < 8
+        and is_searched(storage[weight.name])
+        and storage[weight.name].codec.bits < bits + _HARMLESS_BITS
+    ]
+    if twice:
+        share = sum(math.prod(w.shape) for w in twice) / sum(math.prod(w.shape) for w in weights)
+        yield (
+            f"{share:.0%} of the weights are rounded twice, which adds an error to the source's "
+            "own. The model's original BF16 or FP8 safetensors, or else its Q8_0 GGUF, give a "
+            "more accurate pack of this size."
+        )
+
+
 def advice(source: Source, choices: Choices, files: Files) -> Iterator[str]:
-    target = TARGETS[choices.target]
+    target = choices.preset
     if target.for_ktransformers:
         method = choices.target.replace("kt-", "amx").upper()
         yield (
@@ -44,6 +63,8 @@ def advice(source: Source, choices: Choices, files: Files) -> Iterator[str]:
     if not any(map(source.code_bits, source.model.main_weights)):
         if choices.requantize:
             yield "The source has no integer codes: --requantize is unused."
+    elif choices.size or settable()[target.expert].bits < 4:
+        yield from _rounded_twice(source, files)
     elif not narrow and not target.for_ktransformers:
         if is_four_bit(source):
             wasted = "The source has about 4 bits a weight, so the extra bits buy no accuracy."

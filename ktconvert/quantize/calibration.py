@@ -24,8 +24,6 @@ from ktrt.ops import Weight
 # An expert that few tokens reach also learns from those that came closest to choosing it.
 _MIN_SAMPLES = 256
 _NEAR_MISS_SHARE = 0.25  # Of the token's smallest routing weight.
-# A dense matrix has all the threads to itself, so it is cut as finely as a pack allows.
-_DENSE_ROWS = 64
 
 
 class Calibration:
@@ -92,10 +90,12 @@ class Calibration:
 
     def _round_dense(self, x: Tensor, weights: Sequence[Weight]) -> None:
         errors = error_model(self._pooled(x), self._packer.coarsest(weights), self._workers.map)
+        # A dense matrix has all the threads to itself, so it is cut finely.
+        steps = {w: self._packer.writer.storages[w.name].codec.strip_rows for w in weights}
         strips = [
-            Piece(weight, 0, slice(first, min(first + _DENSE_ROWS, weight.shape[-2])))
-            for weight in weights
-            for first in range(0, weight.shape[-2], _DENSE_ROWS)
+            Piece(weight, 0, slice(first, min(first + step, weight.shape[-2])))
+            for weight, step in steps.items()
+            for first in range(0, weight.shape[-2], step)
         ]
         self._workers.run(lambda strip: self._packer.pack(strip, errors), strips)
         self._advance(sum(strip.size for strip in strips))

@@ -185,11 +185,15 @@ class ReferenceOps(TorchOps):
         return selection
 
     def conv_silu(self, x: Tensor, weight: Weight, state: ConvolutionState) -> Tensor:
-        out = torch.zeros_like(x)
-        for age, tap in enumerate(self.read(weight).view(state.kernel_size, -1).flip(0)):
-            for inputs, sums in self._by_sequence(x, out):
+        latest, *earlier = self.read(weight).view(state.kernel_size, -1).flip(0)
+
+        def convolve(inputs: Tensor) -> Tensor:
+            sums = latest * inputs
+            for age, tap in enumerate(earlier, 1):
                 sums[age:] += tap * inputs[: max(0, len(inputs) - age)]
-        return functional.silu(out, inplace=True)
+            return functional.silu(sums)
+
+        return torch.cat(list(map(convolve, x.split(self._lengths))))
 
     def delta_rule(
         self,

@@ -2,6 +2,7 @@
 #include "bindings/bindings.h"
 #include "ops/matrix.h"
 #include "quantize/int4.h"
+#include "quantize/trellis.h"
 #include "runtime/cpu.h"
 
 namespace kt {
@@ -65,6 +66,24 @@ void bind_conversion(py::module_& module) {
       round_int4(*usable_kernels().back(), x.data(), int(rows), int(width), model, out);
     }
     return std::tuple(codes, subscales, scales);
+  });
+  module.def("round_trellis", [](const Floats& x, const std::optional<Floats>& feedback,
+                                 const std::optional<Floats>& importance,
+                                 const std::vector<int8_t>& levels) {
+    const ErrorModel model = error_model(x, feedback, importance);
+    const py::ssize_t rows = x.shape(0), width = x.shape(1);
+    require(rows % kPanelOutputs == 0, "rows must be whole panels");
+    require(levels.size() >= 8 && levels.size() % 4 == 0 && levels[1] < 0 && levels.end()[-2] > 0 &&
+                std::ranges::adjacent_find(levels, std::greater_equal()) == levels.end(),
+            "not possible levels");
+    py::array_t<uint8_t> indices({rows, width});
+    py::array_t<float> scales(rows);
+    const TrellisMatrix out = {indices.mutable_data(), scales.mutable_data()};
+    {
+      const py::gil_scoped_release unlocked;
+      round_trellis(*usable_kernels().back(), x.data(), int(rows), int(width), model, levels, out);
+    }
+    return std::pair(indices, scales);
   });
   module.def("round_groups", [](const Floats& x, const std::optional<Floats>& feedback,
                                 const std::optional<Floats>& importance, int lowest, int highest,

@@ -21,8 +21,21 @@ constexpr int kRowSlack = 16;       // Readable rows that must follow a quantize
 constexpr int kMaxAttentionRows = 32;
 constexpr int kStateColumns = kMaxPanels * kPanelOutputs;  // In one block of a recurrent state.
 
-// Each has a Codec in kernels/codecs/. Their order means nothing.
-enum Encoding : int { kInt8, kInt4, kExact, kBf16, kF32, kF16, kEncodingCount };
+// Each has a Codec in kernels/codecs/. Their order means nothing, but the trellis codes ascend.
+enum Encoding : int {
+  kInt8,
+  kInt4,
+  kExact,
+  kTrellis2,
+  kTrellis3,
+  kTrellis4,
+  kTrellis5,
+  kTrellis6,
+  kBf16,
+  kF32,
+  kF16,
+  kEncodingCount
+};
 
 // An array of what `make<encoding>()` gives for each.
 consteval auto per_encoding(auto make) {

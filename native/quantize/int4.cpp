@@ -8,13 +8,6 @@
 #include <numeric>
 #include <vector>
 
-// These loops are plain enough for the compiler to vectorize for each instruction set.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define KT_CLONES __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#else
-#define KT_CLONES
-#endif
-
 namespace kt {
 namespace {
 

@@ -3,16 +3,9 @@
 #include <span>
 
 #include "kernels/kernels.h"
+#include "quantize/gptq.h"
 
 namespace kt {
-
-// With e = weight - rounded, a row's loss is the sum over inputs k of
-//   importance[k] * (e[k] + sum over j < k of feedback[k][j] * e[j])^2,
-// which is e H e^T for the Hessian that was factored so. Null pointers mean plain squared error.
-struct ErrorModel {
-  const float* feedback;    // [inputs][inputs]; only the part below the diagonal is read.
-  const float* importance;  // [inputs]
-};
 
 struct Int4Matrix {
   int8_t* codes;      // [rows][inputs], -8..7

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 namespace kt {
 namespace {
@@ -12,13 +13,60 @@ std::span<const uint8_t> raw(const std::vector<T>& values) {
   return {reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(T)};
 }
 
+// The levels that formats/SPEC.md lists, from the lowest up.
+std::vector<int> trellis_levels(int bits) {
+  const std::vector<int> ends[] = {{2, 5, 9, 16},
+                                   {1, 2, 4, 5, 7, 9, 12, 16},
+                                   {9, 10, 12, 14, 16, 19, 23, 29},
+                                   {21, 22, 24, 26, 28, 30, 33, 36, 40, 44, 50, 59},
+                                   {50, 52, 54, 57, 60, 63, 66, 69, 73, 77, 82, 87, 94, 103, 117}};
+  std::vector<int> upper((1 << bits) - ends[bits - 2].size()), levels;
+  std::iota(upper.begin(), upper.end(), 0);
+  upper.insert(upper.end(), ends[bits - 2].begin(), ends[bits - 2].end());
+  for (int level : upper) levels.insert(levels.begin(), -level - (bits >= 4));
+  levels.insert(levels.end(), upper.begin(), upper.end());
+  return levels;
+}
+
 }  // namespace
+
+// Each run takes a random path. The extreme ones keep to the lowest level, or to the highest.
+void TestWeights::write_paths(bool extreme) {
+  const int bits = kFormats[encoding].bits, plains = 1 << (bits - 1);
+  const std::vector<int> levels = trellis_levels(bits);
+  for (size_t run = 0; run < values.size() / 64; ++run) {
+    const size_t panel = run / (inputs / 4), first = run % (inputs / 4) * 4, line = run % 8;
+    const int high = (panel + inputs / 64) % 2;
+    int path[64];
+    for (int& bit : path) bit = extreme ? high : random_int(0, 1);
+    for (int t = 0; t < 64; ++t) {
+      const auto put = [&](int plane, int value, int shift) {
+        bytes[(run / 8 * bits + plane) * 64 + t] |= value << shift;
+      };
+      const auto before = [&](int age) { return path[(t + 64 - age) % 64]; };
+      const int plain = extreme ? high * (plains - 1) : random_int(0, plains - 1);
+      put(0, path[t], line);
+      if (bits == 2) put(1, plain, line ^ 2);
+      if (bits == 3 || bits == 4) put(1 + line % 2, plain % 4, (line ^ 2) / 2 * 2);
+      if (bits == 4) put(3, plain / 4, line);
+      if (bits == 5) put(1 + line % 4, plain, line / 4 * 4);
+      if (bits == 6) put(1 + line % 4, plain < 16 ? 15 - plain : plain - 16, line / 4 * 4);
+      if (bits == 6) put(5, plain < 16, line);
+      values[(panel * 16 + t / 4) * inputs + first + t % 4] =
+          levels[4 * plain + 2 * (before(0) ^ before(1) ^ before(3)) + before(2)];
+    }
+  }
+}
 
 TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme)
     : encoding(encoding), panels(panels), inputs(inputs), values(size_t(panels) * 16 * inputs) {
   bytes.resize(values.size() * kFormats[encoding].bits / 8);
   if (kFormats[encoding].inputs == Format::kRowScale || encoding == kF16) {
     scales = random_floats(panels * 16, 0x1p-9f);
+  }
+  if (encoding >= kTrellis2 && encoding <= kTrellis6) {
+    write_paths(extreme);
+    return;
   }
   if (encoding == kInt4) subscales.resize(values.size() / 32);
   for (size_t i = 0; i < subscales.size(); ++i) {

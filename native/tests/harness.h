@@ -51,6 +51,7 @@ struct TestWeights {
 
  private:
   void scale_by_groups();
+  void write_paths(bool extreme);
 };
 
 void test_matmul(const Kernels& kernels);

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "quantize/int4.h"
+#include "quantize/trellis.h"
 #include "runtime/cpu.h"
 #include "tests/harness.h"
 
@@ -27,12 +28,34 @@ void test_round_int4(const Kernels& kernels) {
   }
 }
 
+// Each run must be a closed path, whatever is fed back, in a strip of any height.
+void test_round_trellis(const Kernels& kernels) {
+  constexpr int kRows = 144, kInputs = 64;
+  const int8_t levels[] = {-16, -9, -5, -2, 2, 5, 9, 16};
+  const auto weights = random_floats(kRows * kInputs), feedback = random_floats(kInputs * kInputs);
+  const std::vector<float> importance(kInputs, 2);
+  std::vector<uint8_t> indices(weights.size());
+  std::vector<float> scales(kRows);
+  round_trellis(kernels, weights.data(), kRows, kInputs, {feedback.data(), importance.data()},
+                levels, {indices.data(), scales.data()});
+  for (int n = 0; n < kRows; ++n) {
+    for (int k = 0; k < kInputs; ++k) {
+      const auto index = [&](int ahead) {
+        const int t = (n % 16 * 4 + k % 4 + 64 + ahead) % 64;
+        return indices[(n / 16 * 16 + t / 4) * kInputs + k / 4 * 4 + t % 4];
+      };
+      CHECK(index(0) < 8 && (index(0) >> 1 & 1) == ((index(2) ^ index(1) ^ index(-1)) & 1));
+    }
+  }
+}
+
 void test_table(const Kernels& kernels, const char* how) {
   test_matmul(kernels);
   test_attention(kernels);
   test_rows(kernels);
   test_ops(kernels, false);
   test_round_int4(kernels);
+  test_round_trellis(kernels);
   std::printf("%s %s\n", kernels.name, how);
 }
 

@@ -112,7 +112,7 @@ void test_matmul(const Kernels& kernels) {
     }
     if (!quantized) continue;
     check(kernels, encoding, 145, 3, 17 * 64);  // Across AMX's cache blocks.
-    for (int rows : {20, 24}) check(kernels, encoding, rows, 2, 128, true);
+    for (int rows : {2, 20, 24}) check(kernels, encoding, rows, 2, 128, true);
     for (int rows : {2, 8}) check(kernels, encoding, rows, 1, kMaxInputs, true);
   }
 }

@@ -78,6 +78,8 @@ CASES = {
     "offset vector": (product, Q4_K, DECODE),
     "int8 blocks": (product, DENSE, PREFILL),
     "offset blocks": (product, Q4_K, PREFILL),
+    "trellis vector": (product, Storage.usual(EXPERTS, "trellis3"), DECODE),
+    "trellis blocks": (product, Storage.usual(DENSE.shape, "trellis6"), PREFILL),
     "bf16 blocks": (product, Storage.usual(EXPERTS, "bf16"), DECODE),
     "attention decode": (attention, DECODE, 64, Heads(4, 128, 512)),
     "attention prefill": (attention, PREFILL, 16, Heads(2, 256, 512)),
@@ -114,7 +116,7 @@ def test_it_compiles_within_shared_memory(name, capability):
     kernel = compiled(CASES[name], capability)
     assert kernel.asm["cubin"]
     assert kernel.metadata.shared <= SHARED_MEMORY[capability]
-    if name.endswith("vector"):  # Words come 16 bytes at a time.
+    if name.endswith("vector") and "trellis" not in name:  # Words come 16 bytes at a time.
         assert re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"])
     elif name.endswith(("blocks", "prefill")):
         assert "mma" in kernel.asm["ptx"]

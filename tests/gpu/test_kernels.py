@@ -13,6 +13,7 @@ from ktrt.backends.gpu import matrix as matrices
 from ktrt.backends.gpu.batch import BatchTable
 from ktrt.backends.gpu.interface import Assignment, Heads
 from ktrt.ops import DeltaState, Span
+from spec_reader import trellis_levels
 
 # Rounding to float16 is off by 2^-11 / sqrt(3) at most, in RMS. A product has up to three of them.
 HALF = 2**-11 / np.sqrt(3)
@@ -42,6 +43,12 @@ def random_matrix(storage, noise):
     if storage.layout == "panel":
         weights = torch.from_numpy(noise.standard_normal((height, width), "f4")).bfloat16().float()
         return codec.pack(weights.numpy()), weights.double().numpy()[:OUTPUTS]
+    if storage.encoding.startswith("trellis"):
+        codes = noise.integers(0, 256, storage.parts["codes"].shape[1:], "u1")
+        scales = noise.uniform(0.001, 0.002, height).astype("f4")
+        stored = trellis_levels(codes, codec.bits) * scales[:, None].astype("f8")
+        stored = (stored.reshape(-1, storage.block) @ hadamard(storage.block)).reshape(height, -1)
+        return {"codes": codes, "scales": scales}, stored[:OUTPUTS, :inputs]
     codes = noise.integers(int(codec.bits == 8), 1 << codec.bits, (height, width))
     centred, scales = (
         codes - (1 << codec.bits - 1),
@@ -95,6 +102,10 @@ def stack_of(inputs, encoding, rotation="none", layout="tile", *grouping):
 STORAGES = {
     "int8": stack_of(600, "int8", "hadamard128"),
     "int4": stack_of(150, "int4", "hadamard64"),
+    **{
+        f"trellis{b}": stack_of(600 if b == 3 else 150, f"trellis{b}", "hadamard64")
+        for b in range(2, 7)
+    },
     "int8 and words": stack_of(150, "int8", "hadamard64", "tile+marlin"),
     "int4 and words": stack_of(150, "int4", "hadamard64", "tile+marlin"),
     "marlin 4": stack_of(600, "int4-grouped", "none", "marlin", 32, "f16", "centre"),

@@ -78,7 +78,7 @@ def test_notes_of_any_type_are_passed_over(tmp_path):
         ((DOWN, 0), "I", 5, [DOWN, "axes"]),
         ((DOWN, 4), "Q", 0, [DOWN, "[16, 0]"]),
         ((DOWN, 12), "Q", 2**64 - 1, [DOWN, "truncated"]),
-        ((DOWN, 20), "I", 137, [DOWN, "unknown ggml type 137"]),
+        ((DOWN, 20), "I", 142, [DOWN, "unknown ggml type 142"]),
         (("blk.0.attn_q.weight", 20), "I", Type.Q4_K, ["attn_q", "Q4_K cannot hold"]),
         ((DOWN, 24), "Q", 32, [DOWN, "overlaps token_embd.weight"]),
         ((DOWN, 24), "Q", 2**62, [DOWN, "truncated"]),

@@ -7,8 +7,9 @@ from ktformats.codecs.int4_exact import Int4Exact
 from ktformats.codecs.int8 import Int8
 from ktformats.codecs.ktransformers import KtInt4, KtInt8
 from ktformats.codecs.marlin import MarlinInt4, MarlinInt8
+from ktformats.codecs.trellis import TRELLISES
 
-CODECS: list[type[Codec]] = [Int4, Int8, Int4Exact, Bf16, F32, Vector]
+CODECS: list[type[Codec]] = [*TRELLISES, Int4, Int8, Int4Exact, Bf16, F32, Vector]
 CODECS += [MarlinInt4, MarlinInt8, KtInt4, KtInt8]
 
 

@@ -20,7 +20,7 @@ Parts = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class ErrorModel:
-    """What an error in each rotated input costs; native/quantize/int4.h has the algebra."""
+    """What an error in each rotated input costs; native/quantize/gptq.h has the algebra."""
 
     feedback: np.ndarray  # [inputs, inputs]
     importance: np.ndarray  # [inputs]
@@ -40,6 +40,7 @@ class Codec(ABC):
     settable = False  # Whether `--set` accepts it.
     wider = ""  # What to set instead when it fails the parity check.
     row_unit = PANEL_OUTPUTS  # `encode` takes a multiple of so many rows.
+    strip_rows = 64  # `encode` is at its full rate from so many rows.
     uses_gptq = False  # Whether `encode` gains from an ErrorModel.
     keeps_codes = False  # Whether `keep` takes the place of `encode`.
 
@@ -49,6 +50,7 @@ class Codec(ABC):
     # The parity check derives the error that rounding explains from these, and from `steps`.
     float_type = "float32"  # Weights are rounded to this type, as torch names it.
     step_inputs = 0  # So many weights of a row share a step; 0 if none is rounded to one.
+    steps_follow_rms = False  # Whether `steps` takes root mean squares in place of peaks.
     input_group = 0  # The kernel rounds so many inputs to int8 together; 0 if it takes floats.
     coarse = False  # Whether its error hides that of any rounded source.
     unrotated_input_limit = 0.0  # If its inputs' rounding is checked, the error that warns.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.codecs.trellis import BLOCK_LINES, RUN, TRELLISES
 from ktrt.backends.gpu.batch import PAGE_TOKENS, Batch
 from ktrt.backends.gpu.interface import ROUNDED_PEAK, Assignment, Heads, Rounded, block_rows
 from ktrt.backends.gpu.matrix import Matrix
@@ -65,6 +66,9 @@ def _decode(matrix: Matrix, tensors: dict[str, Tensor], first: int, stop: int) -
         floats = tensors["words"][0, :, first:stop]
         return floats.view(torch.bfloat16) if matrix.bits == 16 else floats
     bits, inputs = matrix.bits, matrix.padded_inputs
+    if matrix.levels is not None:
+        indices = _trellis_indices(tensors["words"][0, :, :, first:stop], bits)
+        return tensors["levels"][0][indices] * tensors["scales"][0, :, first:stop]
     data = tensors["words"][0, :, first * bits // 2 : stop * bits // 2].view(torch.uint8)
     if bits == 4:
         nibbles = torch.stack([data & 15, data >> 4], dim=2)
@@ -79,6 +83,20 @@ def _decode(matrix: Matrix, tensors: dict[str, Tensor], first: int, stop: int) -
 
     weights.mul_(spread("scales"))
     return (weights if matrix.offsets is None else weights.add_(spread("offsets"))).flatten(0, 1)
+
+
+def _trellis_indices(words: Tensor, bits: int) -> Tensor:
+    """Turns [blocks, planes, outputs] into [K′, outputs]."""
+    planes = words.contiguous().view(torch.uint8).unflatten(2, (-1, RUN))
+    path = [planes[:, 0].roll(age, 2) for age in range(4)]
+    low, high, lines = path[2], path[0] ^ path[1] ^ path[3], []
+    for line in range(BLOCK_LINES):
+        index, first = low >> line & 1 | (high >> line & 1) << 1, 2
+        for plane, shift, count in TRELLISES[bits - 2].plain_fields(line):
+            index |= (planes[:, plane] >> shift & (1 << count) - 1) << first
+            first += count
+        lines.append(index.reshape(len(words), -1, 4).mT)
+    return torch.stack(lines, dim=1).flatten(0, 2).long()
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.codecs.trellis import Trellis
 from ktformats.errors import InputError
 from ktformats.groups import Grouping
 from ktformats.reader import Pack
@@ -35,21 +36,26 @@ class Matrix:
 
     A weight is scale × (code − 2^(bits − 1)) + offset. Scales and offsets always have the order
     that Marlin gives to several groups: output 8a + c of each 64 is at 8c + a.
+
+    With `levels`, the codes are trellis codes, a weight is scale × level, and scales are in order.
     """
 
     outputs: int
     inputs: int
-    bits: int  # 4 or 8 for codes; 16 or 32 for floats.
+    bits: int  # 8 or fewer for codes; 16 or 32 for floats.
     words: Tensor  # Marlin's [E, K′/16, N′ × bits/2]; floats are [E, K′, N′].
     scales: Tensor | None = None  # [E, groups, N′]
     offsets: Tensor | None = None
     group: int = 0  # The inputs that share a scale.
     rotation: int = 0  # The size of the input's Hadamard blocks.
     order: Tensor | None = None  # [E, inputs]: row k of the codes meets input order[k].
+    levels: Tensor | None = None  # [E, indices]. Words are then [E, K′/32, bits, N′].
 
     @property
     def padded_inputs(self) -> int:
-        return self.words.shape[1] * (1 if self.scales is None else 16)
+        return self.words.shape[1] * (
+            1 if self.scales is None else 16 if self.levels is None else 32
+        )
 
     @property
     def padded_outputs(self) -> int:
@@ -117,6 +123,8 @@ def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
         padding = (0, -values.shape[2] % TILE_OUTPUTS, 0, -inputs % TILE_INPUTS)
         values = functional.pad(values, padding).contiguous()
         return Matrix(outputs, inputs, bits, values)
+    if isinstance(storage.codec, Trellis):
+        return _of_trellis(storage, parts["codes"], parts["scales"])
     words = parts["words"] if "words" in parts else _words_of_tiles(parts["codes"], bits)
     offsets = None
     if storage.grouping and "scales" in parts:
@@ -137,6 +145,22 @@ def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
         offsets = None if offsets is None else functional.pad(offsets, (0, 0, 0, missing))
     order = parts.get("order")
     return Matrix(outputs, inputs, bits, words, scales, offsets, group, storage.block, order)
+
+
+def _of_trellis(storage: Storage, codes: Tensor, scales: Tensor) -> Matrix:
+    (outputs, inputs), bits, stack = storage.shape[-2:], storage.codec.bits, len(codes)
+    words = _whole_tiles(codes.view(torch.int32)).flatten(1, 2)
+    words = words.reshape(stack, words.shape[1], -1, bits, PANEL_OUTPUTS).permute(0, 2, 3, 1, 4)
+    levels = _levels(type(storage.codec), codes.device).repeat(stack, 1)
+    scales = _whole_tiles(scales).reshape(stack, 1, -1).clone()
+    words = words.flatten(3).clone(memory_format=torch.contiguous_format)
+    return Matrix(outputs, inputs, bits, words, scales, rotation=storage.block, levels=levels)
+
+
+@cache
+def _levels(codec: type[Trellis], device: torch.device) -> Tensor:
+    """They are sent once, since a copy from the host waits for the device."""
+    return torch.from_numpy(codec.stored_levels().astype(np.float32)).to(device)
 
 
 def _whole_tiles(panels: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ constexpr int kInt8Rows = 4;
 constexpr int kInt4Rows = 4;
 constexpr int kGroupRows = 3;
 constexpr int kUnpackInt4From = 0;  // Never: int4 multiplies faster than int8 here.
+constexpr int kTrellisRows = 2;
+constexpr int kUnpackTrellisFrom = 3;
 constexpr int kWeightBias = 0;
 
 struct Weights {
@@ -61,5 +63,7 @@ KT_INLINE I32 group_sum(I32 partial) {
 #include "kernels/vector/all.h"
 
 #include "kernels/codecs/int4_spread.h"
+#include "kernels/codecs/trellis_rows.h"
 
-constinit const kt::Kernels kt::kAvx2Kernels = with_spread_int4(make_kernels("avx2"));
+constinit const kt::Kernels kt::kAvx2Kernels =
+    with_passing_rows(with_spread_int4(make_kernels("avx2")));

@@ -8,6 +8,8 @@ constexpr int kInt8Rows = 6;
 constexpr int kInt4Rows = 3;
 constexpr int kGroupRows = 3;
 constexpr int kUnpackInt4From = 7;
+constexpr int kTrellisRows = 3;
+constexpr int kUnpackTrellisFrom = 4;
 constexpr int kWeightBias = 128;
 
 using Weights = I32;

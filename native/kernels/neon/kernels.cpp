@@ -12,6 +12,8 @@ constexpr int kInt8Rows = 6;
 constexpr int kInt4Rows = 3;
 constexpr int kGroupRows = 3;
 constexpr int kUnpackInt4From = 7;
+constexpr int kTrellisRows = 3;
+constexpr int kUnpackTrellisFrom = 4;
 constexpr int kWeightBias = 0;
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
@@ -27,6 +29,18 @@ KT_INLINE I32 load_i8(const void* from) {
 KT_INLINE void store_i8(void* to, I32 v) {
   const int16x4_t words = vmovn_s32(v);
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(words, words))), 0));
+}
+
+KT_INLINE I32 lookup(I32 table, I32 indices) {
+  return I32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
+KT_INLINE I32 smaller_bytes(I32 a, I32 b) { return I32(vminq_u8(uint8x16_t(a), uint8x16_t(b))); }
+KT_INLINE I32 excess_bytes(I32 a, I32 b) { return I32(vqsubq_u8(uint8x16_t(a), uint8x16_t(b))); }
+
+template <int kBytes>
+KT_INLINE I32 earlier_bytes(I32 before, I32 now) {
+  return I32(vextq_u8(uint8x16_t(before), uint8x16_t(now), 16 - kBytes));
 }
 
 using Weights = I32;

@@ -87,6 +87,16 @@ constexpr int panels_within(int accumulators, int rows) {
 
 constexpr uint32_t kLeadBytes = 4 << 10;  // How far a narrow pass fetches ahead of itself.
 
+// The lines of weights in one panel.
+template <class Kernel>
+KT_INLINE uint32_t lines_of(const Panels& weights) {
+  if constexpr (requires { Kernel::kLineInputs; }) {
+    return weights.inputs / Kernel::kLineInputs;
+  } else {
+    return weights.inputs / 32 * Kernel::kBlockPlanes;
+  }
+}
+
 struct Pass {
   const Matmul& job;
   size_t panel_bytes;  // As the weights lie in memory, before any unpacking.
@@ -115,8 +125,7 @@ template <class Kernel, int kRows, int kPanels>
 KT_INLINE void run_panels(const Pass& pass, int panel) {
   for (; panel + kPanels <= pass.job.weights.count; panel += kPanels) {
     Kernel::template block<kRows, kPanels>(
-        pass.job, pass.row, panel,
-        pass.lookahead(panel, pass.job.weights.inputs / Kernel::kLineInputs));
+        pass.job, pass.row, panel, pass.lookahead(panel, lines_of<Kernel>(pass.job.weights)));
   }
   if constexpr (kPanels > 1) run_panels<Kernel, kRows, kPanels / 2>(pass, panel);
 }
@@ -125,7 +134,7 @@ KT_INLINE void run_panels(const Pass& pass, int panel) {
 template <class Kernel, int kRows, int kPanels>
 KT_INLINE void stream_panels(const Matmul& job) {
   const size_t stride = job.weights.stride;
-  const size_t bytes = size_t(job.weights.inputs) / Kernel::kLineInputs * 64;
+  const size_t bytes = size_t(lines_of<Kernel>(job.weights)) * 64;
   for (int panel = 0; panel < job.weights.count; panel += kPanels) {
     const uintptr_t first = uintptr_t(job.weights.data) + panel * stride;
     const bool last = panel + kPanels == job.weights.count;

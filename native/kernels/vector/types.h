@@ -11,12 +11,13 @@
 
 // For tests: instrumenting or emulating each unrolled copy of a line takes minutes to compile.
 #ifdef KT_COMPACT
-#define KT_INLINE inline
+#define KT_ALWAYS
 #define KT_UNROLL
 #else
-#define KT_INLINE inline __attribute__((always_inline))
+#define KT_ALWAYS __attribute__((always_inline))
 #define KT_UNROLL _Pragma("GCC unroll 32")
 #endif
+#define KT_INLINE inline KT_ALWAYS
 
 namespace kt {
 namespace {

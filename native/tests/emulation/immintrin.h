@@ -70,12 +70,45 @@ KT_UNCHECKED __attribute__((noinline)) inline __m256i to_half(const __m512& v) {
   return each_lane<__m256i, uint16_t>([&](unsigned i) KT_UNCHECKED { return _cvtss_sh(v[i], 0); });
 }
 
+KT_UNCHECKED __attribute__((noinline)) inline __m512i shuffle(const __m512i& table,
+                                                              const __m512i& indices) {
+  return each_lane<__m512i, uint8_t>([&](unsigned i) KT_UNCHECKED {
+    const int index = at<int8_t>(indices, i);
+    return index < 0 ? 0 : at<uint8_t>(table, i / 16 * 16 + index % 16);
+  });
+}
+
+// The smaller of two bytes, or what the first has beyond the second.
+template <bool kExcess>
+KT_UNCHECKED __attribute__((noinline)) __m512i limit(const __m512i& a, const __m512i& b) {
+  return each_lane<__m512i, uint8_t>([&](unsigned i) KT_UNCHECKED {
+    const int x = at<uint8_t>(a, i), y = at<uint8_t>(b, i), least = x < y ? x : y;
+    return kExcess ? x - least : least;
+  });
+}
+
+// Each run of kRun lanes of `high` is put after that of `low`, and the two are shifted down.
+template <class Lane, unsigned kRun>
+KT_UNCHECKED __attribute__((noinline)) __m512i align(const __m512i& high, const __m512i& low,
+                                                     unsigned by) {
+  return each_lane<__m512i, Lane>([&](unsigned i) KT_UNCHECKED {
+    return i % kRun + by < kRun ? at<Lane>(low, i + by) : at<Lane>(high, i + by - kRun);
+  });
+}
+
 }  // namespace
 }  // namespace emulated
 
 #pragma GCC pop_options
 
 #undef _mm512_cvtps_ph
+#undef _mm512_alignr_epi8
+#undef _mm512_alignr_epi64
+#define _mm512_min_epu8 emulated::limit<false>
+#define _mm512_subs_epu8 emulated::limit<true>
+#define _mm512_shuffle_epi8 emulated::shuffle
+#define _mm512_alignr_epi8 emulated::align<uint8_t, 16>
+#define _mm512_alignr_epi64 emulated::align<uint64_t, 8>
 #define _mm256_dpbusd_avx_epi32 emulated::dot<uint8_t, int8_t>
 #define _mm256_dpwssd_avx_epi32 emulated::dot<int16_t, int16_t>
 #define _mm512_dpbusd_epi32 emulated::dot<uint8_t, int8_t>

@@ -6,6 +6,7 @@ scales are adjacent too. So tiles are [tile, lane, a] here, and codes never move
 
 A few rows go one by one in float32. More go through the tensor cores, with weights rounded to
 float16 and sums in float32. The inputs are split where too few programs would run.
+Trellis codes go the same two ways, and trellis.py decodes them.
 """
 
 import triton
@@ -13,11 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ktrt.backends.gpu.interface import Assignment, Rounded, block_rows
+from ktrt.backends.gpu.kernels import trellis
 from ktrt.backends.gpu.kernels.launch import BUSY_PROGRAMS, blocks_of
 from ktrt.backends.gpu.matrix import TILE_OUTPUTS, Matrix
 
 _VECTOR_ROWS = 2  # For each matrix. Every row decodes the weights again.
 _VECTOR_TILES = 8
+_VECTOR_BLOCKS = 8  # Of trellis codes.
 _LEAST_SPLIT = 256  # Inputs.
 
 
@@ -148,6 +151,7 @@ def _block_kernel(
     words,
     scales,
     offsets,
+    levels,
     order,
     blocks,
     out,
@@ -188,6 +192,8 @@ def _block_kernel(
             if BITS == 16:
                 floats = (floats.to(tl.int32) << 16).to(tl.float32, bitcast=True)
             weights = floats.to(tl.float16)
+        elif levels is not None:
+            weights = trellis.decode_block(words + column * 64, levels, first, OUTPUTS, BITS)
         else:
             weights = _decode_block(
                 words + column * (32 * BITS),
@@ -200,6 +206,8 @@ def _block_kernel(
                 BITS,
             )
         sums = tl.dot(tl.load(x + first, live[:, None], 0.0), weights, sums)
+    if levels is not None:
+        sums *= tl.load(scales + factors_at + k)[None, :]
     sums *= tl.load(x_scales + row // FAN, live, 0.0)[:, None]
     out += (split.to(tl.int64) * rows + row[:, None]) * WIDTH + n[None, :]
     tl.store(out, sums, live[:, None] & (n < WIDTH)[None, :])
@@ -222,12 +230,19 @@ def multiply(
         "FAN": rows // len(x.values),
     }
     if rows_each <= _VECTOR_ROWS and matrix.scales is not None:
-        splits, steps = _split(matrix, 16 * _VECTOR_TILES, 2 * BUSY_PROGRAMS // (columns * rows))
+        step = 16 * _VECTOR_TILES if matrix.levels is None else 32 * _VECTOR_BLOCKS
+        splits, steps = _split(matrix, step, 2 * BUSY_PROGRAMS // (columns * rows))
         parts = x.scales.new_empty(splits, rows, matrix.outputs)
         slots = assignment.slots if assignment else None
-        _vector_kernel[columns, splits, rows](
-            *operands, slots, parts, steps, **sizes, TILES=_VECTOR_TILES
-        )
+        if matrix.levels is None:
+            _vector_kernel[columns, splits, rows](
+                *operands, slots, parts, steps, **sizes, TILES=_VECTOR_TILES
+            )
+        else:
+            del sizes["GROUP"], sizes["GROUPS"]
+            trellis.vector_kernel[columns, splits, rows](
+                *operands[:-1], matrix.levels, slots, parts, steps, **sizes, BLOCKS=step // 32
+            )
     else:
         size = block_rows(rows_each)
         order, blocks = assignment.blocks if assignment else (None, None)
@@ -239,7 +254,7 @@ def multiply(
             new = x.scales.new_zeros if assignment else x.scales.new_empty
             parts = new(splits, rows, matrix.outputs)
         _block_kernel[columns, count, splits](
-            *operands, order, blocks, parts, rows, steps, **sizes, ROWS=size
+            *operands, matrix.levels, order, blocks, parts, rows, steps, **sizes, ROWS=size
         )
     summed = parts.sum(0) if splits > 1 else parts[0]
     return summed if out is None else out.add_(summed)
