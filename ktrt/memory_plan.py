@@ -4,6 +4,7 @@ Nothing here looks at the machine or reads a weight, so `ktconvert plan` runs th
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ktformats.errors import InputError
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 USABLE_SHARE = 0.95  # The system needs the rest of the memory.
 _GPU_BATCH_TOKENS = 4096
 _MIN_STATE_BYTES = 1 << 30
+
+_copied_bytes = cache(copied_bytes)  # A search for the largest pack asks again and again.
 
 
 class CpuPlan(NamedTuple):
@@ -51,7 +54,7 @@ def block_bytes(model: Decoder, settings: Settings, kv_dtype: str) -> dict[Cache
 
 def weight_bytes(pack: Contents, model: Decoder) -> int:
     """Counts the mapping, and the copies of what the CPU's kernels cannot read in place."""
-    return pack.nbytes + sum(copied_bytes(pack.storage(weight.name)) for weight in model.weights)
+    return pack.nbytes + sum(_copied_bytes(pack.storage(weight.name)) for weight in model.weights)
 
 
 def plan_cpu(

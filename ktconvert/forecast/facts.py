@@ -9,13 +9,14 @@ from ktconvert.forecast.fit import Serving
 from ktconvert.forecast.packs import Candidate, weigh
 from ktconvert.forecast.subject import Subject, open_subject
 from ktconvert.planning.costs import estimate
-from ktconvert.planning.encodings import Files, calibrated_weights, source_kinds
+from ktconvert.planning.encodings import calibrated_weights, source_kinds
+from ktconvert.targets import SENSITIVITY_TOKENS
 from ktformats.errors import InputError
 
 Facts = dict[str, Any]
 
 
-def forecast(
+def gather(
     model: str,
     target: str | None = None,
     size: int | None = None,
@@ -64,7 +65,7 @@ def forecast(
 
 
 def _pack(subject: Subject, candidate: Candidate, cpu: processors.Cpu) -> Facts:
-    serving, files = candidate.serving, candidate.files
+    serving = candidate.serving
     depth = min(serving.useful_context, serving.max_context)
     return {
         "target": candidate.target,
@@ -80,7 +81,7 @@ def _pack(subject: Subject, candidate: Candidate, cpu: processors.Cpu) -> Facts:
         "long_context_decode_tokens_per_second": rates.decode_rate(serving, cpu, depth),
         "gpu": _split(serving),
         "gpu_unused_because": serving.gpu_refusal,
-        "conversion": _conversion(subject, files, serving) if files else None,
+        "conversion": _conversion(subject, candidate),
     }
 
 
@@ -95,11 +96,14 @@ def _split(serving: Serving) -> Facts | None:
     }
 
 
-def _conversion(subject: Subject, files: Files, serving: Serving) -> Facts:
-    source, machine = subject.source, serving.machine
+def _conversion(subject: Subject, candidate: Candidate) -> Facts | None:
+    if not candidate.files:
+        return None
+    source, serving, machine = subject.source, candidate.serving, candidate.serving.machine
     calibrated = calibrated_weights(source.model, serving.pack.storages)
     tokens = subject.calibration_tokens if calibrated else 0
-    costs = estimate(source, files, tokens, subject.parity_tokens)
+    backward = min(tokens, SENSITIVITY_TOKENS) if candidate.mixed else 0
+    costs = estimate(source, candidate.files, tokens, subject.parity_tokens, backward)
     try:
         threads = costs.threads_within(machine.memory, machine.cores)
     except InputError:  # The report says that even one thread needs more memory.

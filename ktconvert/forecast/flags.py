@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ktconvert.forecast.fit import Machine, this_machine
 from ktconvert.planning.encodings import Choices
-from ktconvert.targets import AUTO, parse_target
+from ktconvert.targets import AUTO, SIZED, parse_target
 from ktformats.errors import InputError
 from ktrt.console import parse_size
 
@@ -29,6 +29,8 @@ def choices_of(target: str | None, size: int | None) -> Choices | None:
     """Gives None to leave the choice to the plan."""
     if target is not None and size is not None:
         raise InputError("Give --to or --size, not both.")
+    if size is not None:
+        return Choices(SIZED, size=_bytes("--size", str(size)))
     if target is None or (target := parse_target(target)) == AUTO:
         return None
     return Choices(target)

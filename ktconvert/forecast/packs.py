@@ -5,8 +5,11 @@ from pathlib import Path
 
 from ktconvert.forecast.fit import Machine, PlannedPack, Serving
 from ktconvert.forecast.subject import Subject
-from ktconvert.planning.encodings import Choices, Files, is_four_bit, plan_files, storages
-from ktconvert.targets import TARGETS
+from ktconvert.planning.choice import choose
+from ktconvert.planning.encodings import Choices, is_four_bit, plan_files, storages
+from ktconvert.planning.sizing import Files, small_files_bytes
+from ktconvert.sources import Source
+from ktconvert.targets import SIZED
 from ktformats.reader import Pack
 from ktformats.writer import PackWriter
 
@@ -17,8 +20,9 @@ _TARGETS = ("amxint8", "amxint4", "amxint3", "amxint2")  # The most accurate fir
 class Candidate:
     target: str
     size: int | None  # What `--size` would be given.
-    files: Files | None  # None for a pack that exists.
     serving: Serving
+    files: Files | None = None  # None for a pack that exists.
+    mixed: bool = False  # Whether its conversion measures where the bits should go.
 
     @property
     def nbytes(self) -> int:
@@ -29,33 +33,51 @@ def weigh(
     subject: Subject, machine: Machine, asked: Choices | None
 ) -> tuple[list[Candidate], Candidate | None, Candidate]:
     """Gives all, largest first; the most accurate that fits; and the one to answer for."""
-    wanted = _planned(subject, machine, asked) if asked else None
+    source = subject.source
+    wanted = _planned(source, machine, asked) if asked else None
     usual = [
-        wanted if wanted and asked == Choices(name) else _planned(subject, machine, Choices(name))
+        wanted if wanted and asked == Choices(name) else _planned(source, machine, Choices(name))
         for name in _TARGETS
-        if name in TARGETS
     ]
     # amxint4 keeps a 4-bit source's own codes, so more bytes buy it no accuracy.
-    worthwhile = usual[is_four_bit(subject.source) :]
+    worthwhile = usual[is_four_bit(source) :]
+    if not worthwhile[0].serving.fits and (sized := _largest(source, machine, worthwhile)):
+        worthwhile.append(wanted if wanted and wanted.size == sized.size else sized)
     best = max((each for each in worthwhile if each.serving.fits), key=_bytes, default=None)
-    given = _existing(subject, machine, subject.pack) if subject.pack else None
+    given = _existing(source, machine, subject.pack) if subject.pack else None
     listed = {id(each): each for each in (given, wanted, *usual, *worthwhile) if each}
     every = sorted(listed.values(), key=_bytes, reverse=True)
     return every, best, wanted or given or best or min(usual, key=_bytes)
+
+
+def _largest(source: Source, machine: Machine, usual: list[Candidate]) -> Candidate | None:
+    """The room depends on the mix, which decides the cache's type and the GPU's plan. So it tries
+    the room beside each usual pack. Below the smallest of those, no pack is sound."""
+    least = min(map(_bytes, usual)) + small_files_bytes(source)
+    rooms = {_rounded(each.serving.largest_pack()) for each in usual}
+    sizes = sorted((room for room in rooms if least <= room < usual[0].nbytes), reverse=True)
+    mixes = (_planned(source, machine, Choices(SIZED, size=size)) for size in sizes)
+    return next((mix for mix in mixes if mix.serving.fits), None)
+
+
+def _rounded(size: int) -> int:
+    """Rounds down to three digits, which are easy to type."""
+    return size - size % 10 ** max(0, len(str(size)) - 3)
 
 
 def _bytes(candidate: Candidate) -> int:
     return candidate.nbytes
 
 
-def _planned(subject: Subject, machine: Machine, choices: Choices) -> Candidate:
-    files = plan_files(subject.source, choices)
+def _planned(source: Source, machine: Machine, asked: Choices) -> Candidate:
+    choices, _ = choose(source, asked)
+    files = plan_files(source, choices)
     pack = PlannedPack(storages(files), PackWriter(Path(), files).nbytes)
-    return Candidate(choices.target, None, files, Serving(subject.source.model, pack, machine))
+    serving = Serving(source.model, pack, machine)
+    return Candidate(asked.target, asked.size, serving, files, bool(choices.size))
 
 
-def _existing(subject: Subject, machine: Machine, pack: Pack) -> Candidate:
+def _existing(source: Source, machine: Machine, pack: Pack) -> Candidate:
     held = {name: pack.storage(name) for name in pack.manifest.tensors}
     planned = PlannedPack(held, pack.nbytes, pack.routing_counts())
-    serving = Serving(subject.source.model, planned, machine)
-    return Candidate(pack.description.target, None, None, serving)
+    return Candidate(pack.description.target, None, Serving(source.model, planned, machine))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ktconvert.forecast.facts import Facts
 from ktconvert.forecast.processors import CORE_BANDWIDTH, MOST_BANDWIDTH
 from ktconvert.forecast.rates import PROMPT_TOKENS
+from ktconvert.planning.encodings import Choices
 from ktrt.console import duration_text, size_text
 
 _WIDTH = 100
@@ -18,7 +19,7 @@ _ORIGINS = {
 }
 
 
-def describe(facts: Facts) -> str:
+def text_of(facts: Facts) -> str:
     paragraphs = [*_verdict(facts), "", *_assumptions(facts), *facts["notes"]]
     filled = (textwrap.fill(each, _WIDTH, break_on_hyphens=False) for each in paragraphs)
     return "\n".join([*_heading(facts), "", *_table(facts), "", *filled])
@@ -111,7 +112,8 @@ def _assumptions(facts: Facts) -> Iterator[str]:
 def _name(pack: Facts) -> str:
     if not pack["conversion"]:
         return f"This pack ({pack['target']})"
-    return str(pack["target"])
+    label = Choices(pack["target"], size=pack["size"]).label
+    return f"--size {label}" if pack["size"] else label
 
 
 def _rate(tokens_per_second: float) -> str:

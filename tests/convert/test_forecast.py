@@ -12,7 +12,7 @@ import synthetic
 import ktconvert
 import llama_cpp
 import tiny_models
-from ktconvert.forecast import fit, forecast, timing
+from ktconvert.forecast import describe, fit, forecast, timing
 from ktconvert.planning.encodings import Choices, plan_files, storages
 from ktconvert.sources import open_source
 from ktformats.reader import Pack
@@ -65,7 +65,12 @@ def tensor_bytes(pack):
 
 @pytest.mark.parametrize(
     ("kind", "target"),
-    [("granitemoe", "amxint8"), ("qwen3_moe", "amxint4"), ("minimax_m2", "amxint4+marlin")],
+    [
+        ("granitemoe", "amxint8"),
+        ("qwen3_moe", "amxint4"),
+        ("mixtral", "amxint2"),
+        ("minimax_m2", "amxint4+marlin"),
+    ],
 )
 def test_each_kind_of_model_gives_the_size_of_the_real_pack(
     tiny, tiny_pack, tmp_path, kind, target
@@ -151,6 +156,25 @@ def test_the_most_accurate_pack_that_fits_is_chosen(released):
     assert (asked["target"], asked["fits"]) == ("amxint8", False)
 
 
+def test_the_largest_size_that_fits_is_offered(released):
+    facts = plan(folder := released("GLM-4.5"), ram=192 * GB)
+    fitting = {each["target"]: each["fits"] for each in facts["packs"]}
+    assert fitting == {"amxint8": False, "amxint4": False} | dict.fromkeys(
+        ("sized", "amxint3", "amxint2"), True
+    )
+    assert facts["target"] == "sized"
+    assert 0.99 * facts["size"] < facts["pack_bytes"] <= facts["size"]
+    assert f"> --size {facts['size'] // GB}GB" in describe(facts)
+    assert not plan(folder, ram=192 * GB, size=facts["size"] + 2 * GB)["fits"]
+
+
+def test_a_size_gives_the_pack_that_is_converted(tiny, command, tmp_path):
+    source, flags = tiny("llama")[1], ["--size", "800KB"]
+    command("ktconvert", source, *flags, "--calibration", "none", "--parity", "off", "-o", "pack")
+    facts = json.loads(command("ktconvert", "plan", source, *flags, "--vram", 0, "--json").out)
+    assert facts["pack_bytes"] == tensor_bytes(tmp_path / "pack") < 800_000
+
+
 def test_a_four_bit_source_is_not_widened(released):
     assert plan(released("Kimi-K2.5"), ram=2000 * GB)["target"] == "amxint4"
 
@@ -231,6 +255,7 @@ def test_a_download_that_has_begun_is_planned_from_its_config(source, tiny_pack)
         (["--vram", "24"], ["--vram", "24GB"]),
         (["--vram", "lots"], ["--vram", "not a size"]),
         (["--bandwidth", "0"], ["--bandwidth", "not a size"]),
+        (["--size", "2KB"], ["No pack", "at least"]),
         (["--to", "q4"], ["'q4' is unknown", "amxint4"]),
         (["--to", "amxint4", "--size", "1GB"], ["--to or --size"]),
     ],
