@@ -9,7 +9,7 @@ __all__ = ["convert"]
 
 def convert(
     source: str | os.PathLike[str],
-    to: str | None = None,
+    to: str = "amxint8",
     output: str | os.PathLike[str] | None = None,
     *,
     size: int | str | None = None,
@@ -31,24 +31,22 @@ def convert(
 ) -> Path:
     """Convert a model folder, a GGUF or a Hugging Face id, and return the pack's folder.
 
-    The arguments are those of the command; `overrides` is `--set`. Without `to` or `size`, the
-    target is amxint8. An archive is unpacked.
+    The arguments are those of the command; `overrides` is `--set`. A `size` takes the place of
+    the default target. An archive is unpacked.
     Raises ktrt.InputError on bad input, and ktrt.CheckError if the pack fails its parity check.
     """
     from ktconvert import archives  # These come late, so that `--help` starts at once.
     from ktconvert.conversion import Options, run_conversion
     from ktconvert.sources.locate import with_revision
-    from ktformats.errors import InputError
     from ktrt.console import parse_size
 
-    to = to or (None if size else "amxint8")
+    target = None if size is not None and to == "amxint8" else to
+    limit = None if size is None else parse_size(size)
     output = None if output is None else Path(output)
     if archives.is_archive(Path(source)):
-        if size:
-            raise InputError(f"{source} is a finished pack. Leave out the size.")
-        return Path(archives.unpack(Path(source), output, to, force))
+        return Path(archives.unpack(Path(source), output, target, force, size=limit))
     options = Options(
-        to,
+        target,
         output,
         None if calibration is None else os.fspath(calibration),
         parity=parity,
@@ -64,6 +62,6 @@ def convert(
         max_memory=None if max_memory is None else parse_size(max_memory),
         cluster=cluster,
         force=force,
-        size=None if size is None else parse_size(size),
+        size=limit,
     )
     return run_conversion(with_revision(os.fspath(source), revision), options)

@@ -83,7 +83,12 @@ def _is_our_own(path: Path) -> bool:
 
 
 def unpack(
-    path: Path, output: Path | None, target: str | None, replace: bool, dry_run: bool = False
+    path: Path,
+    output: Path | None,
+    target: str | None,
+    replace: bool,
+    dry_run: bool = False,
+    size: int | None = None,
 ) -> str:
     """Writes only plain files that the manifest names, and none larger than it allows."""
     output = output or Path(
@@ -94,6 +99,8 @@ def unpack(
         held = manifest.description.target
         if target and parse_target(target) not in (held, AUTO):
             raise InputError(f"{path} holds a pack made with --to {held}. Use --to auto.")
+        if size:
+            raise InputError(f"{path} holds a finished pack, of {held}. Leave out --size.")
         nbytes = sum(entry.storage.nbytes for entry in manifest.tensors.values())
         if dry_run:
             return f"Pack     {output} ({held}, {size_text(nbytes)})"

@@ -21,7 +21,6 @@ from ktconvert.conversion import Options, run_conversion
 from ktconvert.sources import config_folder, open_source
 from ktconvert.sources.locate import HubId, is_hub_id, locate, source_name, with_revision
 from ktconvert.sources.metadata import METADATA_FILES, files_read
-from ktconvert.targets import parse_target
 from ktconvert.workers import Workers
 from ktformats.destination import remove_pack
 from ktformats.errors import CheckError, InputError
@@ -37,12 +36,13 @@ def refresh(entry_file: Path, request: dict[str, Any]) -> None:
     cache, before = entry_file.parents[1], Entry.read(entry_file)
     given = with_revision(request.pop("source"), request.pop("revision", None))
     fingerprint = _Fingerprint(before, usable_threads(request["threads"]))
-    target, mtp = parse_target(request["target"]), not request.get("no_mtp")
+    asked, mtp = Options(request.get("target"), size=request.get("size")), not request.get("no_mtp")
+    target = asked.choices.label
     config, experts = fingerprint.config(request.get("config")), request.get("experts_from")
     mmproj = Path(request["mmproj"]) if "mmproj" in request else None
     source = fingerprint.source(given, config, mmproj, mtp)
     experts = experts and fingerprint.source(experts, None, None, mtp, experts=True)
-    key = digest([VERSION, target, mtp, fingerprint.contents])
+    key = digest([VERSION, asked.size or target, mtp, fingerprint.contents])
 
     entry, archived = fingerprint.entry, archives.is_archive(Path(source))
     entry.name = None if archived else source_name(given)
@@ -58,9 +58,9 @@ def refresh(entry_file: Path, request: dict[str, Any]) -> None:
         replace(entry, earlier=[*entry.earlier, pack.name]).write(entry_file)
         try:
             if archived:
-                archives.unpack(Path(source), pack, target, False)
+                archives.unpack(Path(source), pack, asked.target, False, size=asked.size)
             else:
-                options = Options(target, pack, config=config, mmproj=mmproj, mtp=mtp)
+                options = replace(asked, output=pack, config=config, mmproj=mmproj, mtp=mtp)
                 options = replace(options, experts_from=experts, threads=request["threads"])
                 run_conversion(source, options)
         except CheckError:

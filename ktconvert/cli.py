@@ -116,9 +116,8 @@ def convert(
 
     source = with_revision(source, given.pop("revision"))
     if archives.is_archive(Path(source)):
-        if given["size"]:
-            raise click.UsageError(f"{source} is a finished pack. Leave out --size.")
-        click.echo(archives.unpack(Path(source), given["output"], target, given["force"], dry_run))
+        rest = given["output"], target, given["force"], dry_run, given["size"]
+        click.echo(archives.unpack(Path(source), *rest))
         return
     if target is None and given["size"] is None:
         raise click.UsageError(f"Missing option '--to' or '--size'. Targets: {_TARGETS}")
@@ -238,6 +237,7 @@ def compare(source: str, revision: str | None, as_json: bool, **options: Any) ->
     from ktconvert import comparison
     from ktconvert.sources.locate import with_revision
 
+    options["plot"] = options["plot"] or (None if as_json else Path("compare.svg"))
     facts = comparison.compare(with_revision(source, revision), **options)
     click.echo(json.dumps(facts, indent=1) if as_json else comparison.describe(facts))
 

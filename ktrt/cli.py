@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(1)
-_CONVERSION = ("target", "revision", "no_mtp", "config", "experts_from", "mmproj")
+_CONVERSION = ("target", "size", "revision", "no_mtp", "config", "experts_from", "mmproj")
 _HINTS = {  # The flags are llama-server's.
     "convert quant quantize": "the command ktconvert",
     "-m -hf -hfr --hf-repo": "MODEL, with no flag",
@@ -100,7 +100,13 @@ _model_options = _options(
         "--to",
         "target",
         metavar="TARGET",
-        help="If MODEL is no pack yet.  [default: amxint8; amxint4 for a 4-bit model]",
+        help="If MODEL is no pack yet.  [default: auto, which suits this machine]",
+    ),
+    click.option(
+        "--size",
+        type=parse_size,
+        metavar="SIZE",
+        help="In place of --to: that pack's largest size.",
     ),
     click.option("--cache-dir", type=_PATH, help="Where that pack goes.  [default: ~/.cache/ktrt]"),
     click.option("--revision", help="If MODEL is a Hugging Face id: a branch, tag or commit."),

@@ -21,7 +21,6 @@ def compare(
     force: bool = False,
 ) -> dict[str, Any]:
     """Gives what `--json` prints. `text` replaces the built-in one."""
-    plot = plot or _default_plot()
     if plot:
         plot_file.require_writable(plot, force)
 
@@ -29,9 +28,3 @@ def compare(
 
     facts = measure(source, candidates, text, threads)
     return facts | {"plot": str(plot) if plot and plot_file.save(facts, plot, force) else None}
-
-
-def _default_plot() -> Path | None:
-    """Only the command's table comes with a plot that nobody asked for."""
-    command = click.get_current_context(silent=True)
-    return plot_file.DEFAULT if command and command.params.get("as_json") is False else None

@@ -9,7 +9,6 @@ from ktformats.errors import InputError
 from ktformats.files import first_bytes, write_whole
 from ktrt.console import notice
 
-DEFAULT = Path("compare.svg")
 _SERIES = {"pack": "Packs, through their kernels", "gguf": "GGUFs, decoded to float"}
 
 

@@ -2,7 +2,7 @@
 
 import bisect
 
-from ktconvert.forecast.fit import Serving
+from ktconvert.planning.fit import Serving
 from ktformats.errors import InputError
 from ktrt.settings import Settings
 

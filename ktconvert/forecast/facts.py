@@ -5,11 +5,11 @@ from typing import Any
 
 from ktconvert.forecast import flags, processors, rates
 from ktconvert.forecast.advice import gpu_flags
-from ktconvert.forecast.fit import Serving
 from ktconvert.forecast.packs import Candidate, weigh
 from ktconvert.forecast.subject import Subject, open_subject
 from ktconvert.planning.costs import estimate
 from ktconvert.planning.encodings import calibrated_weights, source_kinds
+from ktconvert.planning.fit import Serving
 from ktconvert.targets import SENSITIVITY_TOKENS
 from ktformats.errors import InputError
 

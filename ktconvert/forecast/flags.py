@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from ktconvert.forecast.fit import Machine, this_machine
 from ktconvert.planning.encodings import Choices
+from ktconvert.planning.fit import Machine, this_machine
 from ktconvert.targets import AUTO, SIZED, parse_target
 from ktformats.errors import InputError
 from ktrt.console import parse_size

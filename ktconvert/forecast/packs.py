@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ktconvert.forecast.fit import Machine, PlannedPack, Serving
 from ktconvert.forecast.subject import Subject
-from ktconvert.planning.choice import choose
+from ktconvert.planning.choice import choose, largest_that_fits
 from ktconvert.planning.encodings import Choices, is_four_bit, plan_files, storages
-from ktconvert.planning.sizing import Files, small_files_bytes
+from ktconvert.planning.fit import Machine, PlannedPack, Serving
+from ktconvert.planning.sizing import Files
 from ktconvert.sources import Source
-from ktconvert.targets import SIZED
 from ktformats.reader import Pack
 from ktformats.writer import PackWriter
 
@@ -41,28 +40,14 @@ def weigh(
     ]
     # amxint4 keeps a 4-bit source's own codes, so more bytes buy it no accuracy.
     worthwhile = usual[is_four_bit(source) :]
-    if not worthwhile[0].serving.fits and (sized := _largest(source, machine, worthwhile)):
-        worthwhile.append(wanted if wanted and wanted.size == sized.size else sized)
+    first = Choices(worthwhile[0].target)
+    if not worthwhile[0].serving.fits and (sized := largest_that_fits(source, first, machine)):
+        worthwhile.append(wanted if wanted and asked == sized else _planned(source, machine, sized))
     best = max((each for each in worthwhile if each.serving.fits), key=_bytes, default=None)
     given = _existing(source, machine, subject.pack) if subject.pack else None
     listed = {id(each): each for each in (given, wanted, *usual, *worthwhile) if each}
     every = sorted(listed.values(), key=_bytes, reverse=True)
     return every, best, wanted or given or best or min(usual, key=_bytes)
-
-
-def _largest(source: Source, machine: Machine, usual: list[Candidate]) -> Candidate | None:
-    """The room depends on the mix, which decides the cache's type and the GPU's plan. So it tries
-    the room beside each usual pack. Below the smallest of those, no pack is sound."""
-    least = min(map(_bytes, usual)) + small_files_bytes(source)
-    rooms = {_rounded(each.serving.largest_pack()) for each in usual}
-    sizes = sorted((room for room in rooms if least <= room < usual[0].nbytes), reverse=True)
-    mixes = (_planned(source, machine, Choices(SIZED, size=size)) for size in sizes)
-    return next((mix for mix in mixes if mix.serving.fits), None)
-
-
-def _rounded(size: int) -> int:
-    """Rounds down to three digits, which are easy to type."""
-    return size - size % 10 ** max(0, len(str(size)) - 3)
 
 
 def _bytes(candidate: Candidate) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ktconvert.forecast import timing
-from ktconvert.forecast.fit import Serving
+from ktconvert.planning.fit import Serving
 from ktformats.codecs import F32, Int8
 from ktformats.storage import Storage
 from ktrt.backends.native.device import usable_threads

@@ -6,8 +6,8 @@ the figures in docs/performance.md and docs/hybrid.md. scripts/bench_plan.py che
 
 from collections.abc import Iterator
 
-from ktconvert.forecast.fit import Serving
 from ktconvert.forecast.processors import Cpu, Gpu
+from ktconvert.planning.fit import Serving
 from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes
 from ktrt.models.blocks import Block
 from ktrt.models.blocks.attention import Attention

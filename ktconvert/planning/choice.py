@@ -1,12 +1,14 @@
 """Turns `--to auto`, and `--to amxint4` of a GGUF, into a target or a size, and says why."""
 
 from dataclasses import replace
+from pathlib import Path
 
-from ktconvert.forecast import fit
+from ktconvert.planning import fit
 from ktconvert.planning.encodings import Choices, is_four_bit, plan_files, storages
 from ktconvert.planning.sizing import TooSmallError, folder_bytes, small_files_bytes
 from ktconvert.sources import Source
 from ktconvert.targets import AUTO, SIZED
+from ktformats.writer import PackWriter
 from ktrt.console import size_text
 
 GROWTH = 1.1  # Of a GGUF.
@@ -22,24 +24,39 @@ def choose(source: Source, asked: Choices) -> tuple[Choices, list[str]]:
         return asked, []
     first = replace(asked, target="amxint4" if is_four_bit(source) else "amxint8")
     choices, notes = _within_growth(source, first, 0)
-    machine, planned = fit.this_machine(), storages(plan_files(source, choices))
+    machine = fit.this_machine()
     memory = f"this machine's {size_text(machine.memory)} of memory"
-    if fit.fits(source.model, planned, machine):
+    if serving(source, choices, machine).fits:
         return choices, [f"Chose {choices.label}, which fits in {memory}.", *notes]
     too_large = f"{choices.label} would not fit in {memory}"
+    if sized := largest_that_fits(source, choices, machine):
+        most = "the most that leaves room for a context"
+        return sized, [f"Chose --size {sized.label}, {most}: {too_large}."]
     sound = replace(asked, target=SMALLEST_SOUND)
-    least = folder_bytes(source, smallest := plan_files(source, sound))
-    if (largest := _rounded(fit.largest_pack(source.model, planned, machine))) >= least:
-        sized = replace(asked, target=SIZED, size=largest)
-        return sized, [
-            f"Chose --size {sized.label}, the most that leaves room for a context: {too_large}."
-        ]
-    if fit.fits(source.model, storages(smallest), machine):
+    if serving(source, sound, machine).fits:
         return sound, [f"Chose {SMALLEST_SOUND}: {too_large}."]
-    if least < folder_bytes(source, plan_files(source, choices)):
+    if _tensor_bytes(source, sound) < _tensor_bytes(source, choices):
         choices, notes = sound, []
     paged = f"No sound pack of this model fits in {memory}, so it will be read from disk, slowly."
     return choices, [f"{paged} Chose {choices.label}, the smallest.", *notes]
+
+
+def serving(source: Source, choices: Choices, machine: fit.Machine) -> fit.Serving:
+    files = plan_files(source, choices)
+    pack = fit.PlannedPack(storages(files), PackWriter(Path(), files).nbytes)
+    return fit.Serving(source.model, pack, machine)
+
+
+def largest_that_fits(source: Source, too_large: Choices, machine: fit.Machine) -> Choices | None:
+    """The room depends on the mix, which decides the cache's type and the GPU's plan. So this tries
+    the room beside a wide pack and beside the smallest sound one."""
+    smallest = replace(too_large, target=SMALLEST_SOUND, size=None)
+    wide, narrow = (serving(source, each, machine) for each in (too_large, smallest))
+    least = narrow.pack.nbytes + small_files_bytes(source)
+    rooms = {_rounded(min(each.largest_pack(), wide.pack.nbytes)) for each in (wide, narrow)}
+    sizes = sorted((room for room in rooms if room >= least), reverse=True)
+    mixes = (replace(too_large, target=SIZED, size=size) for size in sizes)
+    return next((mix for mix in mixes if serving(source, mix, machine).fits), None)
 
 
 def _within_growth(source: Source, choices: Choices, usual: int) -> tuple[Choices, list[str]]:

@@ -28,9 +28,10 @@ _DENSE_PRIOR = 3.0
 
 class TooSmallError(InputError):
     def __init__(self, size: int, least: int) -> None:
+        unit, name = (1e6, "MB") if least > 1e8 else (1e3, "KB")
         super().__init__(
             f"No pack of this model fits in {size_text(size)}: with 2 bits for every weight it "
-            f"takes {size_text(least)}. Give a --size of at least {math.ceil(least / 1e6):,}MB."
+            f"takes {size_text(least)}. Give a --size of at least {math.ceil(least / unit)}{name}."
         )
         self.least = least
 

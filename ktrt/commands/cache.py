@@ -38,7 +38,8 @@ def look_up(
     for key in request.keys() & {"source", "config", "experts_from", "mmproj"}:
         if os.path.exists(given := str(request[key])):
             request[key] = os.path.abspath(given)
-    request["target"] = str(chosen.get("target", "auto")).lower()
+    if "target" in chosen or "size" not in chosen:
+        request["target"] = str(chosen.get("target", "auto")).lower()
     entry_file = cache / "sources" / f"{digest([VERSION, request])}.json"
     before = Entry.read(entry_file)
     is_current = _start_check(before, cache)

@@ -48,9 +48,11 @@ def test_it_opens_and_gives_its_logits(packs, monkeypatch, archive):
     assert errors.max() < OTHER_KERNELS
     assert np.median(errors) < OTHER_KERNELS / 2
     pack = Pack(packs[archive])
-    narrow = any("int4" in pack.storage(name).encoding for name in pack.manifest.tensors)
+    bits = min(pack.storage(name).codec.bits for name in pack.manifest.tensors)
     # This is a median, since transformers made its own choices of experts.
-    assert np.median(row_errors(found, theirs)) < (INT4_MEDIAN if narrow else INT8_MEDIAN)
+    assert np.median(row_errors(found, theirs)) < (
+        INT4_MEDIAN * 1.5 ** (4 - bits) if bits <= 4 else INT8_MEDIAN
+    )
 
 
 def test_each_format_version_has_packs(packs):

@@ -39,6 +39,8 @@ CASES["from-int4-to-marlin"] = "granitemoe", ONE_LAYER, "int4", "marlin"
 # What format 2 added: a report under the checksums, a stretched context, and more defaults.
 CASES["settings"] = "qwen3", {"max_position_embeddings": 256}, "settings", "amxint4"
 CASES["unreported+mtp"] = "deepseek_v32+mtp", {}, None, "amxint8"
+CASES |= {target: ("granitemoe", ONE_LAYER, None, target) for target in ("amxint3", "amxint2")}
+OVERRIDES = {"amxint3": ["*.experts.down=trellis4"]}  # With it, they hold every trellis code.
 SETTINGS = {"repetition_penalty": 1.05, "max_new_tokens": 5, "stop_strings": ["b"]}
 SETTINGS |= {"sequence_bias": [[[64], 100.0]], "suppress_tokens": [7]}  # 64 is the letter a.
 
@@ -69,6 +71,7 @@ def write(name, kind, changes, form, target, work):
         target,
         work / "pack",
         parity=name in ("amxint4", "settings"),
+        overrides=OVERRIDES.get(name, ()),
         allow_high_perplexity=True,
     )
     with ktrt.load(pack, "cpu") as loaded:

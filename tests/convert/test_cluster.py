@@ -51,6 +51,13 @@ def test_the_bytes_are_the_same_at_any_worker_count_even_if_one_is_killed(
     assert convert(command, source, "amxint4", *remote) == expected["amxint4"]
 
 
+def test_workers_use_the_widths_that_were_measured(command, tiny, cluster, tmp_path):
+    arguments = "ktconvert", tiny("granitemoe")[1], "--size", "500KB", *FLAGS, "-o"
+    assert command(*arguments, "here").status == 0
+    assert command(*arguments, "there", "--cluster", cluster.scheduler_address).status == 0
+    assert contents(tmp_path / "there") == contents(tmp_path / "here")
+
+
 def test_a_workers_complaint_reaches_the_user(refused, source, cluster, monkeypatch):
     arguments = ["ktconvert", source, "--to", "bf16", "--cluster", cluster.scheduler_address]
     site = clustering.Site

@@ -12,7 +12,8 @@ import synthetic
 import ktconvert
 import llama_cpp
 import tiny_models
-from ktconvert.forecast import describe, fit, forecast, timing
+from ktconvert.forecast import describe, forecast, timing
+from ktconvert.planning import fit
 from ktconvert.planning.encodings import Choices, plan_files, storages
 from ktconvert.sources import open_source
 from ktformats.reader import Pack
@@ -189,12 +190,12 @@ def test_a_pack_fits_only_beside_its_context(released):
 def test_the_largest_pack_is_where_fitting_ends(tiny):
     source = open_source(str(tiny("granitemoe")[1]))
     held, machine = storages(plan_files(source, Choices("amxint8"))), fit.Machine(4 * GB, 2)
-    largest = fit.largest_pack(source.model, held, machine)
+    small = fit.PlannedPack(held, 10**6)
+    largest = fit.Serving(source.model, small, machine).largest_pack()
     assert 3 * GB < largest < 4 * GB
     packs = (fit.PlannedPack(held, size) for size in (largest, largest + 1))
     assert [fit.Serving(source.model, pack, machine).fits for pack in packs] == [True, False]
-    assert fit.fits(source.model, held, machine)
-    assert fit.largest_pack(source.model, held, fit.Machine(10**6, 2)) == 0
+    assert fit.Serving(source.model, small, fit.Machine(10**6, 2)).largest_pack() == 0
 
 
 @pytest.mark.parametrize(("target", "gigabytes"), [("amxint8", 36.6), ("amxint4", 27.1)])

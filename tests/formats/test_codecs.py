@@ -11,12 +11,12 @@ import pytest
 import ktconvert
 import ktrt
 import tiny_models
+from ktconvert.planning.fit import Machine, PlannedPack, Serving
 from ktconvert.sources import open_source
 from ktformats.codecs import CODECS, Int8
 from ktformats.codecs.tiles import Tiles, from_tiles, to_tiles
 from ktformats.reader import Pack
 from ktformats.sizes import panels_of
-from ktrt.backends.gpu.matrix import require_readable
 from spec_reader import turn
 from tiny_models import INT8_PRODUCT, row_errors
 
@@ -93,8 +93,9 @@ def test_a_new_encoding_converts_decodes_runs_and_has_parity(convert, tiny):
         errors = row_errors(loaded.logits(tokens), tiny_models.logits(model, tokens))
     # Two layers have three such products each, and 14 of int8 with the head.
     assert np.median(errors) < 1.5 * np.sqrt(6 * due**2 + 14 * INT8_PRODUCT**2)
-    with pytest.raises(ktrt.InputError, match="GPU kernels do not read it"):
-        require_readable(pack)
+    planned = PlannedPack({name: pack.storage(name) for name in pack.manifest.tensors}, pack.nbytes)
+    served = Serving(source.model, planned, Machine(1 << 34, 2, 1 << 34))
+    assert "GPU kernels do not read it" in served.gpu_refusal
 
 
 def test_a_new_encoding_is_held_to_the_error_that_it_claims(convert, monkeypatch):

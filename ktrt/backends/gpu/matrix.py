@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ktformats.codecs.trellis import Trellis
-from ktformats.errors import InputError
 from ktformats.groups import Grouping
-from ktformats.reader import Pack
 from ktformats.sizes import GROUP_INPUTS, PANEL_OUTPUTS, TILE_INPUTS, round_up
 from ktformats.storage import Storage
 
@@ -123,8 +121,8 @@ def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
         padding = (0, -values.shape[2] % TILE_OUTPUTS, 0, -inputs % TILE_INPUTS)
         values = functional.pad(values, padding).contiguous()
         return Matrix(outputs, inputs, bits, values)
-    if isinstance(storage.codec, Trellis):
-        return _of_trellis(storage, parts["codes"], parts["scales"])
+    if isinstance(codec := storage.codec, Trellis):
+        return _of_trellis(codec, parts["codes"], parts["scales"])
     words = parts["words"] if "words" in parts else _words_of_tiles(parts["codes"], bits)
     offsets = None
     if storage.grouping and "scales" in parts:
@@ -147,20 +145,18 @@ def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
     return Matrix(outputs, inputs, bits, words, scales, offsets, group, storage.block, order)
 
 
-def _of_trellis(storage: Storage, codes: Tensor, scales: Tensor) -> Matrix:
-    (outputs, inputs), bits, stack = storage.shape[-2:], storage.codec.bits, len(codes)
+def _of_trellis(codec: Trellis, codes: Tensor, scales: Tensor) -> Matrix:
+    storage, bits, stack = codec.storage, codec.bits, len(codes)
+    outputs, inputs = storage.shape[-2:]
     words = _whole_tiles(codes.view(torch.int32)).flatten(1, 2)
     words = words.reshape(stack, words.shape[1], -1, bits, PANEL_OUTPUTS).permute(0, 2, 3, 1, 4)
-    levels = _levels(type(storage.codec), codes.device).repeat(stack, 1)
+    # Eight levels go as one scalar, since a copy from the host would wait for the device.
+    eights = codec.stored_levels().view(np.int64).tolist()
+    packed = torch.cat([codes.new_full((stack, 1), each, dtype=torch.int64) for each in eights], 1)
+    levels = packed.view(torch.int8).float()
     scales = _whole_tiles(scales).reshape(stack, 1, -1).clone()
     words = words.flatten(3).clone(memory_format=torch.contiguous_format)
     return Matrix(outputs, inputs, bits, words, scales, rotation=storage.block, levels=levels)
-
-
-@cache
-def _levels(codec: type[Trellis], device: torch.device) -> Tensor:
-    """They are sent once, since a copy from the host waits for the device."""
-    return torch.from_numpy(codec.stored_levels().astype(np.float32)).to(device)
 
 
 def _whole_tiles(panels: Tensor) -> Tensor:
@@ -216,11 +212,3 @@ def _exact_factors(records: Tensor, grouping: Grouping) -> tuple[Tensor, Tensor 
         )
         group = GROUP_INPUTS
     return _marlin_order(scales), _marlin_order(lowest + 8 * scales), group
-
-
-def require_readable(pack: Pack) -> None:
-    if owner := max(pack.storage(name).codec.only_for for name in pack.manifest.tensors):
-        raise InputError(
-            f"{pack.path} is laid out for {owner}, and our GPU kernels do not read it. "
-            "Convert with --to amxint4+marlin, or use --device cpu."
-        )

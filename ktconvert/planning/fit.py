@@ -112,20 +112,6 @@ def this_machine(gpu_memory: int | None = None) -> Machine:
     return Machine(usable_memory(), usable_threads(None), free)
 
 
-def fits(model: Decoder, storages: Mapping[str, Storage], machine: Machine) -> bool:
-    return _serving(model, storages, machine).fits
-
-
-def largest_pack(model: Decoder, storages: Mapping[str, Storage], machine: Machine) -> int:
-    """Gives the most bytes that would fit, or 0, with the cache and GPU plan of these storages."""
-    return _serving(model, storages, machine).largest_pack()
-
-
-def _serving(model: Decoder, storages: Mapping[str, Storage], machine: Machine) -> Serving:
-    nbytes = sum(storage.nbytes for storage in storages.values())
-    return Serving(model, PlannedPack(storages, nbytes), machine)
-
-
 def _free_gpu_memory() -> int:
     if not (wanted := parse_devices("auto")):
         return 0
