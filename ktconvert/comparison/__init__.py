@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import click
-
 from ktconvert.comparison import plot_file
 from ktconvert.comparison.table import describe
 

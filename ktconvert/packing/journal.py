@@ -70,7 +70,7 @@ class Journal:
         return 0
 
     def _write(self) -> None:
-        content = {"identity": self._identity, "checksums": self.checksums}
+        content: dict[str, object] = {"identity": self._identity, "checksums": self.checksums}
         content |= {"sensitivity": self.sensitivity} if self.sensitivity else {}
         write_whole(self._staging.folder / _FILE, json.dumps(content).encode())
         self._staging.keep = True

@@ -56,12 +56,11 @@ class GradientBatch(Batch):
         keys, values = (latent @ matrix.T for matrix in self.expanders(how, slice(0, heads)))
         q, q_rope, keys, values = (x.unflatten(1, (heads, -1)) for x in (q, q_rope, keys, values))
         keys = torch.cat([keys, k_rope[:, None].expand(-1, heads, -1)], dim=2)
-        mixed = [
-            functional.scaled_dot_product_attention(
-                *(x.transpose(0, 1) for x in own), is_causal=True, scale=how.scale
-            )
-            for own in self._by_sequence(torch.cat([q, q_rope], dim=2), keys, values)
-        ]
+        mixed = []
+        for own in self._by_sequence(torch.cat([q, q_rope], dim=2), keys, values):
+            q, k, v = (x.transpose(0, 1) for x in own)
+            attend = functional.scaled_dot_product_attention
+            mixed.append(attend(q, k, v, is_causal=True, scale=how.scale))
         return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1)
 
     def _backward(self, gradient: Tensor, weight: Weight, expert: int) -> Tensor:

@@ -6,7 +6,7 @@ pass leaves each sublayer's input in a file, so memory holds one sublayer of a f
 """
 
 import shutil
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -72,7 +72,7 @@ class _Passes:
         self._walk = FloatWalk(source, sequences, workers, GradientBatch)
         self._gradient = torch.empty_like(self._walk.hidden)
         self._table_noise = 1.0
-        self.sums: Counter[str] = Counter()
+        self.sums = defaultdict[str, float](float)
 
     def forward(self, sublayer: Sublayer) -> None:
         walk = self._walk

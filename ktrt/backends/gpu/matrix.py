@@ -153,7 +153,7 @@ def _of_trellis(codec: Trellis, codes: Tensor, scales: Tensor) -> Matrix:
     # Eight levels go as one scalar, since a copy from the host would wait for the device.
     eights = codec.stored_levels().view(np.int64).tolist()
     packed = torch.cat([codes.new_full((stack, 1), each, dtype=torch.int64) for each in eights], 1)
-    levels = packed.view(torch.int8).float()
+    levels = packed.view(torch.int8).half()
     scales = _whole_tiles(scales).reshape(stack, 1, -1).clone()
     words = words.flatten(3).clone(memory_format=torch.contiguous_format)
     return Matrix(outputs, inputs, bits, words, scales, rotation=storage.block, levels=levels)

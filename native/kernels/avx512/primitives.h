@@ -15,7 +15,7 @@ constexpr int kInt4Rows = 3;
 constexpr int kGroupRows = 6;
 constexpr int kUnpackInt4From = 7;  // Rows from which unpacking int4 to int8 pays.
 constexpr int kTrellisRows = 6;
-constexpr int kUnpackTrellisFrom = 7;
+constexpr int kUnpackTrellisFrom = 13;
 constexpr int kWeightBias = 128;  // What dot() leaves in each weight.
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

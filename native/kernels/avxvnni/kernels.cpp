@@ -9,7 +9,7 @@ constexpr int kInt4Rows = 3;
 constexpr int kGroupRows = 3;
 constexpr int kUnpackInt4From = 7;
 constexpr int kTrellisRows = 3;
-constexpr int kUnpackTrellisFrom = 4;
+constexpr int kUnpackTrellisFrom = 7;
 constexpr int kWeightBias = 128;
 
 using Weights = I32;

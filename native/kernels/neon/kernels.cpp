@@ -13,7 +13,7 @@ constexpr int kInt4Rows = 3;
 constexpr int kGroupRows = 3;
 constexpr int kUnpackInt4From = 7;
 constexpr int kTrellisRows = 3;
-constexpr int kUnpackTrellisFrom = 4;
+constexpr int kUnpackTrellisFrom = 7;
 constexpr int kWeightBias = 0;
 
 KT_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }

@@ -46,8 +46,8 @@ def decode_block(words, levels, first, OUTPUTS: tl.constexpr, BITS: tl.constexpr
     low, high = _subsets(at, n, live, OUTPUTS)
     indices = _indices(at, low, high, line, live, OUTPUTS, BITS)
     shifts = (8 * tl.arange(0, 4)).to(tl.uint32)[None, :, None]
-    values = tl.load(levels + (indices[:, None, :] >> shifts & 255))
-    return tl.reshape(values.to(tl.float16), [64, 64])
+    # Triton would stage wider levels through shared memory, one at a time and far more slowly.
+    return tl.reshape(tl.load(levels + (indices[:, None, :] >> shifts & 255)), [64, 64])
 
 
 @triton.jit(do_not_specialize=["steps"])
@@ -88,6 +88,6 @@ def vector_kernel(
             indices = _indices(at, low, high, line, live, OUTPUTS, BITS)
             for k in tl.static_range(4):
                 own = tl.load(x + block * 32 + 4 * line + k, live, 0.0).to(tl.float32)
-                sums += tl.load(levels + (indices >> 8 * k & 255)) * own
+                sums += tl.load(levels + (indices >> 8 * k & 255)).to(tl.float32) * own
     total = tl.sum(sums, 0) * tl.load(scales + n) * tl.load(x_scales + row // FAN)
     tl.store(out, total, n < WIDTH)
