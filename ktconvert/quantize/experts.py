@@ -30,6 +30,11 @@ _WEIGHT_POWER = 1.5
 _OWN_HESSIAN_FROM = 0.125
 
 
+def takes_own_hessian(width: int, samples: int) -> bool:
+    """Whether an expert's gate and up are rounded by its own tokens' Hessian."""
+    return width <= OWN_HESSIAN_UP_TO and samples >= _OWN_HESSIAN_FROM * width
+
+
 @dataclass(frozen=True)
 class ExpertInputs:
     """The files of one layer: float32, in rows."""
@@ -97,7 +102,7 @@ class RoundExpert:
             self._round(packer, [down], error_model(hessian, packer.coarsest([down]), spread))
         if gate_up := [weight for weight in (gate, up) if weight in self.wanted]:
             storage, width = packer.coarsest(gate_up), x.shape[1]
-            if width <= OWN_HESSIAN_UP_TO and self.routed >= _OWN_HESSIAN_FROM * width:
+            if takes_own_hessian(width, self.routed):
                 pooled = torch.from_numpy(self.inputs.mapped("pooled", width))
                 hessian = shrink(*second_moments(x, routing_weights, self.samples, spread), pooled)
                 self._round(packer, gate_up, error_model(hessian, storage, spread))

@@ -17,6 +17,7 @@ from torch import Tensor
 from ktconvert.mixing import Outputs, add_outputs, zeros_like
 from ktconvert.quantize.cholesky import tiles
 from ktconvert.quantize.encode import rotated
+from ktconvert.quantize.experts import takes_own_hessian
 from ktconvert.quantize.gradients import GradientBatch
 from ktconvert.quantize.hessian import error_model, second_moments, shrink
 from ktconvert.sources import Source
@@ -144,7 +145,8 @@ class _Passes:
     def _experts_backward(self, routed: Routed, gradient: Tensor) -> list[Tensor]:
         """Gives the gradients of the experts' input and of the routing weights."""
         gate, up, down = routed.weights.matrices
-        energies, chosen = self._energies(routed.x, gate), routed.routing.chosen
+        pooled, chosen = self._hessian(routed.x), routed.routing.chosen
+        energies = self._energies(routed.x, gate, pooled)
         of_weights, sums = torch.zeros(chosen.shape), np.zeros((gate.experts, 3))
 
         def run(expert: int, tokens: Tensor, weights: Tensor) -> Tensor:
@@ -152,8 +154,11 @@ class _Passes:
             out = ops.expert(x, routed.weights, expert)
             of_weights[torch.where(chosen == expert)] = (out.detach() * own).sum(1)
             out.backward(own * weights[:, None])
-            inner = self._energies(ops.seen[down].detach(), down)
-            pairs = (gate, energies[tokens]), (up, energies[tokens]), (down, inner)
+            outer, gated = energies[tokens], ops.seen[down].detach()
+            if takes_own_hessian(x.shape[1], len(x)):
+                outer = self._energies(x.detach(), gate, self._hessian(x.detach(), pooled))
+            inner = self._energies(gated, down, self._hessian(gated))
+            pairs = (gate, outer), (up, outer), (down, inner)
             sums[expert] = [float(ops.exposures[weight] @ energy) for weight, energy in pairs]
             assert x.grad is not None
             return x.grad
@@ -183,15 +188,17 @@ class _Passes:
                 sharing.setdefault(id(batches[0].seen[weight]), []).append(weight)
         for weights in sharing.values():
             x = torch.cat([batch.seen[weights[0]].detach() for batch in batches])
-            energies = self._energies(x, weights[0])
+            energies = self._energies(x, weights[0], self._hessian(x))
             for weight in weights:
                 exposures = torch.cat([batch.exposures[weight] for batch in batches])
                 self.sums[weight.name] += float(exposures @ energies)
 
-    def _energies(self, x: Tensor, weight: Weight) -> Tensor:
+    def _hessian(self, x: Tensor, prior: Tensor | None = None) -> Tensor:
+        return shrink(*second_moments(x.numpy(), spread=self._workers.map), prior)
+
+    def _energies(self, x: Tensor, weight: Weight, hessian: Tensor) -> Tensor:
         """Each row's squared size, less the part whose errors GPTQ will make up for."""
         storage, spread = Storage.usual(weight.shape, Trellis4.encoding), self._workers.map
-        hessian = shrink(*second_moments(x.numpy(), spread=spread))
         feedback = torch.from_numpy(error_model(hessian, storage, spread).feedback)
 
         def solved(rows: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Noisy(ReferenceOps):
 def test_it_predicts_the_divergence_that_noise_causes(tiny, tmp_path, monkeypatch, kind):
     source, routes = open_source(str(tiny(kind)[1])), {}
     # Plain noise has no feedback to make up for it.
-    monkeypatch.setattr(sensitivity._Passes, "_energies", lambda _, x, weight: x.square().sum(1))
+    monkeypatch.setattr(sensitivity._Passes, "_energies", lambda _, x, *rest: x.square().sum(1))
     measured = sensitivity.measure_sensitivity(source, SEQUENCES, 2, tmp_path / "scratch")
     assert list(tmp_path.iterdir()) == []
 
@@ -61,7 +61,7 @@ def test_inputs_that_feedback_can_exploit_lower_it(tiny, tmp_path, monkeypatch):
     repetitive = [[token % 3 for token in sequence] for sequence in SEQUENCES]
     fed = [sensitivity.measure_sensitivity(source, repetitive, n, tmp_path / "s") for n in (1, 2)]
     assert fed[0] == fed[1]
-    monkeypatch.setattr(sensitivity._Passes, "_energies", lambda _, x, weight: x.square().sum(1))
+    monkeypatch.setattr(sensitivity._Passes, "_energies", lambda _, x, *rest: x.square().sum(1))
     plain = sensitivity.measure_sensitivity(source, repetitive, 1, tmp_path / "s")
     # The first layer's inputs span three directions, into which GPTQ puts almost no error.
     assert fed[0]["layers.0.attention.v"] < 0.2 * plain["layers.0.attention.v"]
