@@ -5,10 +5,14 @@
 transformers runs the source in float32. Its log-probabilities are saved in the file format of
 `llama-perplexity --kl-divergence-base`, and both sides are scored against that one file by the
 same rule: the second half of each chunk, leaving out probabilities below e^-16.
+
+A --decoded GGUF runs as a bf16 pack instead. That is for ik_llama.cpp's types, which llama.cpp
+cannot run. Its activations are not rounded, so its figure is a little lower than its own engine's.
 """
 
 import re
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,7 @@ import numpy as np
 import xxhash
 from harness import EXISTING, ROOT, Benchmark, run, table, threads_option
 
+import ktconvert
 import ktrt
 
 CHUNK = 512
@@ -127,10 +132,17 @@ def score_gguf(binary: Path, gguf: Path, reference: Path, threads: int) -> tuple
     return float(mean), float(error)
 
 
+def score_decoded(gguf: Path, reference: Path, count: int, threads: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory(dir=reference.parent) as folder:
+        pack = ktconvert.convert(gguf, "bf16", Path(folder, "pack"), parity=False, threads=threads)
+        return score_pack(pack, reference, count, threads=threads)
+
+
 @click.command(cls=Benchmark, help=__doc__)
 @click.argument("source")
 @click.option("--pack", "packs", type=EXISTING, multiple=True)
 @click.option("--gguf", "ggufs", type=EXISTING, multiple=True)
+@click.option("--decoded", type=EXISTING, multiple=True)
 @click.option("--llama-perplexity", "binary", type=EXISTING)
 @click.option("--text", "texts", type=click.Choice(["prose", "code", "languages"]), multiple=True)
 @prose_option
@@ -143,6 +155,7 @@ def main(
     source: str,
     packs: tuple[Path, ...],
     ggufs: tuple[Path, ...],
+    decoded: tuple[Path, ...],
     binary: Path | None,
     texts: tuple[str, ...],
     prose: Path,
@@ -159,6 +172,7 @@ def main(
         text = corpus(name, prose)
         reference = find_or_write_reference(source, name, text, chunks, cache, context)
         peers = {g: score_gguf(binary, g, reference, threads) for g in ggufs} if binary else {}
+        peers |= {gguf: score_decoded(gguf, reference, chunks, threads) for gguf in decoded}
         ours = {pack: score_pack(pack, reference, chunks, **options) for pack in packs}
         title = f"{name}, {chunks * scored(context):,} scored tokens"
         row = table(title, "MB", "KL ± standard error", *(f"× {gguf.stem}" for gguf in peers))

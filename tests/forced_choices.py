@@ -39,6 +39,11 @@ INT8_MEDIAN = INT8_PRODUCT * GROWTH
 INT4_MEDIAN = np.hypot(INT8_MEDIAN, INT4_PRODUCT * np.sqrt(2 * 3 / 4))
 
 
+def median_for(bits):
+    """Each bit less doubles the experts' error, and a preset's other matrices have three more."""
+    return INT8_MEDIAN if bits > 4 else INT4_MEDIAN * 2 ** (4 - bits)
+
+
 _hadamard = functools.cache(lambda size: torch.from_numpy(spec_reader.hadamard(size)))
 
 
@@ -91,7 +96,7 @@ class DecodedPack:
             x, matrix = x[:, order], matrix[:, order]
         if self.runs_as_bf16(name):
             matrix = torch.from_numpy(matrix).bfloat16().double().numpy()
-        elif entry["encoding"].startswith("int"):
+        elif entry["encoding"].startswith(("int", "trellis")):
             run = 32 if entry.get("grouping") else width
             if entry["layout"] == "kt":  # Each node rounds its own slice.
                 run = width // entry["numa_nodes"] if name.endswith("down") else width

@@ -7,7 +7,8 @@ from functools import cache
 
 from ktconvert.forecast import timing
 from ktconvert.planning.fit import Serving
-from ktformats.codecs import F32, Int8
+from ktformats.codecs import F32, Codec, Int8
+from ktformats.codecs.trellis import Trellis
 from ktformats.storage import Storage
 from ktrt.backends.native.device import usable_threads
 
@@ -20,6 +21,7 @@ _ATTENTION_SHARE = 0.6  # Attention multiplies at so much of the rate of a matri
 # A 24 GB card such as the RTX 3090 or 4090. docs/hybrid.md has the shares, from an H100.
 GPU_BANDWIDTH, GPU_OPERATIONS = 900e9, 60e12
 _GPU_READ_SHARE, _GPU_ATTENTION_SHARE = 0.7, 0.2
+_GPU_TRELLIS_WEIGHTS = 0.8e12  # In a second. Decoding bounds them, and not memory.
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,12 @@ class Cpu:
     cores: int
     bandwidth: float
     origin: str  # Of the bandwidth: "measured", "given" or "assumed".
-    products: Mapping[str, timing.Product]
+    products: Mapping[type[Codec], timing.Product]
 
     def multiply(self, storage: Storage, matrices: float, rows: float) -> float:
         """Gives the seconds for so many matrices of a stack, each with so many rows."""
         own = _on_cpu(storage)
-        product, weights = self.products[own.encoding], matrices * math.prod(storage.shape[-2:])
+        product, weights = self.products[type(own.codec)], matrices * math.prod(storage.shape[-2:])
         reading = weights * product.streamed
         if self.origin != "measured":
             reading = matrices * _matrix_bytes(storage) / (_READ_SHARE * self.bandwidth)
@@ -40,7 +42,7 @@ class Cpu:
         return max(reading, weights * each / self.cores)
 
     def attend(self, nbytes: float, operations: float, integer: bool) -> float:
-        each = self.products[(Int8 if integer else F32).encoding].further_row / 2
+        each = self.products[Int8 if integer else F32].further_row / 2
         multiplying = operations * each / (_ATTENTION_SHARE * self.cores)
         return max(nbytes / (_READ_SHARE * self.bandwidth), multiplying)
 
@@ -48,7 +50,10 @@ class Cpu:
 class Gpu:
     def multiply(self, storage: Storage, matrices: float, rows: float) -> float:
         reading = _matrix_bytes(storage) / (_GPU_READ_SHARE * GPU_BANDWIDTH)
-        return matrices * max(reading, 2 * rows * math.prod(storage.shape[-2:]) / GPU_OPERATIONS)
+        weights = math.prod(storage.shape[-2:])
+        if isinstance(storage.codec, Trellis):
+            reading = max(reading, weights / _GPU_TRELLIS_WEIGHTS)
+        return matrices * max(reading, 2 * rows * weights / GPU_OPERATIONS)
 
     def attend(self, nbytes: float, operations: float, integer: bool) -> float:
         reading = nbytes / (_GPU_READ_SHARE * GPU_BANDWIDTH)

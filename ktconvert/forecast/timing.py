@@ -10,6 +10,7 @@ from statistics import median
 
 import numpy as np
 
+from ktformats.codecs import Codec
 from ktformats.container import Placed
 from ktformats.reader import Pack, view
 from ktformats.sizes import round_up
@@ -42,7 +43,7 @@ class Product:
 @dataclass(frozen=True)
 class Timings:
     read_rate: float
-    products: dict[str, Product]  # By encoding.
+    products: dict[type[Codec], Product]
 
 
 class _MadeUpPack(Pack):
@@ -78,7 +79,7 @@ def measure(cores: int, samples: Iterable[Storage]) -> Timings:
     """Each sample is a matrix that the CPU's kernels read, and stands for its encoding."""
     device = Device(cores)
     pack = _MadeUpPack(device)
-    matrices = {sample.encoding: sample for sample in samples}
+    matrices = {type(sample.codec): sample for sample in samples}
     rate = read_rate(device, pack)
     regions = itertools.cycle(range(_REGIONS))
     streamed = {name: _streamed(device, pack, each, regions) for name, each in matrices.items()}

@@ -11,6 +11,7 @@ from ktconvert.targets import KT_NUMA_NODES, TARGETS, Target, target_named
 from ktformats.codecs import F32, Bf16, Codec, Int4, Int4Exact, Int8, KtInt4, KtInt8, settable
 from ktformats.codecs.marlin import MARLIN_GROUPS, MarlinInt4, MarlinInt8
 from ktformats.codecs.tiles import MarlinTiles
+from ktformats.codecs.trellis import Trellis
 from ktformats.errors import InputError
 from ktformats.groups import Grouping
 from ktformats.storage import Storage
@@ -85,6 +86,8 @@ def plan_files(source: Source, choices: Choices) -> Files:
         try:
             if layout == "kt" and _is_routed(weight):
                 return _for_ktransformers(weight, codec, choices.target, choices.numa_nodes)
+            if layout == "marlin" and issubclass(codec, Trellis):
+                raise InputError(f"Marlin has no {codec.encoding}. Use an amx target, or set int4")
             if layout == "marlin" and issubclass(codec, MarlinTiles):
                 if linear:
                     return _for_marlin(source, weight, codec)

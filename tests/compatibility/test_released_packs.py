@@ -10,7 +10,7 @@ import pytest
 
 import ktconvert
 import ktrt
-from forced_choices import FLOAT32, GROWTH, INT4_MEDIAN, INT8_FLIPS, INT8_MEDIAN, Recorder
+from forced_choices import FLOAT32, GROWTH, INT8_FLIPS, Recorder, median_for
 from ktformats.codecs import CODECS
 from ktformats.groups import OFFSETS
 from ktformats.manifest import VERSION
@@ -50,9 +50,7 @@ def test_it_opens_and_gives_its_logits(packs, monkeypatch, archive):
     pack = Pack(packs[archive])
     bits = min(pack.storage(name).codec.bits for name in pack.manifest.tensors)
     # This is a median, since transformers made its own choices of experts.
-    assert np.median(row_errors(found, theirs)) < (
-        INT4_MEDIAN * 1.5 ** (4 - bits) if bits <= 4 else INT8_MEDIAN
-    )
+    assert np.median(row_errors(found, theirs)) < median_for(bits)
 
 
 def test_each_format_version_has_packs(packs):

@@ -74,7 +74,7 @@ def write(name, kind, changes, form, target, work):
         overrides=OVERRIDES.get(name, ()),
         allow_high_perplexity=True,
     )
-    with ktrt.load(pack, "cpu") as loaded:
+    with ktrt.load(pack, "cpu", kv_cache_dtype="f16") as loaded:
         released, theirs = loaded.logits(tokens), tiny_models.logits(model, tokens)
     print(f"{name}: {np.median(tiny_models.row_errors(released, theirs)):.3f} from transformers")
     logits = {"released": released.astype("f2"), "transformers": theirs.astype("f2")}

@@ -33,7 +33,7 @@ def cores(monkeypatch):
     seconds = {"first_row": 0, "further_row": 0, "streamed": 0}
 
     def made_up(_, samples):
-        return timing.Timings(GB, {each.encoding: timing.Product(**seconds) for each in samples})
+        return timing.Timings(GB, {type(each.codec): timing.Product(**seconds) for each in samples})
 
     monkeypatch.setattr(timing, "measure", made_up)
     return seconds

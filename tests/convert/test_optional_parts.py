@@ -53,6 +53,7 @@ def parts_of(command, path):
 
 # Uniform rounding is off by step / √12, for rows that peak within 4 sigma and groups within 3.
 LIMITS = {"bf16": 0, "int8": 4 / 127 / 12**0.5, "int4": 3 / 7 / 12**0.5}
+LIMITS |= {"trellis3": 0.03454**0.5, "trellis2": 0.1175**0.5}  # The best scalar levels' errors.
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -61,7 +62,8 @@ def test_the_mtp_layer_is_in_the_cpus_layout_for_each_target(wide, tmp_path, tar
     pack = ktconvert.convert(
         folder, target, tmp_path / "pack", calibration="none", parity=False, numa_nodes=nodes
     )
-    experts = {"bf16": "bf16", "marlin": "int4"}.get(target, "int4" if "4" in target else "int8")
+    named = {"bf16": "bf16", "marlin": "int4", "amxint3": "trellis3", "amxint2": "trellis2"}
+    experts = named.get(target, "int4" if "4" in target else "int8")
     for name, encoding, expected in (
         ("mtp.projection", "bf16" if target == "bf16" else "int8", model.mtp.eh_proj.weight),
         ("mtp.experts.down", experts, model.mtp.body.layers[0].mlp.experts.down_proj),

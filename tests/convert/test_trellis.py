@@ -114,6 +114,10 @@ def test_the_kernels_multiply_what_the_specification_decodes(tiny, tmp_path, bit
     assert np.median(errors) < 1.5 * np.sqrt(15) * tiny_models.INT8_ROUNDING
 
 
+def test_marlin_refuses_them(refused, source):
+    refused(["ktconvert", source, "--to", "marlin", "--set", "*.q=trellis4"], "no trellis4", "amx")
+
+
 def test_parity_fails_codes_with_the_wrong_scales(source, tmp_path, short_parity, monkeypatch):
     pack = Trellis3.pack
     monkeypatch.setattr(

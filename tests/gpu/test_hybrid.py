@@ -12,7 +12,7 @@ import ktconvert
 import ktrt
 import pretend_device
 import tiny_models
-from forced_choices import GROWTH, INT4_MEDIAN, INT8_MEDIAN, Recorder
+from forced_choices import GROWTH, Recorder, median_for
 from ktformats.reader import Pack
 from ktrt import loading
 from ktrt.backends.gpu import fallbacks, kernels, matrix
@@ -123,7 +123,7 @@ def test_chunks_batches_and_padded_graphs_agree(
 
 
 @pytest.mark.parametrize("experts", [0, 3, "auto"])
-@pytest.mark.parametrize("target", ["amxint4", "amxint4+marlin", "marlin", "marlin8"])
+@pytest.mark.parametrize("target", ["amxint4", "amxint4+marlin", "marlin", "marlin8", "amxint3"])
 def test_each_target_with_any_split(start, tiny, tiny_pack, assert_close, target, experts):
     pack, tokens = tiny_pack("granitemoe", target), random_tokens(50)
     runner = start(pack, gpu_experts=experts, gpu_prefill_threshold=20)
@@ -131,7 +131,7 @@ def test_each_target_with_any_split(start, tiny, tiny_pack, assert_close, target
     assert_close(found[:30], pack, tokens[:30], HALF)  # These were streamed.
     assert_close(found, pack, tokens, HALF if experts == "auto" else CPU_EXPERTS)
     errors = row_errors(found, tiny_models.logits(tiny("granitemoe")[0], tokens))
-    assert np.median(errors) < (INT8_MEDIAN if target == "marlin8" else INT4_MEDIAN)
+    assert np.median(errors) < median_for({"marlin8": 8, "amxint3": 3}.get(target, 4))
 
 
 def test_codes_kept_from_gptq_with_an_order_for_each_expert(
