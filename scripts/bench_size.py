@@ -233,7 +233,8 @@ def main(
     threads: int,
     flags: tuple[str, ...],
 ) -> None:
-    options = ["--to", target, "-o", str(out / "pack"), "--force", "--allow-high-perplexity"]
+    options = [] if "--size" in flags else ["--to", target]
+    options += ["-o", str(out / "pack"), "--force", "--allow-high-perplexity"]
     options += ["--max-memory", max_memory, "--threads", str(threads), *flags]
     if serial:
         if (model, layers, experts, cgroup) != ("DeepSeek-V3", "3", None, None):

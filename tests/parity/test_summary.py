@@ -65,6 +65,6 @@ def test_nulls_are_called_not_finite():
 def test_the_reference_points_are_the_manuals():
     manual = (Path(__file__).parents[2] / "docs/performance.md").read_text().replace("**", "")
     for name, extremes in REFERENCES.items():
-        row = re.search(rf"^\| {name.split()[-1]} \|.*±.*", manual, re.MULTILINE)[0]
+        row = re.search(rf"^\| \S+ \| {name.split()[-1]} \|.*±.*", manual, re.MULTILINE)[0]
         means = [float(mean) for mean in re.findall(r"([\d.]+) ±", row)]
         assert (min(means), max(means)) == extremes
