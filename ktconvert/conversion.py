@@ -39,7 +39,6 @@ from ktconvert.targets import (
     parse_numa_nodes,
     parse_target,
 )
-from ktformats.codecs.trellis import Trellis
 from ktformats.destination import check_destination, publish_pack
 from ktformats.errors import InputError
 from ktformats.files import stamp
@@ -146,14 +145,13 @@ class Conversion:
         self._files = plan_files(source, self._choices)
         self._planned = digest(repr((self._files, self._choices.size or "")))
         self._pack_bytes = PackWriter(self.output, self._files).nbytes
-        documents = self._calibration_text()
-        self._calibration = documents + self._openings(documents)
+        self._calibration = self._calibration_text()
         self._calibration_tokens = sum(map(len, self._calibration))
         parity = texts.load_sequences(texts.PARITY, source, PARITY_TOKENS)
         parity_tokens = sum(map(len, parity)) if options.parity else 0
         # Each kind of document in the text has its turn.
-        stride = max(1, round(sum(map(len, documents)) / SENSITIVITY_TOKENS))
-        self._measured = documents[::stride] if self._choices.size else []
+        stride = max(1, round(self._calibration_tokens / SENSITIVITY_TOKENS))
+        self._measured = self._calibration[::stride] if self._choices.size else []
         tokens = self._calibration_tokens, parity_tokens, sum(map(len, self._measured))
         self._costs = estimate(source, self._files, *tokens)
         wanted = usable_threads(options.threads)
@@ -252,16 +250,11 @@ class Conversion:
                 notice("No tensor of this pack is calibrated: --calibration is unused.")
             return []
         path = Path(chosen or texts.CALIBRATION)
-        return texts.load_sequences(path, self._source, self._options.calibration_tokens)
-
-    def _openings(self, documents: list[list[int]]) -> list[list[int]]:
-        if self._source.text.tokenizer.encode(""):  # Its BOS is always the attention sink.
-            return []
+        sequences = texts.load_sequences(path, self._source, self._options.calibration_tokens)
         # Unrotated, the sink's one huge input meets a single weight of each row.
-        if not self._choices.preset.rotates:
-            return texts.openings(documents)
-        coarse = any(isinstance(each.codec, Trellis) for each in storages(self._files).values())
-        return texts.common_openings(documents) if coarse else []
+        if not self._choices.preset.rotates and not self._source.text.tokenizer.encode(""):
+            sequences += texts.openings(sequences)
+        return sequences
 
     def _identity(self) -> dict[str, str]:
         return {

@@ -16,6 +16,7 @@ from ktrt.backends.native.device import usable_threads
 CORE_BANDWIDTH, MOST_BANDWIDTH = 5e9, 500e9
 _READ_SHARE = 0.8  # The kernels reach so much of the read rate, where they were not timed.
 _ROW_SHARE = 0.85  # Products are so much of the work on many rows. The rest is row by row.
+_MOST_PRODUCTS = 150e9  # For a core in a second. With AMX, that rest bounds a whole model.
 _ATTENTION_SHARE = 0.6  # Attention multiplies at so much of the rate of a matrix's kernel.
 
 # A 24 GB card such as the RTX 3090 or 4090. docs/hybrid.md has the shares, from an H100.
@@ -38,7 +39,8 @@ class Cpu:
         reading = weights * product.streamed
         if self.origin != "measured":
             reading = matrices * _matrix_bytes(storage) / (_READ_SHARE * self.bandwidth)
-        each = product.first_row + (rows - 1) * product.further_row / _ROW_SHARE
+        further = max(product.further_row / _ROW_SHARE, 1 / _MOST_PRODUCTS)
+        each = product.first_row + (rows - 1) * further
         return max(reading, weights * each / self.cores)
 
     def attend(self, nbytes: float, operations: float, integer: bool) -> float:

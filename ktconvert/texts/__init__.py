@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -57,15 +56,6 @@ def openings(sequences: Sequence[Sequence[int]]) -> list[list[int]]:
     count = min(len(firsts), sum(map(len, sequences)) // _TOKENS_PER_OPENING)
     spread = (firsts[at * len(firsts) // count] for at in range(count))
     return [[first, follower[first]] for first in spread]
-
-
-def common_openings(sequences: Sequence[Sequence[int]]) -> list[list[int]]:
-    """Such pairs for the commonest tokens. With few bits, the sink may not form at all for a first
-    token that calibration never saw first, and then the whole sequence is lost."""
-    follower = dict(pair for sequence in sequences for pair in itertools.pairwise(sequence))
-    counts = Counter(token for sequence in sequences for token in sequence[:-1])
-    common = counts.most_common(2 * counts.total() // _TOKENS_PER_OPENING)
-    return [[first, follower[first]] for first, _ in common]
 
 
 def documents(

@@ -12,7 +12,6 @@ import ktconvert
 import ktrt
 import spec_reader
 import tiny_models
-from ktconvert import texts
 from ktconvert.quantize.encode import encode
 from ktconvert.quantize.hessian import error_model
 from ktformats.codecs.trellis import Trellis3
@@ -113,17 +112,6 @@ def test_the_kernels_multiply_what_the_specification_decodes(tiny, tmp_path, bit
     with ktrt.load(pack, "cpu", kv_cache_dtype="f16") as loaded:
         errors = tiny_models.row_errors(loaded.logits(tokens), tiny_models.logits(twin, tokens))
     assert np.median(errors) < 1.5 * np.sqrt(15) * tiny_models.INT8_ROUNDING
-
-
-def test_with_no_bos_the_commonest_tokens_are_also_calibrated_as_the_first(
-    command, source, tmp_path
-):
-    text = [[1, 7, 2, 7, 3, 7, 4, 5] * 8]
-    assert texts.common_openings(text) == [[7, 4]]
-    (tmp_path / "text").write_text("abcd" * 33)
-    for target, tokens in ("amxint4", 132), ("amxint3", 132 + 2 * 4):
-        plan = command("ktconvert", source, "--to", target, "--calibration", "text", "--dry-run")
-        assert f"{tokens} tokens of text" in plan.out
 
 
 def test_marlin_refuses_them(refused, source):
