@@ -8,14 +8,14 @@ from ktconvert.comparison.plot import Point, draw
 
 PLOT = ROOT / "docs/kl.svg"
 _ROW = re.compile(
-    r"^\| (\S+) \| \**`?(.+?)`?\** \| ([\d,]+) \| ([\d.]+) ± ([\d.]+) \|", re.MULTILINE
+    r"^\| (\S+) \| \**`?(.+?)`?\** \| ([\d,]+) \| ([\d.]+)(?: ± ([\d.]+))? \|", re.MULTILINE
 )
 
 
 def plot() -> str:
     rows = _ROW.findall((ROOT / "docs/performance.md").read_text())
     points = [
-        Point(label, engine, 1e6 * int(size.replace(",", "")), float(kl), float(error))
+        Point(label, engine, 1e6 * int(size.replace(",", "")), float(kl), float(error or 0))
         for engine, label, size, kl, error in rows
     ]
     points.sort(key=lambda point: point.series != "ktrt")

@@ -117,14 +117,6 @@ def _candidates(
 
 def _sensitivity(model: Decoder, measured: Mapping[str, float]) -> Callable[[Weight], float | None]:
     """None is for a weight whose effect no gradient shows, such as an indexer's."""
-    # An error can also send a token to other experts in any later layer, which no gradient shows.
-    # So the first layer of a mixture counts twice, and the last once.
-    routers = [bool(layer.routed) for layer in model.layers]
-    flips = {
-        weight.name: 1 + sum(routers[index + 1 :]) / max(1, len(routers) - 1)
-        for index, layer in enumerate(model.layers)
-        for weight in layer.weights
-    }
     alike: dict[str, list[float]] = {}
     for name, value in measured.items():
         alike.setdefault(re.sub(r"^layers\.\d+\.", "mtp.", name), []).append(value)
@@ -137,7 +129,7 @@ def _sensitivity(model: Decoder, measured: Mapping[str, float]) -> Callable[[Wei
             return used * (_DENSE_PRIOR if weight.role == "dense" else 1)
         if weight.name in measured:
             # An expert that the text never reached still gets the bytes that are left over.
-            return max(measured[weight.name], 1e-30) * flips.get(weight.name, 1)
+            return max(measured[weight.name], 1e-30)
         return statistics.median(alike[weight.name]) if weight.name in alike else None
 
     return of
