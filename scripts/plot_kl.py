@@ -13,10 +13,12 @@ _ROW = re.compile(
 
 
 def plot() -> str:
-    rows = _ROW.findall((ROOT / "docs/performance.md").read_text())
+    manual = (ROOT / "docs/performance.md").read_text()
+    rows = _ROW.findall(manual.partition("| Engine | Recipe |")[2].partition("\n\n")[0])
     points = [
         Point(label, engine, 1e6 * int(size.replace(",", "")), float(kl), float(error or 0))
         for engine, label, size, kl, error in rows
+        if label != "amxint4"  # Our line joins the best pack of each size.
     ]
     points.sort(key=lambda point: point.series != "ktrt")
     return draw(points, "granite-3.1-1b-a400m-instruct, on WikiText-2")
