@@ -185,7 +185,7 @@ class Conversion:
             [
                 *(f"{label:9}{text}" for label, text in lines.items()),
                 *self._reasons,
-                *([_GUESSED] if self._measured and not self._choices.sensitivity else []),
+                *([_GUESSED] if self._measured else []),
                 preview.encoding_table(source, self._files),
                 *preview.advice(source, self._choices, self._files),
                 *source.notes,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ktconvert.workers import Workers
 
+HELD_EXPERTS = 2  # For each thread, the outputs of so many wait to be added.
 # Each task visits every expert, so more tasks would only spend longer in Python.
 _TASKS = 16
 _MOST_TOKENS = 1024  # For one task.

@@ -1,16 +1,14 @@
 """The packs that are worth weighing for a model and a machine."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from ktconvert.forecast.subject import Subject
 from ktconvert.planning.choice import choose, largest_that_fits
-from ktconvert.planning.encodings import Choices, is_four_bit, plan_files, storages
+from ktconvert.planning.encodings import Choices, is_four_bit, plan_files
 from ktconvert.planning.fit import Machine, PlannedPack, Serving
 from ktconvert.planning.sizing import Files
 from ktconvert.sources import Source
 from ktformats.reader import Pack
-from ktformats.writer import PackWriter
 
 _TARGETS = ("amxint8", "amxint4", "amxint3", "amxint2")  # The most accurate first.
 
@@ -57,8 +55,7 @@ def _bytes(candidate: Candidate) -> int:
 def _planned(source: Source, machine: Machine, asked: Choices) -> Candidate:
     choices, _ = choose(source, asked)
     files = plan_files(source, choices)
-    pack = PlannedPack(storages(files), PackWriter(Path(), files).nbytes)
-    serving = Serving(source.model, pack, machine)
+    serving = Serving(source.model, PlannedPack.of(files), machine)
     return Candidate(asked.target, asked.size, serving, files, bool(choices.size))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.mixing import Outputs, add_outputs, zeros_like
+from ktconvert.mixing import HELD_EXPERTS, Outputs, add_outputs, zeros_like
 from ktconvert.parity.rounded_ops import RoundedBatch
 from ktconvert.parity.rounding import Rounding
 from ktconvert.sources import Source
@@ -30,7 +30,6 @@ from ktrt.settings import Settings
 
 _DRIVING_TOKENS = 16
 _DRIVEN_EXPERTS = 32  # At a time.
-_HELD_EXPERTS = 2  # For each thread, the outputs of so many wait to be added.
 _WORST_EXPERTS = 3
 _LOGIT_TOKENS = 32  # At a time: logits are wide.
 
@@ -229,7 +228,7 @@ class Walk:
                 add_outputs(total, outputs, self._workers)
             expected.extend(errors)
 
-        held = _HELD_EXPERTS * self._workers.threads
+        held = HELD_EXPERTS * self._workers.threads
         for first in range(0, count, held):
             add(range(count)[first:][:held])
         errors = [

@@ -1,14 +1,12 @@
 """Turns `--to auto`, and `--to amxint4` of a GGUF, into a target or a size, and says why."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from ktconvert.planning import fit
 from ktconvert.planning.encodings import Choices, is_four_bit, plan_files, storages
 from ktconvert.planning.sizing import TooSmallError, folder_bytes, small_files_bytes
 from ktconvert.sources import Source
 from ktconvert.targets import AUTO, SIZED
-from ktformats.writer import PackWriter
 from ktrt.console import size_text
 
 GROWTH = 1.1  # Of a GGUF.
@@ -42,9 +40,7 @@ def choose(source: Source, asked: Choices) -> tuple[Choices, list[str]]:
 
 
 def serving(source: Source, choices: Choices, machine: fit.Machine) -> fit.Serving:
-    files = plan_files(source, choices)
-    pack = fit.PlannedPack(storages(files), PackWriter(Path(), files).nbytes)
-    return fit.Serving(source.model, pack, machine)
+    return fit.Serving(source.model, fit.PlannedPack.of(plan_files(source, choices)), machine)
 
 
 def largest_that_fits(source: Source, too_large: Choices, machine: fit.Machine) -> Choices | None:

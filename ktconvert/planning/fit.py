@@ -3,10 +3,12 @@
 import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from ktformats.errors import InputError
 from ktformats.storage import Storage
+from ktformats.writer import PackWriter
 from ktrt import defaults, memory_plan
 from ktrt.backends.hybrid.request import parse_devices
 from ktrt.backends.native.device import choose_kernels, usable_threads
@@ -41,6 +43,11 @@ class PlannedPack:
     storages: Mapping[str, Storage]
     nbytes: int
     counts: Mapping[int, Sequence[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, files: Mapping[str, Mapping[str, Storage]]) -> Self:
+        writer = PackWriter(Path(), files)
+        return cls(writer.storages, writer.nbytes)
 
     def storage(self, name: str) -> Storage:
         return self.storages[name]

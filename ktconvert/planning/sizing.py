@@ -67,16 +67,11 @@ def fit_to_size(
 ) -> Files:
     """Gives `files` with other encodings for the `free` weights, in a folder of at most `size`."""
     model, sensitivity = source.model, _sensitivity(source.model, measured)
-    candidates = {
-        weight: list(_candidates(source, weight, keep_codes))
-        for weight in free
-        if sensitivity(weight) is not None
-    }
+    effects = {weight: effect for weight in free if (effect := sensitivity(weight)) is not None}
+    candidates = {weight: list(_candidates(source, weight, keep_codes)) for weight in effects}
     options = [
         [
-            Option(
-                s.nbytes, s.nbytes * share_read(model, weight), noise * (sensitivity(weight) or 0)
-            )
+            Option(s.nbytes, s.nbytes * share_read(model, weight), noise * effects[weight])
             for s, noise in own
         ]
         for weight, own in candidates.items()

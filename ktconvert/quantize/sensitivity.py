@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.mixing import Outputs, add_outputs, zeros_like
+from ktconvert.mixing import HELD_EXPERTS, Outputs, add_outputs, zeros_like
 from ktconvert.quantize.cholesky import tiles
 from ktconvert.quantize.encode import rotated
 from ktconvert.quantize.experts import takes_own_hessian
@@ -31,7 +31,6 @@ from ktrt.console import progress
 from ktrt.models.layer import Sublayer
 from ktrt.ops import Residual, Weight
 
-_HELD_EXPERTS = 2  # For each thread, the outputs of so many wait to be added.
 _PROBES = 64  # Random inputs, which show how far GPTQ moves the weights themselves.
 
 
@@ -175,7 +174,7 @@ class _Passes:
             return Outputs(tokens.numpy(), run(expert, tokens, weights).__getitem__)
 
         total, used = zeros_like(routed.x), routed.routing.chosen.unique().tolist()
-        held = _HELD_EXPERTS * self._workers.threads
+        held = HELD_EXPERTS * self._workers.threads
         for first in range(0, len(used), held):
             some = list(self._workers.map(outputs, used[first : first + held]))
             add_outputs(total, some, self._workers)
