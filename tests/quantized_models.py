@@ -157,6 +157,76 @@ class Words:
         return words
 
 
+@dataclass(frozen=True)
+class Fp4:
+    """MXFP4 or NVFP4, as `method` names the arrays: gpt-oss's is "mxfp4", and DeepSeek's "fp8"."""
+
+    method: str
+    group: int = 32  # NVFP4 has 16.
+    fused: bool = False
+
+    def config(self):
+        if self.method == "compressed-tensors":
+            kind, strategy = ("nv", "tensor_group") if self.group == 16 else ("mx", "group")
+            own = {"type": "float", "num_bits": 4, "strategy": strategy, "group_size": self.group}
+            return _compressed_config(f"{kind}fp4-pack-quantized", own)
+        return {"quant_method": self.method} | {
+            "mxfp4": {},
+            "fp8": {"weight_block_size": [128, 128], "scale_fmt": "ue8m0", "expert_dtype": "fp4"},
+            "modelopt": {"quant_algo": "NVFP4" if self.group == 16 else "MXFP4"},
+        }[self.method]
+
+    def encode(self, name, weight, noise):
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        groups = weight.float().unflatten(-1, (-1, self.group))
+        peaks = groups.abs().amax(-1).clamp(min=1e-12)
+        if self.group == 32:
+            stored = ((peaks / 6).log2().ceil() + 127).to(torch.uint8)
+            scales, whole = (stored.double() - 127).exp2(), None
+        else:
+            factor = peaks.amax((-2, -1), keepdim=True) / (6 * 448)
+            stored = (peaks / 6 / factor).clamp(2**-9, 448).to(torch.float8_e4m3fn)
+            divides = self.method == "compressed-tensors"
+            whole = 1 / factor if divides else factor
+            scales = stored.double() / whole if divides else stored.double() * whole
+        scaled = groups / scales.float()[..., None]
+        nearest = torch.bucketize(scaled.abs(), (sizes[1:] + sizes[:-1]) / 2)
+        codes = (nearest + 8 * (scaled < 0)).to(torch.uint8)
+
+        def decode():
+            return (torch.cat([sizes, -sizes])[codes.long()] * scales[..., None]).flatten(-2)
+
+        return self._arrays(name, codes[..., 0::2] | codes[..., 1::2] << 4, stored, whole), decode
+
+    def _arrays(self, name, pairs, scales, whole):
+        stem, rows = name.removesuffix("weight"), pairs.flatten(-2)
+        if self.method == "mxfp4":
+            stem = name.removesuffix(".weight")
+            return {f"{stem}_blocks": pairs, f"{stem}_scales": scales}
+        if self.method == "fp8":
+            return {name: rows.view(torch.int8), f"{stem}scale": scales.view(torch.float8_e8m0fnu)}
+        if self.method == "modelopt":
+            stem += "" if name.endswith(".weight") else "_"
+            arrays = {name: rows, f"{stem}weight_scale": scales}
+            names, shape = ("weight_scale_2", "input_scale"), rows.shape[:-2]
+        else:
+            arrays = {f"{stem}weight_packed": rows, f"{stem}weight_scale": scales}
+            names, shape = ("weight_global_scale", "input_global_scale"), (1,)
+        if whole is not None:
+            arrays |= {
+                stem + names[0]: whole.reshape(shape),
+                stem + names[1]: torch.full(shape, 3.0),
+            }
+        return arrays
+
+
+FP4_FORMATS = {
+    "mxfp4": Fp4("mxfp4"),
+    "mxfp4-deepseek": Fp4("fp8"),
+    "mxfp4-compressed": Fp4("compressed-tensors"),
+    "nvfp4": Fp4("modelopt", 16),
+    "nvfp4-compressed": Fp4("compressed-tensors", 16),
+}
 FORMATS = {
     "fp8-block": Bytes(),
     "fp8-row": Bytes("compressed-tensors", (1, None)),
@@ -197,7 +267,7 @@ def _one_thread():
 
 @_one_thread()
 def rewrite(source, folder, form, which=LINEAR):
-    """Quantizes the tensors whose names `which` finds. `form` is a Bytes or a Words."""
+    """Quantizes the tensors whose names `which` finds. `form` is a Bytes, Words or Fp4."""
     folder.mkdir(parents=True)
     for path in source.iterdir():
         if path.is_file() and ".safetensors" not in path.name:

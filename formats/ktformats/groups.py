@@ -59,7 +59,8 @@ class Codes:
     """Some rows of one matrix."""
 
     codes: np.ndarray  # uint8 in 0..15, [rows, inputs]
-    # Each field of Grouping.record, of its type: [rows, groups], or [rows, groups, 8].
+    # Each field of the encoding's record, of its type: [rows, groups], or [rows, groups, 8].
+    # NVFP4 also has a float32 "factor" for each row.
     fields: Mapping[str, np.ndarray]
     # With the rotation "permutation", column j of the codes meets input order[j].
     order: np.ndarray | None = None

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ktconvert.sources.metadata import TextSetup
+from ktformats.codecs.lookup import Lookup
 from ktformats.errors import InputError
 from ktformats.groups import Codes, Grouping
 from ktrt.models.decoder import Decoder
@@ -35,8 +36,9 @@ class Tensor(ABC):
     shape: tuple[int, ...]
     nbytes: int  # In the checkpoint, scales included.
     kind: str  # As users know it: BF16, FP8, Q4_K, AWQ.
-    code_bits: float | None = None  # For each weight, if it was rounded to integer codes.
+    code_bits: float | None = None  # For each weight, if it was rounded to integer or FP4 codes.
     grouping: Grouping | None = None  # If int4-exact can hold its codes.
+    lookup: type[Lookup] | None = None  # If its codes index a table, the codec that holds them.
     permuted: bool = False  # Whether those codes come with an `order`.
 
     @abstractmethod
@@ -48,7 +50,7 @@ class Tensor(ABC):
         return []
 
     def read_codes(self, start: int, stop: int) -> Codes:
-        """Reads the integer codes, which only a tensor with a `grouping` has."""
+        """Reads the 4-bit codes, which only a tensor with a `grouping` or a `lookup` has."""
         raise NotImplementedError
 
     def read_again(self, start: int, stop: int) -> np.ndarray | None:

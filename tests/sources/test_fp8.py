@@ -53,7 +53,7 @@ def assert_reads(folder, weights, kind="FP8"):
     for weight in projections(source.model):
         assert source.kind(weight) == kind
         assert source.exact_storage(weight) is None
-        assert (source.code_bits(weight) is None) == (kind == "FP8")
+        assert (source.code_bits(weight) is None) == (kind != "INT8")
         for expert in {0, weight.experts - 1}:
             expected = matrix(weights, weight, expert).astype(np.float32)
             for rows in slice(None), slice(5, 6), slice(13, 70):
@@ -64,7 +64,8 @@ def assert_reads(folder, weights, kind="FP8"):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_both_readers_give_the_written_values(write, folder, name):
-    assert_reads(folder, write(FORMS[name]), "INT8" if name == "int8" else "FP8")
+    kinds = {"int8": "INT8", "exponent bytes": "MXFP8"}
+    assert_reads(folder, write(FORMS[name]), kinds.get(name, "FP8"))
 
 
 @pytest.mark.parametrize("name", ["fused blocks", "fused rows", "fused tensors"])
@@ -118,8 +119,8 @@ def test_modelopt_keeps_its_config_in_a_file_of_its_own(write, folder):
     edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert_reads(folder, weights)
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(InputError, match=r"hf_quant_config.json.*'NVFP4' is not supported"):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4_AWQ"}}')
+    with pytest.raises(InputError, match=r"hf_quant_config.json.*'NVFP4_AWQ' is not supported"):
         open_source(str(folder))
 
 

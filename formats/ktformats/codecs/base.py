@@ -93,8 +93,8 @@ class Codec(ABC):
         """Rounds float32 rows, which are padded and rotated. `native` is `ktrt._native`."""
         raise NotImplementedError
 
-    def keep(self, given: Codes, grouping: Grouping) -> Parts:
-        """Stores some rows of a source's own codes."""
+    def keep(self, given: Codes, grouping: Grouping | None) -> Parts:
+        """Stores some rows of a source's own codes, which have that grouping if any."""
         raise NotImplementedError
 
     @abstractmethod

@@ -44,7 +44,8 @@ class Marlin(Grouped):
     def runs(self, part: str, first_row: int, nbytes: int) -> Iterable[tuple[int, int]]:
         return marlin.runs(self.parts[part], self.storage.shape, first_row, nbytes)
 
-    def keep(self, given: Codes, grouping: Grouping) -> Parts:
+    def keep(self, given: Codes, grouping: Grouping | None) -> Parts:
+        assert grouping
         """The codes are symmetric. Each scale is repeated for our groups within its own."""
         run = self.grouping.inputs
         scales = given.scale(grouping).repeat(grouping.inputs // run, axis=1)

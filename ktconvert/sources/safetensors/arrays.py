@@ -15,6 +15,7 @@ from ktformats.bfloat16 import widen_bf16
 from ktformats.container import ITEM_BYTES, Array
 from ktformats.errors import InputError
 from ktformats.files import Stamp, stamp
+from ktformats.minifloats import E8M0
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +25,6 @@ EXPONENT_TYPES = ("U8", "F8_E8M0")
 
 # The others travel as their bits.
 _NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
-_POWERS_OF_TWO = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 _BAND_BYTES = 4 << 20
 
 _opening = threading.Lock()
@@ -81,7 +81,7 @@ class FileArray(Array):
     def to_floats(self, raw: np.ndarray) -> np.ndarray:
         """Widens what was read from an array of FLOAT_TYPES or EXPONENT_TYPES."""
         if self.dtype in EXPONENT_TYPES:
-            return _POWERS_OF_TWO[raw]
+            return E8M0[raw]
         return widen_bf16(raw) if self.dtype == "BF16" else raw.astype(np.float32, copy=False)
 
     def is_zero(self) -> bool:

@@ -12,8 +12,9 @@ from ktconvert.sources.safetensors.arrays import (
     Parts,
     main_array,
 )
+from ktconvert.sources.safetensors.fp4 import PAIR_TYPES, Fp4Tensor
 from ktconvert.sources.safetensors.packed import PackedTensor
-from ktconvert.sources.safetensors.quantization import Packing, Scaling, Scheme
+from ktconvert.sources.safetensors.quantization import ONE_SCALE, Fp4, Packing, Scaling, Scheme
 from ktconvert.sources.safetensors.scaled import BYTE_TYPES, ScaledTensor
 from ktformats.errors import InputError
 from ktrt.models.decoder import Decoder
@@ -26,16 +27,21 @@ _ROLES = {
     "weight_scale": "scales",
     "weight_scale_inv": "scales",  # A factor too, despite its name.
     "scales": "scales",
+    "weight_scale_2": "factor",
+    "weight_global_scale": "divisor",
     "weight_zero_point": "zeros",
     "qzeros": "zeros",
     "weight_g_idx": "order",
     "g_idx": "order",
     "weight_shape": "shape",
 }
-_FUSED_SCALES = re.compile(r"(.+_proj)(?:_weight)?_scale(?:_inv)?")
+_FUSED_SCALES = re.compile(r"(.+_proj)(?:_weight)?_scale(?:_inv|(_2))?")
+# gpt-oss's MXFP4 is output-major, so it must not take the name of its input-major floats.
+_BLOCKS = re.compile(r"(.+_proj)_(blocks|scales)")
+_TABLE_SHARD = re.compile(r"(.+)\.shard_\d+\.weight")
 # For rounding activations and the KV cache, which the runtime does in its own way.
 _ACTIVATION_STATISTICS = re.compile(
-    r"(?:\.|_proj_)(?:input|output|activation|q|k|v|kv|prob)_(?:scale|scale_ub|zero_point)$"
+    r"(?:\.|_proj_)(?:input|output|activation|q|k|v|kv|prob)_(?:(?:global_)?scale|scale_ub|zero_point)$"
 )
 
 
@@ -51,11 +57,14 @@ def assemble(
             owner["bias"] = main_array(gathered.pop(name))
         elif _ACTIVATION_STATISTICS.search(name):
             del gathered[name]
-    # Of a tensor that holds no weight, only the name and size matter.
-    return {
-        name: _tensor(parts, shapes[name], schemes) if name in shapes else ArrayTensor(parts)
-        for name, parts in gathered.items()
-    }
+    shards = _share_table_scales(gathered)
+
+    def tensor(name: str, parts: Parts) -> Tensor:
+        if name not in shapes:  # Of a tensor that holds no weight, only the name and size matter.
+            return ArrayTensor(parts)
+        return _tensor(parts, shapes[name], [*schemes, ONE_SCALE] if name in shards else schemes)
+
+    return {name: tensor(name, parts) for name, parts in gathered.items()}
 
 
 def tensor_names(arrays: Mapping[str, FileArray]) -> set[str]:
@@ -66,12 +75,34 @@ def _gather(arrays: Mapping[str, FileArray]) -> dict[str, Parts]:
     gathered: dict[str, Parts] = defaultdict(dict)
     for array in arrays.values():
         name, role = _owner_and_role(array.name)
-        if (other := gathered[name].setdefault(role, array)) is not array:
-            raise InputError(
-                f"{array.path} holds {array.name}, which stands for the same as {other.name}. "
-                "Download or export the model again."
-            )
+        # DeepSeek-V4's scales have a name that other models give to a weight.
+        beside = arrays.get(array.name.removesuffix("scale") + "weight")
+        if name.endswith(".scale") and beside and beside.dtype in BYTE_TYPES + PAIR_TYPES:
+            name, role = name.removesuffix("scale") + "weight", "scales"
+        _add_part(gathered[name], role, array)
     return dict(gathered)
+
+
+def _share_table_scales(gathered: dict[str, Parts]) -> set[str]:
+    """Gives the shards of a table the scale that is stored once for all. Returns their names."""
+    tables = {name: f"{m[1]}.weight" for name in gathered if (m := _TABLE_SHARD.fullmatch(name))}
+    shared = {
+        table: gathered.pop(table)
+        for table in set(tables.values())
+        if table in gathered and gathered[table].keys() <= {"scales", "factor", "divisor"}
+    }
+    for name, table in tables.items():
+        for role, array in shared.get(table, {}).items():
+            _add_part(gathered[name], role, array)
+    return {name for name, table in tables.items() if table in shared}
+
+
+def _add_part(parts: Parts, role: str, array: FileArray) -> None:
+    if (other := parts.setdefault(role, array)) is not array:
+        raise InputError(
+            f"{array.path} holds {array.name}, which stands for the same as {other.name}. "
+            "Download or export the model again."
+        )
 
 
 def _owner_and_role(name: str) -> tuple[str, str]:
@@ -82,7 +113,9 @@ def _owner_and_role(name: str) -> tuple[str, str]:
     if last in _ROLES:
         return f"{module}.weight", _ROLES[last]
     if fused := _FUSED_SCALES.fullmatch(last):
-        return f"{module}.{fused[1]}", "scales"
+        return f"{module}.{fused[1]}", "factor" if fused[2] else "scales"
+    if blocks := _BLOCKS.fullmatch(last):
+        return f"{module}.{blocks[1]}.weight", "codes" if blocks[2] == "blocks" else "scales"
     return name, "values"
 
 
@@ -104,7 +137,8 @@ def _tensor(parts: Parts, shape: tuple[int, ...], schemes: list[Scheme]) -> Tens
     main = main_array(parts)
     if parts.keys() == {"values"} and main.dtype in FLOAT_TYPES:
         return ArrayTensor(parts)
-    if "values" in parts and main.dtype not in BYTE_TYPES:
+    fp4 = [s for s in schemes if isinstance(s, Fp4) and main.dtype in PAIR_TYPES]
+    if "values" in parts and main.dtype not in BYTE_TYPES and not fp4:
         others = [part.name for part in parts.values() if part is not main]
         if main.dtype in FLOAT_TYPES:
             raise _unusable(main, f"is not quantized, and yet has {others[0]}")
@@ -113,6 +147,10 @@ def _tensor(parts: Parts, shape: tuple[int, ...], schemes: list[Scheme]) -> Tens
         raise _unusable(main, "comes without its weights")
     if "scales" not in parts:
         raise _unusable(main, "comes without its scales")
+    if fitting := [s for s in fp4 if Fp4Tensor.fits(parts, s, shape)]:
+        return Fp4Tensor(parts, fitting[0], shape)
+    if fp4 and parts["scales"].dtype == "F8_E4M3" and len(parts) == 2:
+        raise _unusable(main, "comes without its weight_scale_2 or weight_global_scale")
     if "values" in parts:
         scalings = [s for s in schemes if isinstance(s, Scaling) and ScaledTensor.fits(parts, s)]
         blocks = {tuple(map(min, (s.outputs, s.inputs), main.shape[-2:])) for s in scalings}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ktconvert.sources.metadata import CONFIG_FILE, GPTQ_FILE, MODELOPT_FILE, read_config
+from ktformats.codecs.lookup import Lookup, Mxfp4, Nvfp4
 from ktformats.errors import InputError
 from ktformats.files import read_object
 from ktrt.models.config import Config
@@ -52,13 +53,34 @@ class Packing:
         return f"{self.bits}-bit {self.method} in {' with '.join([group, *needs])}"
 
 
-Scheme = Scaling | Packing
+@dataclass(frozen=True)
+class Fp4:
+    """Two codes in each byte, and a scale for each run of inputs."""
 
-_ROW_OR_TENSOR: list[Scheme] = [Scaling(1, WHOLE), Scaling(WHOLE, WHOLE)]
+    kind: str
+    codec: type[Lookup]
+
+    def __str__(self) -> str:
+        return self.kind
+
+
+Scheme = Scaling | Packing | Fp4
+
+MXFP4, NVFP4 = Fp4("MXFP4", Mxfp4), Fp4("NVFP4", Nvfp4)
+MXFP8, ONE_SCALE = Scaling(1, 32), Scaling(WHOLE, WHOLE)
+
+_ROW_OR_TENSOR: list[Scheme] = [Scaling(1, WHOLE), ONE_SCALE]
+_MODELOPT: dict[str, list[Scheme]] = {
+    **dict.fromkeys(("fp8", "fp8_per_channel_per_token"), _ROW_OR_TENSOR),
+    **{name: [Scaling(128, 128)] for name in ("fp8_pb_wo", "fp8_block_scales")},
+    **{name: [NVFP4] for name in ("nvfp4", "w4a16_nvfp4")},
+    **{name: [MXFP4] for name in ("mxfp4", "w4a16_mxfp4")},
+    "mxfp8": [MXFP8],
+}
 _ROUND_GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto")
 _ROUND_GPTQ_V2 = ("auto_round", "auto_round:gptqmodel")
 _ROUND_AWQ = ("auto_round:auto_awq", "auto_round:awq")
-_INSTEAD = "Convert the original model, or an FP8, int4, AWQ, GPTQ or GGUF copy"
+_INSTEAD = "Convert the original model, or an FP8, FP4, int4, AWQ, GPTQ or GGUF copy"
 
 
 class _Section:
@@ -122,17 +144,19 @@ def read_schemes(folder: Path) -> list[Scheme]:
     section = _find_section(folder)
     if section is None:
         return _ROW_OR_TENSOR  # Such scales explain themselves.
-    readers = {
+    readers: dict[str, Callable[[_Section], list[Scheme]]] = {
         "fp8": _fp8,
         "fbgemm_fp8": _fp8,
-        "modelopt": _modelopt,
+        "mxfp8": lambda _: [MXFP8],
+        "mxfp4": lambda _: [MXFP4],
+        **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), _modelopt),
         "compressed-tensors": _compressed_tensors,
         "awq": _awq,
         "gptq": _gptq,
         "auto-round": _auto_round,
     }
     method = section.choice("quant_method", *readers, required=True)
-    return list(dict.fromkeys(readers[method](section)))
+    return list(dict.fromkeys([*readers[method](section), *_experts(section, method)]))
 
 
 def _find_section(folder: Path) -> _Section | None:
@@ -146,14 +170,33 @@ def _find_section(folder: Path) -> _Section | None:
                 # Its copy in config.json may lack the format.
                 for name, value in read_object(folder / GPTQ_FILE).items():
                     section.values.setdefault(name, value)
+            if "quant_algo" in section.values and (folder / MODELOPT_FILE).exists():
+                # Its copy in config.json may lack the layers.
+                section.values = _modelopt_file(folder).values | section.values
+            if "expert_dtype" in config:  # DeepSeek-V4 has it outside.
+                section.values.setdefault("expert_dtype", config["expert_dtype"])
             return section
     if os.path.lexists(path := folder / GPTQ_FILE):
         return _Section({"quant_method": "gptq"} | read_object(path), path)
-    if os.path.lexists(path := folder / MODELOPT_FILE):
-        section = _Section(read_object(path), path).within("quantization")
-        section.values["quant_method"] = "modelopt"
-        return section
-    return None
+    return _modelopt_file(folder) if os.path.lexists(folder / MODELOPT_FILE) else None
+
+
+def _modelopt_file(folder: Path) -> _Section:
+    section = _Section(read_object(folder / MODELOPT_FILE), folder / MODELOPT_FILE)
+    if "quant_algo" not in section.values:
+        section = section.within("quantization")
+    section.values["quant_method"] = "modelopt"
+    return section
+
+
+def _experts(section: _Section, method: str) -> list[Scheme]:
+    """An FP8 checkpoint may say that its experts are FP4."""
+    schemes: list[Scheme] = []
+    if section.values.get("moe_quant_algo"):
+        schemes += _MODELOPT[section.choice("moe_quant_algo", *_MODELOPT)]
+    if method == "fp8" and section.choice("expert_dtype", "fp8", "fp4") == "fp4":
+        schemes.append(MXFP4)
+    return schemes
 
 
 def _fp8(section: _Section) -> list[Scheme]:
@@ -163,12 +206,21 @@ def _fp8(section: _Section) -> list[Scheme]:
 
 
 def _modelopt(section: _Section) -> list[Scheme]:
-    section.choice("quant_algo", "fp8", "fp8_per_channel_per_token")
-    return _ROW_OR_TENSOR
+    if (algorithm := section.choice("quant_algo", *_MODELOPT, "mixed_precision")) in _MODELOPT:
+        return _MODELOPT[algorithm]
+    layers = section.within("quantized_layers")
+    # There may be a rule for each matrix of each expert, and most are alike.
+    rules = map(layers.within, {repr(rule): name for name, rule in layers.values.items()}.values())
+    algorithms = [rule.choice("quant_algo", *_MODELOPT, required=True) for rule in rules]
+    schemes = [scheme for algorithm in algorithms for scheme in _MODELOPT[algorithm]]
+    # The layers that ModelOpt left alone keep the blocks of an FP8 original.
+    return schemes + (_fp8(section) if section.values.get("weight_block_size") else [])
 
 
 def _compressed_tensors(section: _Section) -> list[Scheme]:
+    formats: tuple[str, ...]
     formats = ("dense", "pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+    formats += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
     section.choice("format", *formats, "mixed-precision")
     section.forbid("transform_config")
     if section.values.get("sparsity_config"):
@@ -186,8 +238,12 @@ def _compressed_tensors(section: _Section) -> list[Scheme]:
 
 def _compressed_weights(weights: _Section) -> list[Scheme]:
     integer = weights.choice("type", "int", "float") == "int"
-    bits = weights.choice("num_bits", *((8, 4) if integer else (8,)))
+    bits = weights.choice("num_bits", 8, 4)
     symmetric = weights.typed.flag("symmetric", True)
+    if bits == 4 and not integer:
+        weights.choice("symmetric", True)
+        weights.choice("strategy", "group", "tensor_group")
+        return [NVFP4 if weights.choice("group_size", 16, 32, required=True) == 16 else MXFP4]
     implied = "tensor" if weights.values.get("group_size") is None else "group"
     strategy = weights.choice(
         "strategy", *dict.fromkeys([implied, "tensor", "channel", "group", "block"])

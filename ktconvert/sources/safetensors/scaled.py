@@ -6,11 +6,13 @@ import math
 import numpy as np
 
 from ktconvert.sources.safetensors.arrays import EXPONENT_TYPES, FLOAT_TYPES, ArrayTensor, Parts
-from ktconvert.sources.safetensors.quantization import WHOLE, Scaling
+from ktconvert.sources.safetensors.quantization import MXFP8, WHOLE, Scaling
 from ktformats.errors import InputError
+from ktformats.minifloats import E4M3, E5M2
 
 BYTE_TYPES = ("F8_E4M3", "F8_E5M2", "I8")
 
+_FP8_VALUES = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
 _PASS_WEIGHTS = 1 << 19  # Scaled while they are still in cache.
 
 
@@ -21,6 +23,8 @@ class ScaledTensor(ArrayTensor):
         super().__init__(parts)
         self._scales, self._zeros = parts["scales"], parts.get("zeros")
         self.kind, self.code_bits = ("INT8", 8) if scaling.integer else ("FP8", None)
+        if (self.kind, scaling) == ("FP8", MXFP8) and self._scales.dtype in EXPONENT_TYPES:
+            self.kind = "MXFP8"
         self._block = min(scaling.outputs, self.shape[-2]), min(scaling.inputs, self.shape[-1])
         self._grid = _grid(self.shape, scaling)
         if math.prod(self._scales.shape) == 1:
@@ -32,6 +36,7 @@ class ScaledTensor(ArrayTensor):
         if (
             parts.keys() - {"values", "scales", "zeros"}
             or len(values.shape) < 2
+            or values.dtype not in BYTE_TYPES
             or (values.dtype == "I8") != scaling.integer
             or scales.dtype not in FLOAT_TYPES + EXPONENT_TYPES
         ):
@@ -39,6 +44,8 @@ class ScaledTensor(ArrayTensor):
         if scaling.outputs == WHOLE and math.prod(scales.shape) == 1:
             return True
         full = (*values.shape[:-2], *_grid(values.shape, scaling))
+        if len(full) == 2 and scales.shape == (full[0], 1, full[1], 1):  # As ModelOpt has blocks.
+            return True
         return scales.shape + (1,) * (len(full) - len(scales.shape)) == full
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -107,21 +114,10 @@ def _widen(codes: np.ndarray, dtype: str, out: np.ndarray) -> None:
     even = len(codes) & ~1
     # Any mode but "raise" spares numpy a copy of the output.
     _fp8_pairs(dtype).take(codes[:even].view("<u2"), out=out[:even].view("u8"), mode="wrap")
-    out[even:] = _fp8_values(dtype)[codes[even:]]
-
-
-@functools.cache
-def _fp8_values(dtype: str) -> np.ndarray:
-    byte = np.arange(256, dtype=np.uint16)
-    if dtype == "F8_E5M2":  # The upper half of a float16.
-        return (byte << 8).view(np.float16).astype(np.float32)
-    # Moved into a float16, whose exponent's bias is larger by 8. E4M3 has no infinity.
-    values = ((byte & 0x80) << 8 | (byte & 0x7F) << 7).view(np.float16).astype(np.float32) * 256
-    values[[0x7F, 0xFF]] = np.nan
-    return values
+    out[even:] = _FP8_VALUES[dtype][codes[even:]]
 
 
 @functools.cache
 def _fp8_pairs(dtype: str) -> np.ndarray:
     """Each two bytes give both their floats in one 64-bit entry, which halves the look-ups."""
-    return _fp8_values(dtype)[np.arange(1 << 16, dtype="<u2").view(np.uint8)].view("u8")
+    return _FP8_VALUES[dtype][np.arange(1 << 16, dtype="<u2").view(np.uint8)].view("u8")

@@ -34,7 +34,7 @@ class Layout:
             return lines(start, stop)
         if self.packed == "width":
             octets = lines(start, stop).view(np.uint8)
-            return octets if bits == 8 else _nibbles(octets)
+            return octets if bits == 8 else nibbles(octets)
         count = 32 // bits
         words = lines(start // count, -(-stop // count))
         codes = np.empty((len(words), count, words.shape[1]), np.uint8)
@@ -76,7 +76,7 @@ LAYOUTS = {
 }
 
 
-def _nibbles(octets: np.ndarray) -> np.ndarray:
+def nibbles(octets: np.ndarray) -> np.ndarray:
     """Returns the low nibble of each byte, then the high one."""
     pairs = octets.astype("<u2")
     pairs |= pairs << 4
