@@ -20,9 +20,12 @@ FOLDER = Path(sys.prefix) / "llama.cpp"
 @functools.cache
 def convert(folder, *options):
     """A shared F32 GGUF of a model's folder; with splits, the first. Do not change it."""
+    import released_spelling  # The worker runs this file too, and cannot import from its folder.
+
     worker, scratch = _start()
     output = Path(tempfile.mkdtemp(dir=scratch))
-    arguments = [str(folder), "--outtype", "f32", "--outfile", str(output / "model.gguf"), *options]
+    source = released_spelling.copy(folder, Path(tempfile.mkdtemp(dir=scratch)) / folder.name)
+    arguments = [str(source), "--outtype", "f32", "--outfile", str(output / "model.gguf"), *options]
     if _lacks_the_mtp_layer(folder):
         arguments.append("--no-mtp")
     print(json.dumps([arguments, str(output / "log")]), file=worker.stdin, flush=True)
@@ -37,7 +40,7 @@ def convert(folder, *options):
 def _lacks_the_mtp_layer(folder):
     """The converter expects one of these families, and transformers builds them without."""
     family = json.loads((folder / "config.json").read_text())["model_type"]
-    return family.startswith(("qwen3_next", "qwen3_5")) and not any(
+    return family.startswith(("qwen3_next", "qwen3_5", "qwen4")) and not any(
         b'"mtp.' in shard.read_bytes() for shard in folder.glob("*.safetensors")
     )
 
@@ -76,11 +79,50 @@ def _serve():
         prepare(model, vocab_only)
 
     TextModel.prepare_metadata = prepare_with_any_tokenizer
+    _keep_gemma_rows()
+    _accept_float_deepseek_v4()
     for line in sys.stdin:
         sys.argv[1:], log = json.loads(line)
         if (child := os.fork()) == 0:
             os._exit(_run_logged(convert_hf_to_gguf.main, log))
         print(os.waitpid(child, 0)[1], flush=True)
+
+
+def _keep_gemma_rows():
+    """The converter cuts the embedding to the tokenizer's size, but pads a tiny vocabulary."""
+    from conversion.gemma import Gemma3Model
+
+    modify = Gemma3Model.modify_tensors
+
+    def modify_all_but_the_embedding(model, values, name, layer):
+        if "embed_tokens.weight" in name:
+            return [(model.map_tensor_name(name), values)]
+        return modify(model, values, name, layer)
+
+    Gemma3Model.modify_tensors = modify_all_but_the_embedding
+
+
+def _accept_float_deepseek_v4():
+    """The converter expects MXFP4 experts of it, and would keep the other matrices in BF16."""
+    import gguf
+    import torch
+    from conversion.base import LazyTorchTensor
+    from conversion.deepseek import DeepseekV4Model
+
+    write_mxfp4 = DeepseekV4Model._write_mxfp4_expert_tensor
+
+    def write_experts(model, layer, matrix, kind):
+        count = model.hparams["n_routed_experts"]
+        stems = [f"layers.{layer}.ffn.experts.{i}.{matrix}" for i in range(count)]
+        if f"{stems[0]}.scale" in model.model_tensors:
+            return write_mxfp4(model, layer, matrix, kind)
+        names = [f"{stem}.weight" for stem in stems]
+        values = torch.stack([LazyTorchTensor.to_eager(model.model_tensors[n]()) for n in names])
+        model.gguf_writer.add_tensor(model.format_tensor_name(kind, layer), values.float().numpy())
+        return names
+
+    DeepseekV4Model._write_mxfp4_expert_tensor = write_experts
+    DeepseekV4Model.tensor_force_quant = lambda *_: gguf.GGMLQuantizationType.F32
 
 
 def _run_logged(main, log):
