@@ -80,6 +80,7 @@ def _serve():
 
     TextModel.prepare_metadata = prepare_with_any_tokenizer
     _keep_gemma_rows()
+    _keep_qwen4_indexers()
     _accept_float_deepseek_v4()
     for line in sys.stdin:
         sys.argv[1:], log = json.loads(line)
@@ -100,6 +101,20 @@ def _keep_gemma_rows():
         return modify(model, values, name, layer)
 
     Gemma3Model.modify_tensors = modify_all_but_the_embedding
+
+
+def _keep_qwen4_indexers():
+    """transformers 5 renames the indexed layers, which the converter would then write as dense."""
+    from conversion.qwen4exp import Qwen4ExpTextModel
+
+    write = Qwen4ExpTextModel.set_gguf_parameters
+
+    def write_with_released_names(model):
+        kinds = model.hparams["layer_types"]
+        model.hparams["layer_types"] = [kind.replace("indexed", "full") for kind in kinds]
+        write(model)
+
+    Qwen4ExpTextModel.set_gguf_parameters = write_with_released_names
 
 
 def _accept_float_deepseek_v4():
