@@ -17,7 +17,6 @@ import numpy as np
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktrt import cli, loading
-from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.engine.request import Constraint, Event, Request, Token
 from ktrt.inference import Model
 from ktrt.server import listener
@@ -84,9 +83,14 @@ class Script:
         prompt = b"".join(pieces).decode(errors="replace")
         is_main = self._sign in prompt
         reply = self._replies.pop(0) if is_main and self._replies else SIDE_REPLY
-        text = reply if isinstance(reply, str) else template.dialect.syntax.write([reply])
-        if template.dialect.reasoning_after(prompt) == "open":
-            text = THINK_CLOSE + text
+        dialect = template.dialect
+        text = (
+            dialect.answer_start + reply
+            if isinstance(reply, str)
+            else template.dialect.syntax.write([reply])
+        )
+        if dialect.reasoning_after(prompt) == "open":
+            text = dialect.tags.close + text
         tokens = [*tokenizer.encode(text, add_special_tokens=False), min(request.stop_tokens)]
         request.constraint = Forced(tokens, request.constraint)
         arrived, deliver = time.monotonic(), request.on_event

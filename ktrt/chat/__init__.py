@@ -4,7 +4,7 @@ from ktrt.chat.attachments import ImagePart
 from ktrt.chat.boundaries import message_boundaries
 from ktrt.chat.control_tokens import ControlTokens
 from ktrt.chat.detokenizer import Detokenizer
-from ktrt.chat.dialects import Dialect
+from ktrt.chat.dialect import Dialect
 from ktrt.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
 from ktrt.chat.reply_parser import ReplyParser
 from ktrt.chat.template import ChatTemplate

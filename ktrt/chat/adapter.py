@@ -9,7 +9,7 @@ from itertools import count, groupby
 
 from ktformats.errors import InputError
 from ktrt.chat.attachments import ImagePart
-from ktrt.chat.dialects import Dialect
+from ktrt.chat.dialect import Dialect
 from ktrt.chat.json_values import dump
 from ktrt.chat.syntax import CallSyntax
 from ktrt.chat.tools import NO_PARAMETERS, Tool

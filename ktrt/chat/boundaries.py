@@ -10,6 +10,8 @@ _MESSAGE_OPENERS = (
     "<|start_header_id|>",  # Llama 3
     "[INST]",  # Mistral
     "]~b]",  # MiniMax
+    "<|start|>",  # Harmony
+    "<|turn>",  # Gemma 4
     *("<｜User｜>", "<｜Assistant｜>"),  # DeepSeek
     *("<|im_system|>", "<|im_user|>", "<|im_assistant|>"),  # Kimi
     *("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"),  # GLM

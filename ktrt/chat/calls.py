@@ -10,7 +10,7 @@ from ktrt.chat import json_values
 from ktrt.chat.parts import CallArguments, CallStart, Part
 from ktrt.chat.scanner import Scanner, Sink, Step
 from ktrt.chat.schemas import parameter_types, resolved, typed_value
-from ktrt.chat.syntax import THINK_CLOSE, CallSyntax, Tags, words
+from ktrt.chat.syntax import CallSyntax, MalformedError, Tags, words
 from ktrt.chat.tools import NAME_CHARACTERS, Tool, is_tool_name
 
 # Shorter arguments are held until they are whole, so that a bad call can still become text.
@@ -20,12 +20,9 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 _JSON_CLOSERS, _JSON_SEPARATORS = ("}", "]"), (",", ";")
 
 
-class _MalformedError(Exception):
-    """The text is not a call after all, or ends inside one."""
-
-
 class CallParser:
-    """With `in_reasoning`, calls never stream, and no trigger vouches for an unknown name."""
+    """`reasoning_close` is for calls in reasoning, which never stream, and where no trigger vouches
+    for an unknown name."""
 
     def __init__(
         self,
@@ -33,13 +30,14 @@ class CallParser:
         syntax: CallSyntax,
         tools: Sequence[Tool],
         emit: Callable[[Part], None],
-        in_reasoning: bool = False,
+        reasoning_close: str = "",
     ) -> None:
         self._scanner = scanner
         self._syntax = syntax
         self._tools = {tool.name: tool for tool in tools}
         self._emit = emit
-        self._in_reasoning = in_reasoning
+        self._reasoning_close = reasoning_close
+        self._in_reasoning = bool(reasoning_close)
         self._count = 0
         self._opener = ""
         self.markup: list[str] = []  # The text of the last section's calls.
@@ -56,11 +54,28 @@ class CallParser:
             yield from self._call(opening[2 if self._opener == syntax.inner_trigger else 1 :])
             while (yield from self._has_another()):
                 yield from self._call(words(syntax.call_open))
-        except _MalformedError:
-            if self._started and not self._whole:
-                self._commit()  # It has gone out as arguments.
-            self._begin("")
+        except MalformedError:
+            self._abandon()
         return scanner.taken()
+
+    def addressed(self, name: str) -> Step[str]:
+        """Reads the JSON of a call whose name came before. Returns what was part of no call."""
+        self._scanner.taken()
+        self._begin(name)
+        try:
+            if (yield from self._next("{", required=False)):
+                yield from self._json_arguments()
+            elif (yield from self._scanner.is_over()) and self._scanner.stopped:
+                self._write("{")
+                self._close()
+        except MalformedError:
+            self._abandon()
+        return self._scanner.taken()
+
+    def _abandon(self) -> None:
+        if self._started and not self._whole:
+            self._commit()  # It has gone out as arguments.
+        self._begin("")
 
     def _call(self, opening: Sequence[str]) -> Step[None]:
         syntax = self._syntax
@@ -77,7 +92,14 @@ class CallParser:
             name = re.sub(r":\d+$", "", name.removeprefix(syntax.numbered_prefix))
         self._begin(self._checked(name))
         yield from self._expect(*words(syntax.name_close))
-        if (yield from self._next("{", required=False)):
+        is_braced = yield from self._next("{", required=False)
+        if syntax.notation and (syntax.notation.starts_as_json or not is_braced):
+            tool = self._tools.get(name)
+            yield from syntax.notation.read(
+                self._scanner, tool.parameters if tool else {}, self._write
+            )
+            self._close()
+        elif is_braced:
             yield from self._json_arguments()
         else:
             yield from self._tagged(syntax.tags)
@@ -114,16 +136,16 @@ class CallParser:
             elif key in ("id", "type"):
                 yield from self._json()
             else:
-                raise _MalformedError
+                raise MalformedError
             mark = yield from self._optional(",", "}")
             if mark == "}" or (not mark and self._whole):
                 break
             if not mark:
-                raise _MalformedError
+                raise MalformedError
         if not self._whole:
             early = _load(early) if isinstance(early, str) else early
             if not self._name or not isinstance(early, dict):
-                raise _MalformedError
+                raise MalformedError
             self._write(json_values.dump(early)[:-1])
             self._close()
         elif mark:
@@ -142,7 +164,7 @@ class CallParser:
 
         if not (yield from self._scanner.json_value(write)):
             self._write(last)
-            raise _MalformedError
+            raise MalformedError
         _load("".join(pieces))
         self._close()
 
@@ -162,18 +184,18 @@ class CallParser:
                 pieces: list[str] = []
                 try:
                     yield from self._bare(tags, given, pieces.append)
-                except _MalformedError:
+                except MalformedError:
                     self._write(json_values.dump("".join(pieces))[:-1])
                     raise
                 self._write(json_values.dump(typed_value("".join(pieces), types)))
         if not given:
             yield from self._next(*self._syntax.closers)
             if self._name not in self._tools and not self._syntax.inner_trigger:
-                raise _MalformedError  # In GLM's syntax, "<tool_call> and </tool_call>" would do.
+                raise MalformedError  # In GLM's syntax, "<tool_call> and </tool_call>" would do.
         elif not (yield from self._next(*self._syntax.closers, required=False)):
             required = self._schema().get("required")
             if isinstance(required, list) and not given.issuperset(map(str, required)):
-                raise _MalformedError
+                raise MalformedError
         self._close()
 
     def _key(self, tags: Tags) -> Step[tuple[str, set[str]]]:
@@ -207,7 +229,7 @@ class CallParser:
                 yield from self._optional(tags.value_close)
                 return
             sink((yield from scanner.accept(end)))
-        raise _MalformedError
+        raise MalformedError
 
     def _ends_value(self, tags: Tags, given: Collection[str]) -> Step[bool]:
         syntax, key_open = self._syntax, words(tags.key_open)[0]
@@ -217,7 +239,7 @@ class CallParser:
         elif (yield from self._next(key_open, required=False)):
             try:
                 key, _ = yield from self._key(tags)
-            except _MalformedError:
+            except MalformedError:
                 return False
             declared = self._schema().get("properties")
             return key not in given and (not isinstance(declared, dict) or key in declared)
@@ -226,7 +248,7 @@ class CallParser:
                 yield from self._optional(word)
             if (yield from self._next(*syntax.openers, required=False)):
                 return (yield from self._starts_call())
-        if self._in_reasoning and (yield from self._optional(THINK_CLOSE)):
+        if self._in_reasoning and (yield from self._optional(self._reasoning_close)):
             yield from self._scanner.spaces()
         return (yield from self._scanner.is_over()) and self._scanner.stopped
 
@@ -251,7 +273,7 @@ class CallParser:
         yield from self._scanner.spaces()
         word = yield from self._scanner.peek(*options)
         if required and not word:
-            raise _MalformedError
+            raise MalformedError
         return word
 
     def _optional(self, *options: str) -> Step[str]:
@@ -264,12 +286,12 @@ class CallParser:
             if piece == '"':
                 yield from self._scanner.accept('"', "'")
             elif not (yield from self._optional(piece)):
-                raise _MalformedError
+                raise MalformedError
 
     def _checked(self, name: object) -> str:
         syntax = self._syntax
         if not isinstance(name, str) or not is_tool_name(name):
-            raise _MalformedError
+            raise MalformedError
         is_announced = self._opener in syntax.triggers
         if (tool := self._tools.get(name)) is None:
             is_call = is_announced and not self._in_reasoning
@@ -280,7 +302,7 @@ class CallParser:
             )
             is_call = is_held or not tool.strict
         if not is_call:
-            raise _MalformedError
+            raise MalformedError
         return name
 
     def _begin(self, name: str) -> None:
@@ -314,5 +336,5 @@ def _pieces(markup: Sequence[str]) -> list[str]:
 
 def _load(text: str) -> object:
     if (value := json_values.load_or(text, ...)) is ...:
-        raise _MalformedError
+        raise MalformedError
     return value

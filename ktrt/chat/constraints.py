@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ktformats.errors import CheckError
-from ktrt.chat.syntax import THINK_OPEN
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -29,6 +28,7 @@ class GrammarConstraint:
     stop_tokens: list[int]
     token_bytes: Callable[[int], bytes | None]
     reasoning: LLMatcher | None = None
+    signs: tuple[bytes, ...] = ()  # A start that holds one of these is that of the second.
     start: bytes = b""
 
     def copy(self) -> GrammarConstraint:
@@ -48,7 +48,8 @@ class GrammarConstraint:
             return
         if reasoning and reasoning.try_consume_tokens([token]):
             self.start += self.token_bytes(token) or b""
-            if THINK_OPEN.encode() in self.start or not self.matcher.try_consume_tokens([token]):
+            reasons = any(sign in self.start for sign in self.signs)
+            if reasons or not self.matcher.try_consume_tokens([token]):
                 self.matcher = reasoning
             else:
                 self.reasoning = reasoning

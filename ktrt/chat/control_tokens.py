@@ -38,7 +38,8 @@ class ControlTokens:
             or _ALWAYS_CONTROL.fullmatch(token)
             or (_TAG.fullmatch(token) and (token in markup or token.replace("/", "") in markup))
         }
-        self._control = TokenMarker(tokens | _SOUGHT, source)
+        sought = _SOUGHT.union(template.dialect.reasoning_markers if template else ())
+        self._control = TokenMarker(tokens | sought, source)
         images = [] if image_token is None else [added[image_token]]
         self._reserved = TokenMarker(images, source)
         self._for_marked = tokenizer.for_escaped_text(tokens)

@@ -1,51 +1,13 @@
-"""Each family's format for reasoning and tool calls, recognized from its chat template."""
+"""Each family's dialect, recognized from its chat template."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Literal
+from dataclasses import replace
 
-from ktrt.chat.reply_parser import ReplyParser
-from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax, Tags
-from ktrt.chat.tools import Tool
-
-_MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|｜DSML｜")
-
-
-@dataclass(frozen=True)
-class Dialect:
-    name: str
-    syntax: CallSyntax | None = None
-    reasons: bool = False
-    # How earlier calls go back into the template:
-    inline_calls: bool = False  # As the message's text, since the template would garble them.
-    result_role: str = "tool"
-    call_id: str = ""  # The form of id that the model expects, from `name` and `count`.
-
-    @cached_property
-    def markers(self) -> frozenset[str]:
-        """What the parser must see, even where the tokenizer holds it as a special token."""
-        markup = THINK_OPEN + THINK_CLOSE if self.reasons else ""
-        if self.syntax:
-            example = {"name": "name", "arguments": {"key": "value"}}
-            markup += self.syntax.write([example]) + self.syntax.other_trigger
-        # DSML's token is a part of each of its tags.
-        return frozenset(_MARKER.findall(markup) + _MARKER.findall(markup.replace("<", "")))
-
-    def reasoning_after(self, prompt: str) -> Literal["open", "possible", "closed"]:
-        end = prompt[-64:].rstrip()
-        if not self.reasons or end.endswith(THINK_CLOSE):
-            return "closed"
-        return "open" if end.endswith(THINK_OPEN) else "possible"
-
-    def parser(
-        self, prompt: str, tools: Sequence[Tool] = (), parse_calls: bool = True
-    ) -> ReplyParser:
-        """A parser for one reply to `prompt`."""
-        syntax = self.syntax if parse_calls else None
-        return ReplyParser(self.reasoning_after(prompt), syntax, tools)
-
+from ktrt.chat.braced_arguments import QUOTE, BracedArguments
+from ktrt.chat.dialect import Dialect
+from ktrt.chat.element_arguments import ElementArguments
+from ktrt.chat.gemma import Gemma
+from ktrt.chat.harmony import HARMONY
+from ktrt.chat.syntax import MINIMAX_PREFIX, CallSyntax, ReasoningTags, Tags
 
 _HERMES = CallSyntax(
     call_open="<tool_call>\n",
@@ -88,6 +50,9 @@ _DEEPSEEK_V32 = CallSyntax(
     call_close="</｜DSML｜invoke>\n",
     section_close="</｜DSML｜function_calls>",
 )
+_DEEPSEEK_V4 = replace(
+    _DEEPSEEK_V32, section_open="<｜DSML｜tool_calls>\n", section_close="</｜DSML｜tool_calls>"
+)
 _KIMI_K2 = CallSyntax(
     section_open="<|tool_calls_section_begin|>",
     call_open="<|tool_call_begin|>",
@@ -104,6 +69,31 @@ _MINIMAX_M2 = CallSyntax(
     tags=Tags('<parameter name="', '">', "</parameter>"),
     call_close="</invoke>\n",
     section_close="</minimax:tool_call>",
+)
+_MINIMAX_M3 = Dialect(
+    "minimax-m3",
+    CallSyntax(
+        section_open=f"{MINIMAX_PREFIX}<tool_call>\n",
+        call_open=f'{MINIMAX_PREFIX}<invoke name="',
+        name_close='">',
+        notation=ElementArguments(),
+        call_close=f"{MINIMAX_PREFIX}</invoke>\n",
+        section_close=f"{MINIMAX_PREFIX}</tool_call>",
+    ),
+    tags=ReasoningTags("<mm:think>", "</mm:think>", "</mm:think>", closes_unopened=True),
+    other_markers=(MINIMAX_PREFIX,),
+    mode_variable="thinking_mode",
+)
+_GEMMA_4 = Gemma(
+    "gemma-4",
+    CallSyntax(
+        call_open="<|tool_call>call:",
+        notation=BracedArguments(),
+        call_close="<tool_call|>",
+        ends_reasoning=True,
+    ),
+    tags=ReasoningTags("<|channel>thought", "<channel|>", "<channel|>", recurs=True),
+    stops=("<turn|>", "<|tool_response>"),
 )
 _GLM_45 = CallSyntax(
     call_open="<tool_call>",
@@ -130,7 +120,10 @@ _LLAMA_3 = CallSyntax(arguments_key="parameters", separator="; ", bare_start="{"
 
 # The first whose signs are all in the template's text is chosen.
 _SIGNS: list[tuple[tuple[str, ...], Dialect]] = [
+    (("<|start|>assistant", "<|channel|>analysis", "<|message|>", "<|call|>"), HARMONY),
+    (("<|tool_call>call:", QUOTE), _GEMMA_4),
     (("｜DSML｜", "function_calls"), Dialect("deepseek-v3.2", _DEEPSEEK_V32)),
+    (("｜DSML｜", "tool_calls>"), Dialect("deepseek-v4", _DEEPSEEK_V4)),
     (("<｜tool▁sep｜>", "```json", "is_last_user"), Dialect("deepseek-v3", _DEEPSEEK_V3)),
     # Before V3-0324, the template drops calls beside text, and opens only the first round of them.
     (("<｜tool▁sep｜>", "```json"), Dialect("deepseek-v3", _DEEPSEEK_V3, inline_calls=True)),
@@ -140,10 +133,14 @@ _SIGNS: list[tuple[tuple[str, ...], Dialect]] = [
         Dialect("kimi-k2", _KIMI_K2, call_id="functions.{name}:{count}"),
     ),
     (("<minimax:tool_call>",), Dialect("minimax-m2", _MINIMAX_M2)),
-    (("<tool_call>", "</arg_key><arg_value>"), Dialect("glm-4.7", _GLM_47)),
+    (
+        ("<tool_call>", "</arg_key><arg_value>"),
+        Dialect("glm-4.7", _GLM_47, tags=ReasoningTags(skip="</think>")),
+    ),
     (("<tool_call>", "<arg_key>"), Dialect("glm-4.5", _GLM_45)),
     (("<tool_call>", "<function=", "<parameter="), Dialect("qwen3-coder", _QWEN3_CODER)),
-    (("<tool_call>", "<invoke"), Dialect("plain")),  # MiniMax-M3 has only Hermes's outer tags.
+    ((MINIMAX_PREFIX, "<tool_call>", "<invoke"), _MINIMAX_M3),
+    (("<tool_call>", "<invoke"), Dialect("plain")),  # Only the outer tags are Hermes's.
     (("<tool_call>", "</tool_call>"), Dialect("hermes", _HERMES)),
     (("<|tool_call|>", "set available_tools"), Dialect("granite-3.3", _GRANITE)),
     (
@@ -157,5 +154,5 @@ _SIGNS: list[tuple[tuple[str, ...], Dialect]] = [
 
 def dialect_of(template: str) -> Dialect:
     matches = (dialect for signs, dialect in _SIGNS if all(sign in template for sign in signs))
-    reasons = THINK_OPEN in template or THINK_CLOSE in template
-    return replace(next(matches, Dialect("plain")), reasons=reasons)
+    dialect = next(matches, Dialect("plain"))
+    return replace(dialect, reasons=dialect.tags.open in template or dialect.tags.close in template)

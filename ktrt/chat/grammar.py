@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from ktformats.errors import InputError
 from ktrt.cancellation import check_cancelled
 from ktrt.chat.constraints import GrammarConstraint, cause
-from ktrt.chat.dialects import Dialect
+from ktrt.chat.dialect import Dialect
 from ktrt.chat.errors import QuotingError
 from ktrt.chat.json_values import children, require_json
-from ktrt.chat.lark import after_reasoning, reply_grammar
 from ktrt.chat.tokenizer import Tokenizer
 from ktrt.chat.tools import Tool
 from ktrt.confined.pool import ConfinedError, LimitError, call
@@ -78,8 +77,7 @@ class Grammars:
             check_cancelled()
             _require_within_limits(tool.parameters, "tools")
 
-        reasoning = dialect.reasoning_after(prompt)
-        grammar = reply_grammar(reasoning, dialect.syntax, schema, tools, forced, single)
+        grammar = dialect.grammar(prompt, schema, tools, forced, single)
         self._try(f"A schema in {field}", field, "try_compiling", grammar, _LIMITS)
         matcher = _compile(self._vocabulary(dialect.markers), grammar, _LIMITS)
         if matcher.is_error():
@@ -105,7 +103,7 @@ class Grammars:
         text = source if isinstance(source, str) else "\n".join(source)
         if len(text.encode()) > MAX_SCHEMA_BYTES:
             raise InputError(f"{field} is longer than {MAX_SCHEMA_BYTES:,} bytes.", field)
-        frames = after_reasoning(dialect.reasoning_after(prompt), "@answer")
+        frames = dialect.frames(prompt, "@answer")
         matchers = []
         for grammar in self._try(field, field, "convert", kind, source, frames, _SOURCE_LIMITS):
             matchers.append(_compile(self._vocabulary(dialect.markers), grammar, _SOURCE_LIMITS))
@@ -117,7 +115,8 @@ class Grammars:
         self, dialect: Dialect, matcher: LLMatcher, reasoning: LLMatcher | None = None
     ) -> GrammarConstraint:
         token_bytes = partial(self._tokenizer.token_bytes, shown=dialect.markers)
-        return GrammarConstraint(matcher, self._stop_tokens, token_bytes, reasoning)
+        signs = dialect.tags.open.encode(), dialect.tags.close.encode()
+        return GrammarConstraint(matcher, self._stop_tokens, token_bytes, reasoning, signs)
 
     def _try(self, subject: str, field: str, function: str, *arguments: object) -> Any:
         """Compiles in a child first, since in this process nothing could stop it."""

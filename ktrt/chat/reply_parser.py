@@ -9,7 +9,7 @@ from ktrt.chat.calls import CallParser
 from ktrt.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
 from ktrt.chat.reasoning_calls import ReasoningCalls
 from ktrt.chat.scanner import Scanner, Step
-from ktrt.chat.syntax import THINK_CLOSE, THINK_OPEN, CallSyntax
+from ktrt.chat.syntax import CallSyntax, ReasoningTags
 from ktrt.chat.tools import Tool
 
 
@@ -20,15 +20,22 @@ class ReplyParser:
     and that includes what looked like a call and was not one.
     """
 
-    def __init__(self, reasoning: str, syntax: CallSyntax | None, tools: Sequence[Tool]) -> None:
+    def __init__(
+        self, reasoning: str, tags: ReasoningTags, syntax: CallSyntax | None, tools: Sequence[Tool]
+    ) -> None:
         self._scanner = Scanner()
+        self._tags = tags
         self._syntax = syntax or CallSyntax()
         self._calls = CallParser(self._scanner, self._syntax, tools, self._emit)
-        self._reasoning_calls = ReasoningCalls(self._scanner, self._syntax, tools, self._text)
+        self._reasoning_calls = ReasoningCalls(
+            self._scanner, self._syntax, tools, self._text, tags.close
+        )
         self._is_cut_off = False
+        self._call_count = 0
         self._parts: list[Part] = []
         self._kind: type[Content | Reasoning] = Content
         self._spaces: list[str] = []  # Held until what follows shows whose they are.
+        self._shown: set[type[Part]] = set()
         self._after_markup = False
         self._has_text = False
         self._steps = self._reply(reasoning)
@@ -46,40 +53,45 @@ class ReplyParser:
         return self.push("")
 
     def _reply(self, reasoning: str) -> Step[None]:
-        scanner, syntax = self._scanner, self._syntax
+        scanner, syntax, tags = self._scanner, self._syntax, self._tags
         if reasoning != "closed":
             self._spaces.append((yield from scanner.spaces()))
-            if (yield from scanner.accept(THINK_OPEN)) or reasoning == "open":
+            if (yield from scanner.accept(tags.open)) or reasoning == "open":
                 yield from self._reasoning()
-            elif (yield from scanner.accept(THINK_CLOSE)):
+            elif (yield from scanner.accept(tags.close)):
                 self._switch(Content)
         if syntax.bare_start:
             self._spaces.append((yield from scanner.spaces()))
             if (yield from scanner.peek(syntax.bare_start)):
                 self._text((yield from self._calls.section()))
-        while (yield from scanner.until(syntax.openers, self._text)):
-            self._text((yield from self._calls.section()))
+        late = (tags.open, tags.close) if tags.recurs else ()
+        while found := (yield from scanner.until(syntax.openers + late, self._text)):
+            if found not in late:
+                self._text((yield from self._calls.section()))
+            elif (yield from scanner.accept(found)) == tags.open:
+                yield from self._reasoning()
         if not self._after_markup:
             self._show("")
 
     def _reasoning(self) -> Step[None]:
         self._switch(Reasoning)
         yield from self._reasoning_calls.read()
-        yield from self._scanner.accept(THINK_CLOSE)
+        yield from self._scanner.accept(self._tags.close)
         yield from self._scanner.spaces()
         is_last = (yield from self._scanner.is_over()) and not self._is_cut_off
-        for part in self._reasoning_calls.settle(are_calls=is_last):
+        for part in self._reasoning_calls.settle(is_last, self._call_count):
             self._emit(part)
         self._switch(Content)
 
     def _switch(self, kind: type[Content | Reasoning]) -> None:
         self._kind = kind
-        self._spaces = []
+        self._spaces = ["\n\n"] if kind in self._shown else []  # It parts two texts of one kind.
         self._after_markup, self._has_text = True, False
 
     def _emit(self, part: Part) -> None:
         self._spaces = []
         self._after_markup = True
+        self._call_count += isinstance(part, CallStart)
         self._parts.append(part)
 
     def _text(self, text: str) -> None:
@@ -97,6 +109,7 @@ class ReplyParser:
     def _show(self, text: str) -> None:
         if text := "".join(self._spaces) + text:
             self._parts.append(self._kind(text))
+            self._shown.add(self._kind)
         self._spaces = []
 
 

@@ -1,4 +1,4 @@
-"""How a family spells tool calls. Parsing, prompting and constraining all work from this.
+"""How a family spells reasoning and calls. Parsing, prompting and constraining all work from this.
 
 Each string is exactly what the family's template writes. The parser takes any spacing between
 its words.
@@ -8,16 +8,48 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 from ktrt.chat.json_values import dump
+from ktrt.chat.lark_rules import Grammar
+from ktrt.chat.scanner import Scanner, Sink, Step
+from ktrt.chat.schemas import Schema
+from ktrt.chat.tools import Tool
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+MINIMAX_PREFIX = "]<]minimax[>["  # One token, which is a part of the tag that follows it.
 
 
 @cache
 def words(markup: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"<[^<>\s]*>?|\[[A-Z_]+\]|[^<\s]+", markup))
+    prefix = re.escape(MINIMAX_PREFIX)
+    return tuple(re.findall(rf"(?:{prefix})?<[^<>\s]*>?|\[[A-Z_]+\]|[^<\s]+", markup))
+
+
+class MalformedError(Exception):
+    """The text is not a call after all, or ends inside one."""
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    open: str = THINK_OPEN
+    close: str = THINK_CLOSE
+    skip: str = f"\n{THINK_CLOSE}\n\n"  # Ends a block that the prompt opened, and leaves it empty.
+    closes_unopened: bool = False  # A reply that does not reason starts with `close`.
+    recurs: bool = False  # A block, or a stray `close`, may follow text too.
+
+
+class Notation(Protocol):
+    """A way to write arguments that nests, and is not JSON."""
+
+    starts_as_json: bool
+
+    def write(self, arguments: Mapping[str, Any]) -> str: ...
+
+    def read(self, scanner: Scanner, parameters: Schema, write: Sink) -> Step[None]:
+        """Writes the arguments as JSON, all but the last brace, or raises `MalformedError`."""
+
+    def rule(self, grammar: Grammar, tool: Tool) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +78,9 @@ class CallSyntax:
     call_close: str = ""
     separator: str = ""
     section_close: str = ""
-    tags: Tags | None = None  # None where the arguments are a JSON object.
+    # With neither of these two, the arguments are a JSON object.
+    tags: Tags | None = None
+    notation: Notation | None = None
     arguments_key: str = ""
     numbered_prefix: str = ""  # NAME is then this prefix, the name, a colon and a count.
     other_trigger: str = ""  # Models write this in place of `trigger` too.
@@ -67,7 +101,7 @@ class CallSyntax:
     def inner_trigger(self) -> str:
         """The tag that opens a call after the trigger. Models do leave the trigger out."""
         second = words(self.section_open + self.call_open)[1:2]
-        return next((word for word in second if word.startswith("<")), "")
+        return next((word for word in second if "<" in word), "")
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -100,6 +134,8 @@ class CallSyntax:
     def _arguments(self, arguments: Mapping[str, Any] | str) -> str:
         if isinstance(arguments, str):
             return arguments
+        if self.notation:
+            return self.notation.write(arguments)
         if (tags := self.tags) is None:
             # Templates cut a message at this marker, and JSON has another spelling for it.
             return dump(arguments).replace(THINK_CLOSE, THINK_CLOSE.replace("/", "\\/"))

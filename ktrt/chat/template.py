@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ktformats.errors import InputError
 from ktrt.chat.adapter import TemplateAdapter
+from ktrt.chat.dialect import Declaration
 from ktrt.chat.dialects import dialect_of
+from ktrt.chat.efforts import EFFORT, Efforts
 from ktrt.chat.errors import QuotingError
 from ktrt.chat.escaping import MARK, Escaper, TokenMarker, unescaped
 from ktrt.chat.json_values import require_json
@@ -36,6 +39,7 @@ class ChatTemplate:
         self._reserved = {*_REQUEST_VARIABLES, *special_tokens, *self._template.global_names}
         self.dialect = dialect_of(source)
         self._adapter = TemplateAdapter(self.dialect, self._sample)
+        self._efforts = Efforts(source, self._sample_effort, self.dialect.efforts)
 
     def render(
         self,
@@ -50,7 +54,7 @@ class ChatTemplate:
         The `escaper` leaves its marks in the prompt, which then needs the tokenizer for them.
         """
         escaper = escaper or Escaper(_NOTHING, _NOTHING)
-        given = self.checked(variables)
+        given = self._in_own_terms(self.checked(variables))
         if tools and _TYPESCRIPT in self.source and (declared := typescript_declarations(tools)):
             given.setdefault(_TYPESCRIPT, declared)
         given = {name: escaper.value(value) for name, value in given.items()}
@@ -70,9 +74,26 @@ class ChatTemplate:
                 )
         return prompt.removeprefix(MARK)  # It would hide the text's start from SentencePiece.
 
-    def _sample(self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool) -> str:
+    def _in_own_terms(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Gives the switch and the level of reasoning as this template takes them."""
+        switch, effort = given.get("enable_thinking"), given.get(EFFORT)
+        if switch is not None and self.dialect.mode_variable:
+            given.setdefault(self.dialect.mode_variable, "enabled" if switch else "disabled")
+        if isinstance(effort, str):
+            given[EFFORT] = self._efforts.nearest(effort)
+        elif effort is None and switch is False and (lowest := self._efforts.lowest):
+            given[EFFORT] = lowest  # Some templates have no switch.
+        return given
+
+    def _sample_effort(self, effort: str) -> str:
+        variables = {EFFORT: effort, **dict.fromkeys(THINKING_SWITCHES, True)}
+        return self._sample([{"role": "user", "content": "Question"}], (), True, **variables)
+
+    def _sample(
+        self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool, /, **others: Any
+    ) -> str:
         try:
-            return self._run(messages, tools, opens_turn)
+            return self._run(messages, tools, opens_turn, **others)
         except InputError as error:
             if isinstance(error.__cause__, LimitError):  # Not an answer that should be remembered.
                 raise
@@ -81,10 +102,23 @@ class ChatTemplate:
     def _run(
         self, messages: Sequence[Message], tools: Sequence[Tool], opens_turn: bool, /, **others: Any
     ) -> str:
+        declared = [tool.declaration() for tool in tools]
+        try:
+            return self.dialect.prompt(partial(self._fill, others), messages, declared, opens_turn)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise QuotingError("A message is malformed", repr(error), "messages") from error
+
+    def _fill(
+        self,
+        others: dict[str, Any],
+        messages: Sequence[Message],
+        declared: Sequence[Declaration],
+        opens_turn: bool,
+    ) -> str:
         variables = {
             **self.special_tokens,
             "messages": messages,
-            "tools": [tool.declaration() for tool in tools] or None,
+            "tools": declared or None,
             "documents": None,
             "add_generation_prompt": opens_turn,
         }

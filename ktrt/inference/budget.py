@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ktrt.chat import Detokenizer, Reasoning, ReplyParser
-from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.engine.request import Constraint
 
 
@@ -19,24 +18,31 @@ class ReasoningBudget:
     """
 
     budget: int  # What is left of it.
+    close: str  # What the model would end its reasoning with.
     closing: Sequence[int]
+    reopening: Sequence[int]  # These may not follow `closing`.
     detokenizer: Detokenizer
     parser: ReplyParser
     inner: Constraint | None
     _forced: deque[int] = field(default_factory=deque)
     _tail: str = ""
     _watching: bool = True
+    _just_closed: bool = False
 
     def mask(self, logits: np.ndarray) -> None:
         if self._forced:
             logits.fill(-np.inf)
             logits[self._forced[0]] = 0
-        elif self.inner:
+            return
+        if self.inner:
             self.inner.mask(logits)
+        if self._just_closed:
+            logits[list(self.reopening)] = -np.inf
 
     def advance(self, token: int) -> None:
         if self.inner:
             self.inner.advance(token)
+        self._just_closed = bool(self._forced)
         if self._forced:
             self._forced.popleft()
         elif self._watching:
@@ -44,9 +50,9 @@ class ReasoningBudget:
 
     def _watch(self, text: str) -> None:
         self.budget -= 1
-        self._tail = self._tail[-len(THINK_CLOSE) :] + text
+        self._tail = self._tail[-len(self.close) :] + text
         parts = self.parser.push(text)
-        if THINK_CLOSE in self._tail or not all(isinstance(part, Reasoning) for part in parts):
+        if self.close in self._tail or not all(isinstance(part, Reasoning) for part in parts):
             self._watching = False
         elif parts and self.budget <= 0:  # With no part, a character or a tag is half written.
             self._watching = False

@@ -12,7 +12,7 @@ from ktrt.chat.breakers import SequenceBreakers
 from ktrt.chat.constraints import GrammarConstraint
 from ktrt.chat.detokenizer import SPECIAL_TOKENS
 from ktrt.chat.grammar import Grammars
-from ktrt.chat.syntax import THINK_CLOSE
+from ktrt.chat.syntax import THINK_OPEN
 from ktrt.engine.engine import Engine
 from ktrt.engine.request import Event, Request, Sampling
 from ktrt.inference.budget import ReasoningBudget
@@ -37,6 +37,8 @@ class Pipeline(PromptBuilder):
         self.engine = engine
         self.sampling = sampling  # For what a request leaves out.
         self.chat_defaults = ChatDefaults()
+        if template:
+            stop_tokens = template.dialect.stop_tokens(tokenizer, stop_tokens)
         self._stop_tokens = stop_tokens
         self._grammars = Grammars(tokenizer, engine.runner.vocab_size, stop_tokens)
         self._breakers = SequenceBreakers(tokenizer, engine.runner.vocab_size)
@@ -104,18 +106,26 @@ class Pipeline(PromptBuilder):
         continues = conversation is None or conversation.ending == "open"
         shown = SPECIAL_TOKENS if options.show_special_tokens else frozenset()
         new_detokenizer = partial(Detokenizer, self.tokenizer, request.prompt if continues else ())
-        if conversation is None or not conversation.separated:
+        if conversation is None:
             return Generation(request, new_detokenizer(shown), options)
         dialect = self._chat_template().dialect
+        if not conversation.separated:
+            if dialect.tags.open == THINK_OPEN:
+                return Generation(request, new_detokenizer(shown), options)
+            # Without its special tokens, other markup would run into the text.
+            conversation = replace(conversation, reasoning_format="content")
         tools = offered_tools(conversation.tool_use)
         if _holds_every_call(conversation, options):
             # The parser must not take a value's text for a slip.
             tools = [replace(tool, strict=True) for tool in tools]
         new_parser = partial(dialect.parser, prompt.text, tools, bool(tools))
         if dialect.reasons and conversation.reasoning_budget:
+            closing, reopening = (self.tokenizer.encode(text, False) for text in dialect.cut_short)
             request.constraint = ReasoningBudget(
                 conversation.reasoning_budget,
-                self.tokenizer.encode(THINK_CLOSE, add_special_tokens=False),
+                dialect.tags.close,
+                closing,
+                reopening[:1],
                 new_detokenizer(dialect.markers),
                 new_parser(),
                 request.constraint,

@@ -12,7 +12,6 @@ from ktrt.chat.errors import TooLongError
 from ktrt.chat.escaping import Escaper
 from ktrt.chat.image_files import ImageFile
 from ktrt.chat.infill import Infill, infill_format
-from ktrt.chat.syntax import THINK_CLOSE
 from ktrt.chat.turns import Message, joined, leading_system
 from ktrt.engine.request import Image
 from ktrt.inference.images import open_images, place_images
@@ -126,9 +125,7 @@ def _render(
     if conversation.ending != "open":
         new_turn = conversation.ending == "turn"
         text = template.render(messages, tools, conversation.variables, new_turn, escaper)
-        if conversation.skip_reasoning and template.dialect.reasoning_after(text) == "open":
-            text += f"\n{THINK_CLOSE}\n\n"
-        return text
+        return template.dialect.without_reasoning(text) if conversation.skip_reasoning else text
     # A mark shows where the last message's text ends, whatever the template does to it.
     mark = uuid.uuid4().hex
     content = messages[-1]["content"]

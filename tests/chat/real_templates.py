@@ -22,9 +22,13 @@ TEMPLATES = {
     "deepseek-ai-DeepSeek-V3.1": ("deepseek-v3.1", "<｜end▁of▁sentence｜>"),
     "deepseek-ai-DeepSeek-V3.2": ("deepseek-v3.2", "<｜end▁of▁sentence｜>"),
     "our-deepseek-v32": ("deepseek-v3.2", "<｜end▁of▁sentence｜>"),
+    "our-deepseek-v4": ("deepseek-v4", "<｜end▁of▁sentence｜>"),
     "moonshotai-Kimi-K2": ("kimi-k2", "<|im_end|>"),
     "Kimi-K2-Thinking": ("kimi-k2", "<|im_end|>"),
     "MiniMax-M2": ("minimax-m2", "[e~["),
+    "MiniMax-M3": ("minimax-m3", "[e~["),
+    "google-gemma-4-31B-it": ("gemma-4", "<|tool_response>"),
+    "openai-gpt-oss-120b": ("harmony", "<|call|>"),
     "GLM-4.6": ("glm-4.5", "<|observation|>"),
     "GLM-4.7-Flash": ("glm-4.7", "<|observation|>"),
     "granite-3.1": ("granite-3", "<|end_of_text|>"),
@@ -33,7 +37,9 @@ TEMPLATES = {
     "meta-llama-Llama-3.1-8B-Instruct": ("llama-3", "<|eot_id|>"),
 }
 # The last template of each dialect.
-DIALECTS = {dialect: name for name, (dialect, _) in TEMPLATES.items()}
+LAST = {dialect: name for name, (dialect, _) in TEMPLATES.items()}
+# Those whose calls are markup in the reply's text. DeepSeek-V4 has V3.2's, but for one tag's name.
+DIALECTS = [dialect for dialect in LAST if dialect not in ("harmony", "deepseek-v4")]
 
 WRITE = {
     "type": "object",
@@ -59,7 +65,7 @@ ARGUMENTS = {
     "mode": 420,
     "force": True,
     "tags": ["a", "}]"],
-    "owner": {"id": None},
+    "owner": {"id": [1.5, {"of": False}]},
 }
 QUESTION = {"role": "user", "content": "Save it."}
 
@@ -68,8 +74,9 @@ QUESTION = {"role": "user", "content": "Save it."}
 def source(name):
     if name == "granite-3.1":
         return hub_config(GRANITE)["chat_template"]
-    if name == "our-deepseek-v32":
-        return Path(ktrt.models.__file__).with_name("deepseek_v32.jinja").read_text("utf-8")
+    if name.startswith("our-"):
+        file = name.removeprefix("our-").replace("-", "_") + ".jinja"
+        return Path(ktrt.models.__file__).with_name(file).read_text("utf-8")
     return (llama_cpp.FOLDER / "models/templates" / f"{name}.jinja").read_text("utf-8")
 
 
@@ -79,12 +86,12 @@ def template(name):
 
 
 def dialect(name):
-    return template(DIALECTS[name]).dialect
+    return template(LAST[name]).dialect
 
 
 def calls_for(name):
     calls = [("write_file", ARGUMENTS), ("clock.now", {})]
-    return calls[:1] if "Llama-3" in name else calls
+    return calls[:1] if "Llama-3" in name or "gpt-oss" in name else calls
 
 
 def conversation(calls, content=None):

@@ -50,6 +50,8 @@ def render_in_transformers(name, messages, tools=DECLARED):
     messages = json.loads(json.dumps(messages))
     for message in messages:
         message["content"] = message["content"] or ""
+        if "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]  # As gpt-oss's template names it.
         for call in message.get("tool_calls", []):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return reference().apply_chat_template(
@@ -60,6 +62,7 @@ def render_in_transformers(name, messages, tools=DECLARED):
         tokenize=False,
         thinking=True,
         enable_thinking=True,
+        thinking_mode="enabled",
     )
 
 
@@ -91,7 +94,8 @@ def test_a_replayed_turn_reads_back_as_the_same_calls(name):
     ],
 )
 def test_prompts_with_tools_match_transformers(name):
-    beside = None if "Llama-3" in name else "So."  # Its template would drop the text.
+    # Their templates would drop, move or refuse the text.
+    beside = None if TEMPLATES[name][0] in ("llama-3", "gemma-4", "harmony") else "So."
     messages = [{"role": "system", "content": "Be brief."}, *conversation(calls_for(name), beside)]
     assert render(name, messages) == render_in_transformers(name, messages)
 

@@ -67,6 +67,7 @@ def test_markup_in_a_value_stays_there(name):
     quoted = written(name, {"path": "b", "unknown": "c"}).replace("write_file", "other")
     if syntax.tags:
         quoted = quoted.replace(syntax.tags.value_close, "")
+    quoted = quoted.replace('<|"|>', "")  # Gemma's strings have no way to hold their delimiter.
     arguments = {"path": "a", "text": f"<think></think>\n{quoted}\n{quoted}\n<parameters>"}
     assert heard(name, written(name, arguments)) == ("", "", [("write_file", arguments)])
 

@@ -30,6 +30,7 @@ from real_models import GRANITE, SMOLLM
 TAGS = re.compile(
     r"<[|｜][^<>\s]+[|｜]>|</?(?:think|tool_call|tool_response|arg_key|arg_value|minimax:tool_call)>"
     r"|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|｜DSML｜|\]~!b\[|\]~b\]|\[e~\["
+    r"|<\|\w+>|<\w+\|>|</?mm:think>|\]<\]minimax\[>\["
 )
 ORDINARY = ["    ", "function", "<td>", "..."]
 

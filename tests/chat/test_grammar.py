@@ -53,7 +53,7 @@ class Model:
         self.markers = chat.markers if chat else ()
         # Markers and punctuation are likelier, so that replies end, and try to break out.
         texts = [self.tokenizer.token_bytes(i, shown=self.markers) or b"" for i in range(self.size)]
-        self.bias = np.array([4.0 * bool(re.fullmatch(rb'["\n\]}1]|<.+>', t)) for t in texts])
+        self.bias = np.array([4.0 * bool(re.fullmatch(rb'["\n\]}1]|.?<.+>.?', t)) for t in texts])
         self.bias[self.stops] = 3
 
     def generate(self, seed, prompt="", **request):
@@ -105,7 +105,7 @@ def written(name, *arguments):
 @pytest.mark.parametrize("name", DIALECTS)
 def test_forced_calls_are_read_back_and_fit_their_schemas(name):
     for seed in range(8):
-        prompt, single = ["", "<think>"][seed % 2], seed >= 4
+        prompt, single = ["", dialect(name).tags.open][seed % 2], seed >= 4
         tools = TOOLS[:1] if single else TOOLS
         text = model(name).generate(seed, prompt, tools=tools, forced=True, single=single)
         content, calls = checked_calls(dialect(name), prompt, text)

@@ -1,6 +1,7 @@
 """A message of each role at each place, through real templates and others with known habits."""
 
 import random
+import re
 from functools import cache
 from itertools import product
 
@@ -37,6 +38,10 @@ OPENINGS = {
     "deepseek-v3": ("<｜Assistant｜>", "<｜tool▁outputs▁end｜>"),
     "deepseek-v3.1": ("<｜Assistant｜>", "<｜tool▁output▁end｜>"),
     "deepseek-v3.2": ("<｜Assistant｜>", "</function_results>"),
+    "deepseek-v4": ("<｜Assistant｜>",),
+    "minimax-m3": ("]~b]ai",),
+    "gemma-4": ("<|turn>model", "<tool_response|>"),
+    "harmony": ("<|start|>assistant",),
     "kimi-k2": ("<|im_assistant|>assistant<|im_middle|>",),
     "minimax-m2": ("]~b]ai",),
     "glm-4.5": ("<|assistant|>",),
@@ -79,7 +84,7 @@ def conversation(kinds):
 
 
 def without_reasoning(prompt):
-    return prompt.replace("<think>", "").replace("</think>", "").replace("\n", "")
+    return re.sub(r"</?(mm:)?think>|<\|channel>thought|<channel\|>|\n", "", prompt)
 
 
 def check(name, kinds, tools, variables):
