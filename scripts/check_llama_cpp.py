@@ -45,7 +45,7 @@ def their_logits(driver: Path, gguf: Path, flash: bool) -> np.ndarray:
     model, tokens, logits = (driver.with_name(name) for name in ("model.gguf", "tokens", "logits"))
     gguf_files.rounded_copy(gguf, model, edit=add_a_merge)
     np.array(TOKENS, np.int32).tofile(tokens)
-    command = [driver, model, tokens, logits, *(["flash"] if flash else [])]
+    command: list[Path | str] = [driver, model, tokens, logits, *(["flash"] if flash else [])]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise ChildProcessError(f"llama.cpp failed:\n{done.stderr[-1000:]}")
