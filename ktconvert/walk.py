@@ -142,7 +142,7 @@ class FloatWalk:
         self.sequences = [sequence[1:] for sequence in self.sequences]
         self.batches = list(self._batches())
         ops = self.batch(self.sequences)
-        features = self._source.model.features(ops, self.hidden[followed])
+        features = self._source.model.for_mtp(ops, self.hidden[followed])
         self.hidden = mtp.embed(ops)
         return features
 

@@ -85,30 +85,41 @@ class KvCache(Cache):
     @staticmethod
     def page_bytes(heads: int, head_dim: int, encoding: Encoding, /) -> int: ...
 
-class RowCache(Cache):
+class RowShape:
     def __init__(
-        self,
-        machine: Machine,
-        pages: int,
-        table: int,
-        width: int,
-        rope_dim: int,
-        encoding: Encoding,
-        /,
+        self, encoding: Encoding, first: int, second: int, heads: int, stride: int, /
     ) -> None: ...
-    @staticmethod
-    def page_bytes(width: int, rope_dim: int, encoding: Encoding, /) -> int: ...
+    def page_bytes(self) -> int: ...
+
+class RowCache(Cache):
+    def __init__(self, machine: Machine, pages: int, table: int, shape: RowShape, /) -> None: ...
+
+class Selection:
+    def __init__(self, chosen: Tensor | None, block: int, lag: int, heads: int, /) -> None: ...
 
 class SlotStates(Cache):
     def __init__(self, machine: Machine, slots: int, floats: int, heads: int, /) -> None: ...
 
-class Activation(Enum):
-    silu = 0
-    gelu = 1
+class Function(Enum):
+    sigmoid = 0
+    silu = 1
+    gelu = 2
+    tanh = 3
+    sqrt_softplus = 4
+    signed_sqrt = 5
+
+class Activation:
+    @staticmethod
+    def silu() -> Activation: ...
+    @staticmethod
+    def gelu() -> Activation: ...
+    @staticmethod
+    def glu(alpha: float, cubic: float, limit: float, offset: float, /) -> Activation: ...
 
 class Gated:
     def __init__(
         self,
+        x: Tensor,
         gate: Matrix,
         up: Matrix,
         down: Matrix,
@@ -116,6 +127,7 @@ class Gated:
         chosen: Tensor | None,
         weights: Tensor | None,
         out: Tensor,
+        biases: Sequence[np.ndarray],
         /,
     ) -> None: ...
 

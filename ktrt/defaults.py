@@ -29,6 +29,11 @@ def planned_kv_dtype(pack: Contents, model: Decoder, settings: Settings) -> str:
     return "int8" if 2 * coarse > len(experts) else "f16"
 
 
+def resident_bytes(pack: Contents, model: Decoder) -> int:
+    """Gives the bytes that should stay in memory, which leaves out the tables."""
+    return pack.nbytes - sum(pack.storage(table.name).nbytes for table in model.tables)
+
+
 def scratch_bytes(model: Decoder, tokens: int) -> int:
     """Estimates what a step of so many tokens takes on the CPU."""
     return _SCRATCH_BYTES_PER_WIDTH * model.hidden_size * tokens
@@ -45,7 +50,7 @@ def step_tokens(
     wanted = _EXPERT_ROWS.get(kernels, _OTHER_EXPERT_ROWS) * experts // model.top_k
     if any(isinstance(state, RowState) and state.rope_dim for state in model.states):
         wanted = max(wanted, _EXPANDING_STEP)
-    spare = max(memory - pack.nbytes, memory // 16)
+    spare = max(memory - resident_bytes(pack, model), memory // 16)
     affordable = spare // 4 // scratch_bytes(model, 1)
     step = _LEAST_STEP
     while step < min(wanted, _LARGEST_STEP) and 2 * step <= affordable:

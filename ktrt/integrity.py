@@ -15,11 +15,11 @@ from ktrt.cache_entries import default_cache
 from ktrt.console import notice, progress
 
 
-def check_weights(pack: Pack, threads: int) -> None:
-    """Reads every tensor. For a pack that is larger than memory, a pass is remembered."""
+def check_weights(pack: Pack, threads: int, remember: bool = False) -> None:
+    """Reads every tensor. For a pack that is larger than memory, a pass is always remembered."""
     with progress("Checking the pack", pack.nbytes) as advance:
         read_ahead(pack, threads, True, advance)
-    if pack.nbytes > usable_memory():
+    if remember or pack.nbytes > usable_memory():
         try:
             (path := _marker(pack)).parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, _identity(pack))

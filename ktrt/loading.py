@@ -17,6 +17,7 @@ from ktrt.backends.native.runner import NativeRunner
 from ktrt.backends.native.topology import free_memory, usable_memory
 from ktrt.chat import ChatTemplate, Tokenizer
 from ktrt.console import notice, progress, size_text
+from ktrt.defaults import resident_bytes
 from ktrt.engine.engine import Engine
 from ktrt.engine.images import Encoder
 from ktrt.engine.request import generation_defaults
@@ -203,26 +204,33 @@ def _start_hybrid(
 def _bring_into_memory(pack: Pack, model: Decoder, device: Device, settings: Settings) -> None:
     if settings.huge_pages:
         residency.ask_for_huge_pages(pack)
-    if pack.nbytes > usable_memory():
+    size, tables = resident_bytes(pack, model), [table.name for table in model.tables]
+    if size > usable_memory():
         if settings.mlock:
             raise InputError(f"{pack.path} is larger than memory. Leave out --mlock.")
-        notice(f"The pack ({size_text(pack.nbytes)}) is larger than memory, so it is paged in.")
-        if not (settings.skip_checks or was_checked(pack)):
-            check_weights(pack, device.threads)
+        notice(f"The pack ({size_text(size)}) is larger than memory, so it is paged in.")
+    # What stays on the disk is checked only once.
+    if (tables or size > usable_memory()) and not (settings.skip_checks or was_checked(pack)):
+        check_weights(pack, device.threads, remember=True)
+    for name in tables:
+        pack.read_on_demand(name)
+    if size > usable_memory():
         return
+    names = [name for name in pack.manifest.tensors if name not in tables]
     copies = _node_copies(pack, model, device) if len(device.nodes) > 1 else None
-    with progress("Reading the pack", pack.nbytes) as advance:
+    with progress("Reading the pack", size) as advance:
         verify, then = not settings.skip_checks, copies.copy if copies else None
-        residency.read_ahead(pack, device.threads, verify, advance, then=then)
+        residency.read_ahead(pack, device.threads, verify, advance, names, then)
     if copies:
         notice(copies.report())
     if settings.mlock:
-        residency.lock(pack)
+        residency.lock(pack, names)
 
 
 def _node_copies(pack: Pack, model: Decoder, device: Device) -> NodeCopies | None:
-    multiplied = [w for w in model.weights if w != model.embedding or w == model.head]
-    copies = NodeCopies(pack, device, {w.name for w in multiplied if len(w.shape) > 1})
+    looked_up = {model.embedding, *model.tables} - {model.head}
+    names = {w.name for w in model.weights if len(w.shape) > 1 and w not in looked_up}
+    copies = NodeCopies(pack, device, names)
     free, available = free_memory()
     if copies.nbytes > USABLE_SHARE * min(available, usable_memory()):
         notice(

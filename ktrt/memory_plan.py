@@ -54,7 +54,8 @@ def block_bytes(model: Decoder, settings: Settings, kv_dtype: str) -> dict[Cache
 
 def weight_bytes(pack: Contents, model: Decoder) -> int:
     """Counts the mapping, and the copies of what the CPU's kernels cannot read in place."""
-    return pack.nbytes + sum(_copied_bytes(pack.storage(weight.name)) for weight in model.weights)
+    copied = sum(_copied_bytes(pack.storage(weight.name)) for weight in model.weights)
+    return defaults.resident_bytes(pack, model) + copied
 
 
 def plan_cpu(

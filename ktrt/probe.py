@@ -75,7 +75,7 @@ def _main_stages(model: Decoder, tokens: list[int]) -> Iterator[_Stage]:
 
 def _mtp_stages(model: Decoder, mtp: Mtp, tokens: list[int]) -> list[_Stage]:
     def enter(ops: NativeOps, hidden: Rows) -> Rows:
-        return mtp.enter(ops, model.features(ops, hidden))
+        return mtp.enter(ops, model.for_mtp(ops, hidden))
 
     following, hidden = tokens[1:], f"layers.{len(model.layers) - 1}.output"
     first = _Stage("mtp.projection", "the MTP layer's projection", enter, following, hidden)

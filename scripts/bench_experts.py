@@ -21,7 +21,7 @@ from ktrt.backends.native import residency
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.commands.bench import read_rate
-from ktrt.ops import Gated, Routing, Span, Weight
+from ktrt.ops import SILU, Gated, Routing, Span, Weight
 
 TOP_K = 8
 SHAPES = {  # hidden, expert width, experts
@@ -93,7 +93,7 @@ def main(
         experts = min(experts, int(gigabytes * 1e9) // (3 * hidden * width))
         shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
         gate, up, down = (Weight(name, (experts, *each), "expert") for name, each in shapes.items())
-        gated = Gated(gate, up, down, "silu")
+        gated = Gated(gate, up, down, SILU)
         for encoding in encodings or ENCODINGS:
             with tempfile.TemporaryDirectory() as folder:
                 pack = write_layer(Path(folder) / "pack", gated, encoding)

@@ -75,6 +75,26 @@ TOWER = {"depth": 2, "hidden_size": 48, "intermediate_size": 84, "num_heads": 3}
 IMAGE_TOKENS = {"<|begin_of_image|>": 257, "<|image|>": 258, "<|end_of_image|>": 259}
 # Each frame counts, and there are two: an image has from 2 to 48 tokens.
 PIXELS = {"shortest_edge": 28 * 28 * 2 * 2, "longest_edge": 28 * 28 * 2 * 48}
+KDA = {"linear_num_heads": 6, "linear_head_dim": 20, "pad_token_id": None}
+KDA |= {"mlp_layer_types": ["dense", "sparse"]}
+UNROTATED = {k: v for k, v in MLA.items() if k not in ("rope_parameters", "first_k_dense_replace")}
+QWEN4 = DELTA | {
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 12,
+    "indexer_n_heads": 32,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 12,
+    "indexer_budget": 68,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 40,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "make_ngram_vocab_size_divisible_by": 4,
+    "split_ngram_parts": 3,
+}
 KINDS = {
     "granitemoe": (
         "granitemoe",
@@ -116,6 +136,101 @@ KINDS = {
         SIGMOID | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True},
     ),
     "glm_ocr": ("glm_ocr", {"head_dim": 16, "rope_parameters": MROPE}),
+    "gpt_oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 37}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 37,
+            "head_dim": 12,
+            "global_head_dim": 24,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 40,
+            "hidden_size_per_layer_input": 0,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "qwen4_exp": ("qwen4_exp_text", QWEN4),
+    "deepseek_v4": (
+        "deepseek_v4",
+        {
+            "num_hidden_layers": 3,
+            "compress_ratios": [0, 4, 128],
+            "num_hash_layers": 1,
+            "num_key_value_heads": 1,
+            "head_dim": 20,
+            "qk_rope_head_dim": 8,
+            "q_lora_rank": 44,
+            "o_groups": 2,
+            "o_lora_rank": 20,
+            "intermediate_size": 40,
+            "n_routed_experts": 6,
+            "index_n_heads": 32,
+            "index_head_dim": 12,
+            "index_topk": 17,
+            "sliding_window": 37,
+            "swiglu_limit": 1.5,
+            "hc_mult": 3,
+            "rope_theta": 50.0,
+            "compress_rope_theta": 300.0,
+            "rope_scaling": {k: v for k, v in YARN.items() if k != "rope_theta"},
+        }
+        | ROUTED,
+    ),
+    "kimi_linear": (
+        "kimi_linear",
+        {k: v for k, v in UNROTATED.items() if k != "n_routed_experts"}
+        | KDA
+        | {"num_experts": 12, "q_lora_rank": None, "n_group": 1, "topk_group": 1}
+        | {"layer_types": ["linear_attention", "full_attention"]},
+    ),
+    "glm5_next": (
+        "glm5_next",
+        UNROTATED
+        | KDA
+        | {"qk_rope_head_dim": 0, "swiglu_limit": 1.5, "hc_mult": 3, "index_kpool": 4}
+        | {"index_n_heads": 32, "index_head_dim": 12, "index_topk": 68}
+        | {"layer_types": ["linear_attention", "indexed_attention"]},
+    ),
+    "minimax_m3": (
+        "minimax_m3_vl",
+        {
+            "layer_types": ["full_attention", "indexed_attention"],
+            "mlp_layer_types": ["dense", "sparse"],
+            "head_dim": 16,
+            "rotary_dim": 8,
+            "partial_rotary_factor": 0.5,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 40,
+            "shared_intermediate_size": 52,
+            "dense_intermediate_size": 100,
+            "index_n_heads": 2,
+            "index_head_dim": 12,
+            "index_block_size": 16,
+            "index_topk_blocks": 4,
+        },
+    ),
+}
+# transformers has these only with a vision tower, which is never run.
+UNUSED_TOWERS = {
+    "glm5_next": TOWER
+    | {"depth": 1, "patch_size": 2, "out_hidden_size": 8, "projection_intermediate_size": 8},
+    "minimax_m3_vl": {
+        "hidden_size": 48,
+        "intermediate_size": 8,
+        "patch_size": 2,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
 }
 # No page or segment divides a window.
 SLIDING = {"use_sliding_window": True}
@@ -163,6 +278,9 @@ def build(kind, **changes):
         keys = "image_start_token_id", "image_token_id", "image_end_token_id"
         tokens = dict(zip(keys, IMAGE_TOKENS.values(), strict=True))
         settings = {"text_config": settings, "vision_config": tower, **tokens}
+    if family in UNUSED_TOWERS:
+        settings = {"text_config": settings, "vision_config": dict(UNUSED_TOWERS[family])}
+        settings |= {"projector_hidden_size": 8} if family == "minimax_m3_vl" else {}
     model = _from_config(transformers.AutoConfig.for_model(family, **settings))
     noise = torch.Generator().manual_seed(0)
     _randomize(model, noise)
@@ -173,7 +291,7 @@ def build(kind, **changes):
 
 
 def _from_config(config):
-    if config.model_type == "glm_ocr":
+    if hasattr(config, "vision_config"):
         return transformers.AutoModelForImageTextToText.from_config(config)
     return transformers.AutoModelForCausalLM.from_config(config)
 
@@ -182,7 +300,11 @@ def _randomize(model, noise):
     biases = [(name, bias) for name, bias in model.named_buffers() if name.endswith("_bias")]
     for name, weight in [*model.named_parameters(), *biases]:
         values = torch.randn(weight.shape, generator=noise)
-        if weight.ndim == 1:
+        if name.endswith(("router.scale", "per_expert_scale", "hc.scale", "hc_scale")):
+            values = 1 + 0.3 * values
+        elif name.endswith(("_proj_bias", "position_bias", "compress_ape", "sinks")):
+            values *= 0.3 if "proj" in name else 1
+        elif weight.ndim == 1 or "A_log" in name:
             # A gain starts at one, or at zero where the model adds one. DeltaNet forgets slowly.
             centre = -2 if "A_log" in name else float(weight.data.mean()) if "norm" in name else 0
             values = (0.1 if "e_score" in name else 0.3) * values + centre
@@ -191,6 +313,12 @@ def _randomize(model, noise):
             inputs = weight[0].numel() if weight.ndim > 3 else weight.shape[-1]
             values *= inputs**-0.5 * (2 if sharp else 1)
         weight.data = values.bfloat16().float()
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):
+            order = torch.rand(len(buffer), model.config.num_local_experts, generator=noise)
+            buffer.copy_(order.argsort(1)[:, : buffer.shape[1]])
+        elif name.endswith("layer_scalar"):
+            buffer.fill_(0.75)
 
 
 def in_whole_groups(kind):
@@ -215,7 +343,7 @@ def save(model, folder, dtype=torch.bfloat16, **options):
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    if sees := hasattr(model.config, "vision_config"):
+    if sees := model.config.model_type == "glm_ocr":
         tokenizer.add_special_tokens(["<end>", *IMAGE_TOKENS])
         image_processor().save_pretrained(folder)
     transformers.PreTrainedTokenizerFast(

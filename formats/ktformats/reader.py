@@ -1,9 +1,10 @@
 """Opens a pack. Every shape and offset is checked here, before an array is handed out."""
 
+import contextlib
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +84,24 @@ class Pack:
     def uncache(self, name: str, parts: Iterable[str] = ()) -> None:
         """Drops these parts of a tensor, or all, from the page cache."""
         file = self.manifest.tensors[name].file
-        mapping = self.mappings[file]
+        for first, size in self._ranges(name, parts):
+            self.mappings[file].madvise(mmap.MADV_DONTNEED, first, size)
+            os.posix_fadvise(self._descriptors[file], first, size, os.POSIX_FADV_DONTNEED)
+
+    def read_on_demand(self, name: str) -> None:
+        """A fault in this tensor then reads one page, and nothing ahead."""
+        mapping = self.mappings[self.manifest.tensors[name].file]
+        for first, size in self._ranges(name, ()):
+            mapping.madvise(mmap.MADV_RANDOM, first, size)
+            with contextlib.suppress(OSError):  # A kernel may have no huge pages.
+                mapping.madvise(mmap.MADV_NOHUGEPAGE, first, size)
+
+    def _ranges(self, name: str, parts: Iterable[str]) -> Iterator[tuple[int, int]]:
+        """Gives the offset and size of each part in its file, from the start of a page."""
+        base = np.frombuffer(self.mappings[self.manifest.tensors[name].file], np.uint8).ctypes.data
         for part in (self._parts[name][each] for each in parts or self._parts[name]):
-            start = part.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
-            first, end = start - start % mmap.PAGESIZE, start + part.nbytes
-            mapping.madvise(mmap.MADV_DONTNEED, first, end - first)
-            os.posix_fadvise(self._descriptors[file], first, end - first, os.POSIX_FADV_DONTNEED)
+            start = part.ctypes.data - base
+            yield start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + part.nbytes
 
     def expect_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse a missing, extra or misshapen tensor."""

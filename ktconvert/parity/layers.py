@@ -153,7 +153,7 @@ class Walk:
 
         `mixed` is the sum of the rounded routed experts.
         """
-        shape = len(self._packed), self._model.hidden_size
+        shape = len(self._packed), self._model.hidden_size * sublayer.block.streams
         exact, rounded, found = torch.empty(shape), torch.empty(shape), np.empty(shape, np.float32)
 
         def run_floats(batch: Batch) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ktconvert.parity.rounding import Rounding
 from ktconvert.sources import Source
 from ktconvert.walk import Batch
-from ktrt.ops import KvState, Latent, RowState, Weight
+from ktrt.ops import Blocks, Latent, RowState, Weight
 
 
 class RoundedBatch(Batch):
@@ -34,29 +34,35 @@ class RoundedBatch(Batch):
     def inputs(self, x: Tensor, weight: Weight) -> Tensor:
         return self._rounding.inputs(weight, x)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
-        return super().attention(q, _cached(k), _cached(v), state, scale)
+    def look_up(self, table: Weight, rows: Sequence[int]) -> Tensor:
+        rounded = self._rounding.weights(table, self._rows_of(table, rows))
+        return self._rounding.unrotated(table, rounded)
+
+    def cached(self, x: Tensor) -> Tensor:
+        return x.half().float()
 
     def latent_attention(
         self,
         q: Tensor,
-        q_rope: Tensor,
+        q_rope: Tensor | None,
         latent: Tensor,
-        k_rope: Tensor,
+        k_rope: Tensor | None,
         how: Latent,
         selection: Tensor | None,
     ) -> Tensor:
         heads = q.reshape(-1, how.keys.shape[-1])  # The kernels multiply these by the keys' matrix.
         heads = self._rounding.unrotated(how.keys, self._rounding.inputs(how.keys, heads))
         q = heads.reshape(q.shape)
-        return super().latent_attention(q, q_rope, _cached(latent), _cached(k_rope), how, selection)
+        return super().latent_attention(q, q_rope, latent, k_rope, how, selection)
 
     def select_tokens(
-        self, q: Tensor, k: Tensor, head_weights: Tensor, keys: RowState, top_k: int
+        self, q: Tensor, k: Tensor, head_weights: Tensor | None, keys: RowState, top_k: int
     ) -> Tensor:
-        own = super().select_tokens(q, _cached(k), head_weights, keys, top_k)
+        own = super().select_tokens(q, k, head_weights, keys, top_k)
         return own if self.forced_selection is None else self.forced_selection
 
-
-def _cached(x: Tensor) -> Tensor:
-    return x.half().float()
+    def select_blocks(
+        self, q: Tensor, k: Tensor, keys: RowState, top_k: int, blocks: Blocks
+    ) -> Tensor:
+        own = super().select_blocks(q, k, keys, top_k, blocks)
+        return own if self.forced_selection is None else self.forced_selection

@@ -162,7 +162,7 @@ class Judge:
     def _mtp(self, entry: Entry, mtp: Mtp) -> Iterator[Entry]:
         error, logits = entry["projection_error"], entry["logits"]
         limit = entry["projection_limit"] = _limit(entry["projection_expected"])
-        yield from self._block("the MTP layer's projection", error, limit, [mtp.projection])
+        yield from self._block("the MTP layer's projection", error, limit, mtp.projections)
         yield from self._layer(entry, mtp.layer, None)
         limit = self._kl_limit(logits)
         if severity := _severity(logits["kl_mean"], limit):

@@ -59,12 +59,12 @@ def plan_files(source: Source, choices: Choices) -> Files:
             f"{choices.target} holds routed experts, and this {source.family} model has none. "
             "Use another target."
         )
-    targets = {w: _target_of(file, choices) for file, weights in files.items() for w in weights}
+    targets = {w: _target_of(w, file, choices) for file, weights in files.items() for w in weights}
     keep_codes = not choices.requantize and any(map(source.code_bits, model.main_weights))
     codecs = {
         weight.name: _codec(source, weight, targets[weight], keep_codes)
         for weight in model.weights
-        if weight.role in ("dense", "expert")
+        if weight.role in ("dense", "expert", "table")
     }
     fixed = set(model.tower.weights if model.tower else ())
     for override in choices.overrides:
@@ -103,7 +103,8 @@ def plan_files(source: Source, choices: Choices) -> Files:
     planned = {file: {w.name: storage(w) for w in weights} for file, weights in files.items()}
     if not choices.size:
         return planned
-    free = [w for w in model.weights if w.name in codecs and w not in fixed and not _per_head(w)]
+    fixed |= {*model.tables, *filter(_per_head, model.weights)}
+    free = [w for w in model.weights if w.name in codecs and w not in fixed]
     return fit_to_size(source, planned, free, choices.size, dict(choices.sensitivity), keep_codes)
 
 
@@ -130,12 +131,12 @@ def is_four_bit(source: Source) -> bool:
     return any((source.code_bits(weight) or 16) <= 5 for weight in source.model.main_weights)
 
 
-def _target_of(file: str, choices: Choices) -> Target:
-    """The MTP layer and the tower always run on the CPU, so they have its layout."""
-    target = choices.preset
-    if file not in (MTP_FILE, VISION_FILE) or settable()[target.expert].bits > 8:
+def _target_of(weight: Weight, file: str, choices: Choices) -> Target:
+    """The MTP layer, the tower and tables always run on the CPU, so they have its layout."""
+    target, on_cpu = choices.preset, file in (MTP_FILE, VISION_FILE) or weight.role == "table"
+    if not on_cpu or settable()[target.expert].bits > 8:
         return target
-    return Target(Int8.encoding, target.expert if file == MTP_FILE else Int8.encoding)
+    return Target(Int8.encoding, Int8.encoding if file == VISION_FILE else target.expert)
 
 
 def _codec(source: Source, weight: Weight, target: Target, keep_codes: bool) -> type[Codec]:
@@ -160,7 +161,7 @@ def _is_routed(weight: Weight) -> bool:
 
 def _is_linear(model: Decoder, weight: Weight) -> bool:
     """A table that is only looked up is not linear, nor are matrices that each head has."""
-    looked_up = weight is model.embedding and weight is not model.head
+    looked_up = weight.role == "table" or (weight is model.embedding and weight is not model.head)
     return not looked_up and (len(weight.shape) == 2 or _is_routed(weight))
 
 

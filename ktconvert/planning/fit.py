@@ -81,7 +81,10 @@ class Serving:
         return self._would_fit(self.pack.nbytes)
 
     def largest_pack(self) -> int:
-        sizes = range(1, self.machine.memory)
+        sizes = range(
+            1,
+            self.machine.memory + self.pack.nbytes - defaults.resident_bytes(self.pack, self.model),
+        )
         return bisect.bisect(sizes, False, key=lambda size: not self._would_fit(size))
 
     def plan_gpu(self, settings: Settings) -> "Plan":

@@ -117,7 +117,7 @@ def _sensitivity(model: Decoder, measured: Mapping[str, float]) -> Callable[[Wei
         alike.setdefault(re.sub(r"^layers\.\d+\.", "mtp.", name), []).append(value)
 
     def of(weight: Weight) -> float | None:
-        if ".indexer." in weight.name or weight.name == "mtp.projection":
+        if ".indexer." in weight.name or weight.name.endswith("projection"):
             return None
         if not measured:
             used = math.prod(weight.shape) * model.share_used(weight)

@@ -91,7 +91,8 @@ class RoundExpert:
         self.inputs.save(
             f"outputs-{self.expert}",
             (
-                ops.multiply(gated[at], down, self.expert).numpy() * self.routing_weights[at, None]
+                ops.stage(gated[at], self.weights, 2, self.expert).numpy()
+                * self.routing_weights[at, None]
                 for at in _blocks(self.routed)
             ),
         )

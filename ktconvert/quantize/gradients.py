@@ -16,7 +16,7 @@ _BLOCKS_AT_ONCE = 16  # Each gives a term as large as the input.
 class GradientBatch(Batch):
     """Keeps what each matrix was given, and how much its outputs matter.
 
-    Sparse attention is dense here: an indexer's choice has no gradient.
+    Sparse MLA is dense here, since a layer is run without the one whose selection it may share.
     """
 
     def __init__(self, *given: Any) -> None:
@@ -39,25 +39,28 @@ class GradientBatch(Batch):
         return super().experts(x, weights, routing)
 
     def select_tokens(
-        self, q: Tensor, k: Tensor, head_weights: Tensor, keys: RowState, top_k: int
+        self, q: Tensor, k: Tensor, head_weights: Tensor | None, keys: RowState, top_k: int
     ) -> Tensor:
-        return torch.empty(0)
+        with torch.no_grad():
+            return super().select_tokens(q, k, head_weights, keys, top_k)
 
     def latent_attention(
         self,
         q: Tensor,
-        q_rope: Tensor,
+        q_rope: Tensor | None,
         latent: Tensor,
-        k_rope: Tensor,
+        k_rope: Tensor | None,
         how: Latent,
         selection: Tensor | None,
     ) -> Tensor:
         heads = how.keys.experts
         keys, values = (latent @ matrix.T for matrix in self.expanders(how, slice(0, heads)))
-        q, q_rope, keys, values = (x.unflatten(1, (heads, -1)) for x in (q, q_rope, keys, values))
-        keys = torch.cat([keys, k_rope[:, None].expand(-1, heads, -1)], dim=2)
+        q, keys, values = (x.unflatten(1, (heads, -1)) for x in (q, keys, values))
+        if q_rope is not None and k_rope is not None:
+            q = torch.cat([q, q_rope.unflatten(1, (heads, -1))], dim=2)
+            keys = torch.cat([keys, k_rope[:, None].expand(-1, heads, -1)], dim=2)
         mixed = []
-        for own in self._by_sequence(torch.cat([q, q_rope], dim=2), keys, values):
+        for own in self._by_sequence(q, keys, values):
             q, k, v = (x.transpose(0, 1) for x in own)
             attend = functional.scaled_dot_product_attention
             mixed.append(attend(q, k, v, is_causal=True, scale=how.scale))

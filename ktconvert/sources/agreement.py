@@ -35,7 +35,7 @@ def differences(
     that are older than llama.cpp's support for them.
     """
     ours, theirs = converted.config.used, original.config.used
-    indexed = "indexer_types" in ours
+    indexed = any("index" in key for key in ours)
     theirs = {key: value for key, value in theirs.items() if indexed or "index" not in key}
     if "sliding_window" in theirs and "sliding_window" not in ours:
         theirs = {key: value for key, value in theirs.items() if key not in _WINDOW}

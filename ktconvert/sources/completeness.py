@@ -125,7 +125,7 @@ def _holes(
     routed = weight.role == "expert" and len(weight.shape) == 3
     for extent, own in runs.items():
         for start, stop in own:
-            if _is_hole(extent, start, stop, routed):
+            if _is_hole(extent, start, stop, routed or weight.role == "table"):
                 yield extent, f"has {stop - start:,} zero bytes on end"
     if routed:
         dead = {extent: _dead_experts(extent, own, weight.experts) for extent, own in runs.items()}

@@ -79,9 +79,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     }
 
 
-def read_model(folder: Path, mtp: bool = False, tower: bool = False) -> tuple[str, Decoder]:
-    """The family's name, and its definition for this config, with these parts if it knows them."""
-    config = read_config(folder)
+def read_model(
+    folder: Path, mtp: bool = False, tower: bool = False, stored: dict[str, Any] | None = None
+) -> tuple[str, Decoder]:
+    """The family's name, and its definition for this config, with these parts if it knows them.
+
+    `stored` has the settings that the checkpoint keeps in tensors.
+    """
+    config = read_config(folder) | (stored or {})
     config[HAS_MTP] = mtp
     family = FAMILIES.get(str(config.get("model_type")))
     if tower and config.get("vision_config") and family and family.has_tower:

@@ -62,6 +62,13 @@ class _Place:
                 return None
             values = values.reshape(tensor.shape)
             values = (way.rows(values) if way.rows else values).ravel()[rows]
+        elif (
+            len(tensor.shape) == 2
+            and way == Stored(way.name, way.shape)
+            and self.weight.experts == 1
+        ):
+            first, stop, _ = rows.indices(tensor.shape[0])  # A table has too many to number.
+            return reader(tensor, first, stop)
         else:
             wanted = self.rows(expert) if way.transposed else self.rows(expert)[rows]
             first = int(wanted.min())
@@ -141,6 +148,8 @@ class Source:
         way = place.way
         if grouping is None or others or way.transposed or way.adjust or way.flattened:
             return None
+        if (columns := place.columns()) is not None and len(columns) < place.tensors[0].shape[-1]:
+            return None
         permuted = place.way.columns or any(tensor.permuted for tensor in place.tensors)
         rotation = "permutation" if permuted else "none"
         return Storage(weight.shape, Int4Exact.encoding, rotation, "tile", grouping)
@@ -158,7 +167,11 @@ class Source:
     def read_codes(self, weight: Weight, expert: int, rows: slice) -> Codes:
         """The weight must have an `exact_storage`."""
         place = self._places[weight.name]
-        tensor, wanted = place.tensor(expert), place.rows(expert)[rows]
+        tensor = place.tensor(expert)
+        if weight.role == "table":
+            wanted = np.arange(*rows.indices(weight.shape[0]))
+        else:
+            wanted = place.rows(expert)[rows]
         first, stop = int(wanted.min()), int(wanted.max()) + 1
         codes = tensor.read_codes(first, stop)
         assert tensor.grouping

@@ -9,21 +9,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ktrt.backends.torch_ops import ACTIVATIONS, TorchOps
+from ktrt.backends import sequence_algebra as algebra
+from ktrt.backends.torch_ops import TorchOps, activate
 from ktrt.ops import (
     SCORED_POSITIONS,
+    Blocks,
     ConvolutionState,
     DeltaState,
     Gated,
     KvState,
     Latent,
+    Ngrams,
+    Pooled,
+    PoolState,
     Rope,
     Routing,
     RowState,
     Weight,
 )
 
-_DELTA_CHUNK = 64
 _LATENT_HEADS = 8  # At a time.
 
 # torch sends float32 products to MKL, which on AMD CPUs runs at under half of oneDNN's rate.
@@ -87,6 +91,17 @@ class ReferenceOps(TorchOps):
             out[self._tokens < 0] = self._embedded
         return out.mul_(scale)
 
+    def embed_ngrams(self, ngrams: Ngrams) -> Tensor:
+        own = (algebra.ngram_rows(tokens, ngrams) for tokens in self._tokens.split(self._lengths))
+        rows, places = torch.cat(list(own)).unique(return_inverse=True)
+        return self.look_up(ngrams.table, rows.tolist())[places].flatten(1)
+
+    def look_up(self, table: Weight, rows: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self._rows_of(table, rows))
+
+    def token_ids(self) -> Tensor:
+        return self._tokens
+
     def previous_hidden(self, width: int) -> Tensor:
         assert self._previous_hidden is not None
         return self._previous_hidden
@@ -99,48 +114,109 @@ class ReferenceOps(TorchOps):
 
     def rope(self, x: Tensor, rope: Rope, head_dim: int) -> Tensor:
         half = len(rope.frequencies)
-        positions = self._positions[:, None]
+        positions = self._positions[:, None] - rope.lag
         if rope.axes and self._coordinates is not None:
             positions = self._coordinates[:, list(rope.axes)]
         angles = positions[:, None] * torch.tensor(rope.frequencies)
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale  # [tokens, 1, half]
-        a, b, rest = x.unflatten(1, (-1, head_dim)).tensor_split([half, 2 * half], dim=2)
+        heads = x.unflatten(1, (-1, head_dim))
+        if rope.trailing:
+            a, b = heads[..., -2 * half :].unflatten(2, (-1, 2)).unbind(3)
+            pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=3).flatten(2)
+            return torch.cat([heads[..., : -2 * half], pairs], dim=2).flatten(1)
+        a, b, rest = heads.tensor_split([half, 2 * half], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, state: KvState, scale: float) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        state: KvState,
+        scale: float,
+        sinks: Weight | None = None,
+    ) -> Tensor:
         def attend(qkv: tuple[Tensor, ...]) -> Tensor:
-            # [1, heads, tokens, head_dim]
-            queries, keys, values = (
-                x.unflatten(1, (-1, state.head_dim)).transpose(0, 1)[None] for x in qkv
-            )
-            window = state.kind.window
-            mask = _causal(len(qkv[0])).triu_(1 - window) if window else None
-            causal = state.causal and not window
-            mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True
-            )
-            return mixed[0].transpose(0, 1).flatten(1)
+            heads, window = _heads(qkv, state.head_dim), state.kind.window
+            mask = algebra.causal(len(qkv[0]), window) if window or sinks else None
+            if sinks and mask is not None:
+                own = heads[0] * scale, heads[1], heads[2]
+                return _rows(algebra.attend_with_sinks(*own, mask, self.read(sinks)))
+            return _attend(heads, mask, state.causal and not window, scale)
 
-        return torch.cat(list(map(attend, self._by_sequence(q, k, v))))
+        return torch.cat(list(map(attend, self._by_sequence(q, self.cached(k), self.cached(v)))))
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        state: KvState,
+        scale: float,
+        selection: Tensor,
+        blocks: Blocks,
+    ) -> Tensor:
+        def attend(parts: tuple[Tensor, ...]) -> Tensor:
+            heads, mask = (
+                _heads(parts[1:], state.head_dim),
+                algebra.selected_tokens(parts[0], blocks),
+            )
+            each = mask.repeat_interleave(len(heads[0]) // len(mask), 0) if len(mask) > 1 else mask
+            return _attend(heads, each[None], False, scale)
+
+        parts = self._by_sequence(selection, q, self.cached(k), self.cached(v))
+        return torch.cat(list(map(attend, parts)))
+
+    def pooled_attention(
+        self, q: Tensor, kv: Tensor, pooled: Tensor | None, how: Pooled, selection: Tensor | None
+    ) -> Tensor:
+        sinks, mixed, first = self.read(how.sinks), [], 0
+        for own_q, rows in self._by_sequence(q, self.cached(kv)):
+            own, seen = slice(first, first + len(rows)), algebra.causal(len(rows), how.window)
+            if how.older and pooled is not None:
+                groups = Blocks(stride := how.older.stride)
+                older = algebra.candidates(len(rows), groups)
+                if selection is not None:
+                    [older] = algebra.chosen_blocks(selection[own], groups)
+                rows = torch.cat([rows, self.cached(pooled[own][stride - 1 :: stride])])
+                seen = torch.cat([seen, older], dim=1)
+            queries, keys = _heads((own_q * how.scale, rows), how.recent.width)
+            mixed.append(_rows(algebra.attend_with_sinks(queries, keys, keys, seen, sinks)))
+            first = own.stop
+        return torch.cat(mixed)
+
+    def pool(
+        self, x: Tensor, gates: Tensor | None, bias: Weight | None, state: PoolState
+    ) -> Tensor:
+        logits = torch.zeros_like(x)
+        if gates is not None and bias:
+            logits = (
+                self.cached(gates)
+                + self.read(bias).view(state.stride, -1)[self._positions % state.stride]
+            )
+        parts = self._by_sequence(self.cached(x), logits)
+        return torch.cat([algebra.pooled(rows, own, state) for rows, own in parts])
 
     def latent_attention(
         self,
         q: Tensor,
-        q_rope: Tensor,
+        q_rope: Tensor | None,
         latent: Tensor,
-        k_rope: Tensor,
+        k_rope: Tensor | None,
         how: Latent,
         selection: Tensor | None,
     ) -> Tensor:
         """This is not absorbed: each head's keys and values are made from the latent."""
         heads = how.keys.experts
-        q, q_rope = q.unflatten(1, (heads, -1)), q_rope.unflatten(1, (heads, -1))
+        q_rope, k_rope = (q[:, :0] if x is None else x for x in (q_rope, k_rope))
+        latent, k_rope = self.cached(latent), self.cached(k_rope)
+        q, q_rope = q.unflatten(1, (heads, -1)), q_rope.view(len(q), heads, k_rope.shape[1])
         out = torch.empty(len(q), heads, how.values.shape[1])
-        seen = list(map(_causal, self._lengths))
-        if selection is not None:
-            for mask, own in zip(seen, selection.split(self._lengths), strict=True):
-                mask &= torch.zeros_like(mask).scatter_(1, own, True)
-        hidden = [~mask for mask in seen]
+        if selection is None:
+            hidden = [~algebra.causal(length) for length in self._lengths]
+        else:
+            selections = selection.split(self._lengths)
+            hidden = [~algebra.selected_tokens(each, how.blocks) for each in selections]
         for_keys, for_values = pad_rows(latent), pad_rows(self.inputs(latent, how.values))
 
         def attend(first: int) -> None:
@@ -167,22 +243,37 @@ class ReferenceOps(TorchOps):
         return keys, torch.cat([self.factor(how.values, head, slice(None)) for head in numbers])
 
     def select_tokens(
-        self, q: Tensor, k: Tensor, head_weights: Tensor, keys: RowState, top_k: int
+        self, q: Tensor, k: Tensor, head_weights: Tensor | None, keys: RowState, top_k: int
     ) -> Tensor:
-        first_scores = []
-        selection = torch.zeros(len(q), min(top_k, max(self._lengths)), dtype=torch.long)
-        for own_q, own_k, own_weights, selected in self._by_sequence(q, k, head_weights, selection):
-            causal, scores = _causal(len(own_k)), torch.zeros(len(own_k), len(own_k))
+        if head_weights is None:
+            head_weights = torch.ones(len(q), q.shape[1] // keys.width)
+        first_scores, selections = [], []
+        top_k = min(top_k, max(1, max(self._lengths) // keys.stride))
+        for own_q, own_k, own_weights in self._by_sequence(q, self.cached(k), head_weights):
+            rows = own_k[keys.stride - 1 :: keys.stride]
+            allowed = algebra.candidates(len(own_k), Blocks(keys.stride))
+            scores = torch.zeros(allowed.shape)
             for head, query in enumerate(own_q.split(keys.width, dim=1)):
-                scores += own_weights[:, head, None] * (query @ own_k.T).relu_()
-            first_scores.append(functional.pad(scores.tril(), (0, SCORED_POSITIONS - len(own_k))))
-            ranked = scores.masked_fill_(~causal, -torch.inf).argsort(
-                dim=1, descending=True, stable=True
-            )
-            best = ranked[:, :top_k].sort(dim=1).values
-            selected[:, : best.shape[1]] = best
+                scores += own_weights[:, head, None] * (query @ rows.T).relu_()
+            first_scores.append(_first_scores(scores * allowed))
+            selections.append(algebra.best(scores, allowed, top_k))
         self.index_scores = torch.cat(first_scores)
-        return selection
+        return torch.cat(selections)
+
+    def select_blocks(
+        self, q: Tensor, k: Tensor, keys: RowState, top_k: int, blocks: Blocks
+    ) -> Tensor:
+        first_scores, selections = [], []
+        top_k = min(top_k, max(1, max(self._lengths) // blocks.size))
+        for own_q, own_k in self._by_sequence(q, self.cached(k)):
+            products = _heads([own_q], keys.width)[0] @ own_k.T
+            allowed = algebra.candidates(len(own_k), blocks)
+            whole = products[..., : allowed.shape[1] * blocks.size]
+            scores = whole.unflatten(2, (allowed.shape[1], blocks.size)).amax(3)
+            first_scores.append(_first_scores(products.sum(0).tril()))
+            selections.append(algebra.best(scores, allowed, top_k).permute(1, 2, 0).flatten(1))
+        self.index_scores = torch.cat(first_scores)
+        return torch.cat(selections)
 
     def conv_silu(self, x: Tensor, weight: Weight, state: ConvolutionState) -> Tensor:
         latest, *earlier = self.read(weight).view(state.kernel_size, -1).flip(0)
@@ -207,7 +298,7 @@ class ReferenceOps(TorchOps):
         keys = state.key_heads * state.key_dim
         *q_and_k, v = qkv.tensor_split([keys, 2 * keys], dim=1)
         q, k = (_unit_heads(each, state) for each in q_and_k)
-        logs = self.read(negative_a) * functional.softplus(dt + self.read(dt_bias))
+        logs = self.log_decays(dt, negative_a, dt_bias, state)
         parts = (
             q * state.key_dim**-0.5,
             k,
@@ -215,12 +306,12 @@ class ReferenceOps(TorchOps):
             logs,
             beta.sigmoid(),
         )
-        return torch.cat([_delta_rule(*each) for each in self._by_sequence(*parts)]).flatten(1)
+        return torch.cat([algebra.delta_rule(*own) for own in self._by_sequence(*parts)]).flatten(1)
 
     def experts(self, x: Tensor, weights: Gated, routing: Routing[Tensor] | None) -> Tensor:
         if routing is None:
             gate, up = self.linear(x, weights.gate, weights.up)
-            return self.linear(ACTIVATIONS[weights.activation](gate).mul_(up), weights.down)[0]
+            return self.linear(activate(weights.activation, gate, up), weights.down)[0]
         out = torch.zeros_like(x)
         for expert in routing.chosen.unique().tolist():
             tokens, slots = torch.where(routing.chosen == expert)
@@ -232,11 +323,21 @@ class ReferenceOps(TorchOps):
         return x
 
     def expert(self, x: Tensor, weights: Gated, expert: int) -> Tensor:
-        return self.multiply(self.gated(x, weights, expert), weights.down, expert)
+        return self.stage(self.gated(x, weights, expert), weights, 2, expert)
 
     def gated(self, x: Tensor, weights: Gated, expert: int) -> Tensor:
-        gate = ACTIVATIONS[weights.activation](self.multiply(x, weights.gate, expert))
-        return gate.mul_(self.multiply(x, weights.up, expert))
+        return activate(weights.activation, *(self.stage(x, weights, i, expert) for i in (0, 1)))
+
+    def stage(self, x: Tensor, weights: Gated, index: int, expert: int) -> Tensor:
+        """Applies an expert's gate, up or down, with any bias."""
+        out = self.multiply(x, weights.matrices[index], expert)
+        if not weights.biases:
+            return out
+        return out + self.read(weights.biases[index]).view(weights.gate.experts, -1)[expert]
+
+    def cached(self, x: Tensor) -> Tensor:
+        """Gives x as a cache holds it."""
+        return x
 
     def factor(self, weight: Weight, expert: int, rows: slice) -> Tensor:
         """Gives rows of a matrix, in the basis of `inputs`."""
@@ -255,12 +356,30 @@ class ReferenceOps(TorchOps):
         deque(self.spread(fill, weight.row_blocks()), 0)
         return out
 
+    def _rows_of(self, table: Weight, rows: Sequence[int]) -> np.ndarray:
+        return np.vstack([self._weights.read(table, 0, slice(row, row + 1)) for row in rows])
+
     def _by_sequence(self, *values: Tensor) -> Iterator[tuple[Tensor, ...]]:
         return zip(*(value.split(self._lengths) for value in values), strict=True)
 
 
-def _causal(length: int) -> Tensor:
-    return torch.ones(length, length, dtype=torch.bool).tril_()
+def _heads(parts: Sequence[Tensor], dim: int) -> list[Tensor]:
+    """Gives each as [heads, tokens, dim]."""
+    return [x.unflatten(1, (-1, dim)).transpose(0, 1) for x in parts]
+
+
+def _rows(heads: Tensor) -> Tensor:
+    return heads.transpose(0, 1).flatten(1)
+
+
+def _attend(heads: Sequence[Tensor], mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    q, k, v = (x[None] for x in heads)
+    attend = functional.scaled_dot_product_attention
+    return _rows(attend(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)[0])
+
+
+def _first_scores(scores: Tensor) -> Tensor:
+    return functional.pad(scores, (0, SCORED_POSITIONS - scores.shape[1]))
 
 
 def _unit_heads(x: Tensor, state: DeltaState) -> Tensor:
@@ -268,22 +387,3 @@ def _unit_heads(x: Tensor, state: DeltaState) -> Tensor:
     heads = x.unflatten(1, (state.key_heads, -1))
     unit = heads * (heads.square().sum(2, keepdim=True) + 1e-6).rsqrt()
     return unit.repeat_interleave(state.heads // state.key_heads, dim=1)
-
-
-def _delta_rule(*sequence: Tensor) -> Tensor:
-    """Takes queries, keys, values, logs of decays and beta, each [tokens, heads, ...]."""
-    memory = torch.zeros(*sequence[1].shape[1:], sequence[2].shape[2])
-    outputs = []
-    for chunk in zip(*(part.split(_DELTA_CHUNK) for part in sequence), strict=True):
-        q, k, v, logs, beta = (part.transpose(0, 1) for part in chunk)
-        sums, beta = logs.double().cumsum(1)[..., None], beta[..., None]
-        decayed, ratios = sums.exp().float(), (sums - sums.mT).tril().exp().tril().float()
-        deltas = torch.linalg.solve_triangular(
-            beta * ratios * (k @ k.mT),
-            beta * (v - decayed * (k @ memory)),
-            upper=False,
-            unitriangular=True,
-        )
-        outputs.append(decayed * (q @ memory) + (ratios * (q @ k.mT)) @ deltas)
-        memory = decayed[:, -1:] * memory + (k * ratios[:, -1, :, None]).mT @ deltas
-    return torch.cat(outputs, dim=1).transpose(0, 1)

@@ -22,7 +22,7 @@ from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes, pages_for
 from ktrt.backends.native.device import ISA_VARIABLE, Device, usable_threads
 from ktrt.backends.native.topology import usable_memory
 from ktrt.console import size_text
-from ktrt.defaults import kv_cache_dtype
+from ktrt.defaults import kv_cache_dtype, resident_bytes
 from ktrt.kv_cache.group import CachedSequence, Capacity
 from ktrt.kv_cache.kinds import total_bytes
 from ktrt.kv_cache.manager import CacheManager
@@ -135,7 +135,7 @@ def _check_memory(pack: Pack, settings: Settings) -> str:
     context = settings.max_model_len or min(_SHORT_CONTEXT, model.context)
     capacity = Capacity(pages_for(context), 1, max(_STEPS), PAGE_TOKENS)
     sizes = group_bytes(model.states, kv_cache_dtype(pack, settings))
-    needed = pack.nbytes + total_bytes(sizes, capacity)
+    needed = resident_bytes(pack, model) + total_bytes(sizes, capacity)
     text = f"the pack and {context:,} tokens take {size_text(needed)} of {size_text(memory)}"
     if needed > memory:
         raise CheckError(

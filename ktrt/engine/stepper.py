@@ -41,7 +41,7 @@ class Runner(Store, Protocol):
     def run(self, tokens: Sequence[int], spans: Sequence[Span]) -> np.ndarray:
         """Gives logits [outputs, vocabulary], which the caller may change."""
 
-    def features(self) -> np.ndarray:
+    def features(self, for_mtp: bool = False) -> np.ndarray:
         """Gives what the final norm gave in the last run, [outputs, hidden]."""
 
     def all_features(self) -> np.ndarray:

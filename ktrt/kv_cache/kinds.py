@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ktrt.kv_cache.group import CacheGroup, Capacity, FullGroup
 from ktrt.kv_cache.recurrent import RecurrentGroup
+from ktrt.kv_cache.tail import TailGroup
 from ktrt.kv_cache.window import WindowGroup
-from ktrt.ops import FULL, RECURRENT, CacheKind, State
+from ktrt.ops import FULL, RECURRENT, TAIL, CacheKind, State
 
 GROUPS: dict[str, type[CacheGroup]] = {
     "full": FullGroup,
     "window": WindowGroup,
+    "tail": TailGroup,
     "recurrent": RecurrentGroup,
 }
 
@@ -50,6 +52,7 @@ def fitted(sizes: Mapping[CacheKind, int], most: Capacity, budget: int) -> Capac
 
 def prefix_cache_blocks(sizes: Mapping[CacheKind, int], budget: int) -> dict[CacheKind, int]:
     """The groups share the budget equally, and full attention gets what the others cannot use."""
+    sizes = {kind: size for kind, size in sizes.items() if kind != TAIL}
     blocks = {k: budget // len(sizes) // size for k, size in sizes.items() if k != FULL}
     left = budget - sum(count * sizes[kind] for kind, count in blocks.items())
     return blocks | {FULL: left // sizes[FULL] if FULL in sizes else budget}

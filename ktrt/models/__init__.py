@@ -7,16 +7,23 @@ from ktformats.manifest import MANIFEST_FILE
 from ktformats.reader import Pack
 from ktrt.models import (
     deepseek_v3,
+    deepseek_v4,
     deepseek_v32,
+    gemma4,
     glm4_moe,
+    glm5_next,
     glm_ocr,
+    gpt_oss,
     granitemoe,
+    kimi_linear,
     llama,
     minimax_m2,
+    minimax_m3,
     mixtral,
     qwen3,
     qwen3_moe,
     qwen3_next,
+    qwen4,
 )
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
@@ -28,18 +35,26 @@ from ktrt.models.unsupported import refuse_unsupported
 FAMILIES = {
     "deepseek_v3": deepseek_v3.FAMILY,
     "deepseek_v32": deepseek_v32.FAMILY,
+    "deepseek_v4": deepseek_v4.FAMILY,
+    "gemma4": gemma4.FAMILY,
     "glm4_moe": glm4_moe.FAMILY,
+    "glm5_next": glm5_next.FAMILY,
     "glm_moe_dsa": deepseek_v32.GLM,
     "glm_ocr": glm_ocr.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
     "granitemoe": granitemoe.FAMILY,
     "kimi_k2": deepseek_v3.FAMILY,
+    "kimi_linear": kimi_linear.FAMILY,
     "minimax_m2": minimax_m2.FAMILY,
+    "minimax_m3_vl": minimax_m3.FAMILY,
     "mixtral": mixtral.FAMILY,
     "llama": llama.FAMILY,
     "qwen3": qwen3.FAMILY,
     "qwen3_5_moe": qwen3_next.QWEN3_5,
     "qwen3_moe": qwen3_moe.FAMILY,
     "qwen3_next": qwen3_next.FAMILY,
+    "qwen4_exp": qwen4.FAMILY,
+    "qwen4_moe": qwen4.MOE,
 }
 
 

@@ -50,6 +50,14 @@ class Config:
     def require(self, key: str, implemented: Any) -> None:
         self.aside().choice(key, implemented)
 
+    def renamed(self, **spellings: str) -> dict[str, Any]:
+        """Gives each of our keys the value of the config's own spelling of it, if it has that."""
+        return {
+            ours: self._values[own]
+            for ours, own in spellings.items()
+            if self._values.get(own) is not None
+        }
+
     def layer_count(self) -> int:
         return self.size("num_hidden_layers", limit=_MAX_LAYERS)
 
@@ -89,6 +97,13 @@ class Config:
         value = self._get(key, default)
         if not (_is_positive(value) or (allow_zero and value == 0)):
             raise self._wrong(key, value, "a positive number")
+        return self._use(key, float(value))
+
+    def negative(self, key: str) -> float:
+        """Zero stands for none."""
+        value = self._get(key, 0)
+        if not (type(value) in (int, float) and -1e30 < value <= 0):
+            raise self._wrong(key, value, "a negative number")
         return self._use(key, float(value))
 
     def numbers(self, key: str, count: int) -> list[float]:

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
-from ktrt.models.blocks import Norm
+from ktrt.models.blocks import Block, Norm
 from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.models.layer import Layer, Sublayer
 from ktrt.models.mtp import HAS_MTP, Mtp, Spelling
@@ -15,6 +16,7 @@ from ktrt.ops import (
     ALL_FEATURES,
     FINAL_NORM,
     HEAD,
+    MTP_INPUT,
     Ops,
     Residual,
     Rope,
@@ -33,16 +35,24 @@ _VISION = (
     "mm_projector.*",
     "model.vision_tower.*",
     "model.mm_projector.*",
+    "model.embed_vision.*",
+    "*multi_modal_projector.*",
+    "patch_merge_mlp.*",
 )
+
+
+def plain_norm(config: Config, names: Names) -> Block:
+    return Norm(config, names, "norm", "norm", ["output_norm"])
 
 
 class Decoder:
     """With `mtp_names`, `make_layer` must also make the layer after the last.
 
-    A subclass with several `streams` makes them in `embed`, and merges them in `features`.
+    Several `streams` all start as the embedding, and `collapse` then takes the place of the final
+    norm. If `unprefixed`, tensors may have the names of DeepSeek's own code. Logits are soft-capped
+    at any `logit_cap`.
     """
 
-    streams = 1
     _all_features = _unfinished_features = False
 
     def __init__(
@@ -54,8 +64,13 @@ class Decoder:
         norms_less_one: bool = False,
         mtp_names: Spelling | None = None,
         tower: Tower | None = None,
+        streams: int = 1,
+        collapse: Callable[[Config, Names], Block] | None = None,
+        unprefixed: bool = False,
+        logit_cap: float = 0.0,
     ) -> None:
-        self.config = config
+        self.config, self.streams, self._logit_cap = config, streams, logit_cap
+        roots = ("", "model.") if unprefixed else ("model.",)
         self.vocab_size = config.size("vocab_size")
         self.hidden_size = config.size("hidden_size")
         trained = config.size("max_position_embeddings", limit=MAX_CONTEXT)
@@ -63,30 +78,42 @@ class Decoder:
         self.notes: list[str] = []  # What the user should know of how its settings were read.
         self.layers = [
             make_layer(
-                Names(f"layers.{i}.", (f"model.layers.{i}.",), f"blk.{i}.", norms_less_one), i
+                Names(
+                    f"layers.{i}.",
+                    tuple(f"{root}layers.{i}." for root in roots),
+                    f"blk.{i}.",
+                    norms_less_one,
+                ),
+                i,
             )
             for i in range(config.layer_count())
         ]
         top, shape = Names("", ("",), "", norms_less_one), (self.vocab_size, self.hidden_size)
-        self.norm = Norm(config, top, "norm", "model.norm", ["output_norm"])
-        embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+        self.norm = (collapse or plain_norm)(config, replace(top, checkpoint=roots))
+        embedding = [
+            *["embed.weight"] * unprefixed,
+            "model.embed_tokens.weight",
+        ]
+        head = [*["head.weight"] * unprefixed, "lm_head.weight"]
         gguf = ["token_embd.weight", "output.weight"]
         if config.flag("tie_word_embeddings", False):
-            self.head = top.weight("head", shape, "dense", embedding, head, gguf=gguf)
+            self.head = top.weight("head", shape, "dense", *embedding, *head, gguf=gguf)
             self.embedding = self.head
         else:
-            self.embedding = top.weight("embedding", shape, "dense", embedding, gguf=gguf[:1])
-            self.head = top.weight("head", shape, "dense", head, gguf=gguf[1:])
+            self.embedding = top.weight("embedding", shape, "dense", *embedding, gguf=gguf[:1])
+            self.head = top.weight("head", shape, "dense", *head, gguf=gguf[1:])
         self._embedding_scale, self._logit_scale = embedding_scale, logit_scale
         self.tower, self.mtp, self.knows_mtp = tower, None, mtp_names is not None
         if mtp_names and config.flag(HAS_MTP, False):
             tables = self.embedding, self.head
-            self.mtp = Mtp(config, mtp_names, make_layer, *tables, norms_less_one)
+            self.mtp = Mtp(config, mtp_names, make_layer, *tables, norms_less_one, streams)
         self.left_out = self._left_out()
 
     def _left_out(self) -> dict[str, str]:
         """Gives patterns of what checkpoints hold beside the weights, and what each is."""
         sorts = {"*.rotary_emb.inv_freq": "RoPE buffers"}
+        hashing = ("*.layer_multipliers", "*.ngram_heads_vocab_sizes", "*.ngram_heads_offsets")
+        sorts |= dict.fromkeys(hashing, "the n-grams' constants, which the pack's config holds")
         sorts["blk.*.attn_kv_b.weight"] = "ik_llama.cpp's copies of attn_k_b and attn_v_b"
         for index in (index for index, layer in enumerate(self.layers) if layer.reuses_selection):
             names = f"blk.{index}.indexer.*", f"model.layers.{index}.self_attn.indexer.*"
@@ -105,7 +132,9 @@ class Decoder:
         copies = [f"model.layers.{first}.{n}.*" for n in ("embed_tokens", "shared_head.head")]
         copies += [f"blk.{first}.nextn.{n}.*" for n in ("embed_tokens", "shared_head_head")]
         sorts |= dict.fromkeys(copies, "the MTP layer's copies of the embedding and head")
-        return sorts | dict.fromkeys([*drafting, "*mtp.layers.[1-9]*"], "further MTP layers")
+        return sorts | dict.fromkeys(
+            [*drafting, "*mtp.layers.[1-9]*", "mtp.[1-9]*"], "further MTP layers"
+        )
 
     @property
     def outer_weights(self) -> list[Weight]:
@@ -121,6 +150,11 @@ class Decoder:
     def weights(self) -> list[Weight]:
         parts = self.mtp, self.tower
         return self.main_weights + [weight for part in parts if part for weight in part.weights]
+
+    @property
+    def tables(self) -> list[Weight]:
+        """Their rows are read from disk on demand."""
+        return [weight for weight in self.main_weights if weight.role == "table"]
 
     @property
     def sublayers(self) -> list[Sublayer]:
@@ -145,6 +179,8 @@ class Decoder:
 
     def share_used(self, weight: Weight) -> float:
         """Gives the share of a weight that one token reads."""
+        if weight.role == "table":
+            return 0
         return self.top_k / weight.experts if weight.role == "expert" and weight.experts > 1 else 1
 
     def with_all_features(self, finished: bool = True) -> "Decoder":
@@ -159,23 +195,32 @@ class Decoder:
 
     def finish_features(self, ops: Ops[Value], watch: Watch[Value] = unwatched) -> Value:
         x = Residual(ops.previous_hidden(self.residual_width))
-        return self.features(ops, self.sublayers[-1](ops, x).hidden)
+        return self.for_mtp(ops, self.sublayers[-1](ops, x).hidden)
 
     def embed(self, ops: Ops[Value]) -> Value:
-        return ops.embed(self.embedding, self._embedding_scale)
+        rows = ops.embed(self.embedding, self._embedding_scale)
+        return ops.concat(*[rows] * self.streams) if self.streams > 1 else rows
 
     def features(self, ops: Ops[Value], hidden: Value) -> Value:
-        """Gives the input of the head, and of the MTP layer."""
+        """Gives the input of the head."""
         return self.norm(ops, hidden)
+
+    def for_mtp(self, ops: Ops[Value], hidden: Value) -> Value:
+        return hidden if self.mtp and self.mtp.streams > 1 else self.features(ops, hidden)
 
     def logits(self, ops: Ops[Value], hidden: Value, watch: Watch[Value] = unwatched) -> Value:
         def head(ops: Ops[Value], x: Residual[Value]) -> Residual[Value]:
-            features = self.features(ops, x.hidden)
+            features = self.for_mtp(ops, x.hidden)
             if self._all_features:
                 watch(ALL_FEATURES, features)
                 features = ops.keep_outputs(features)
+            if self.mtp and self.mtp.streams > 1:
+                watch(MTP_INPUT, features)
+                features = self.features(ops, features)
             watch(FINAL_NORM, features)
-            return Residual(ops.linear(ops.scale(features, self._logit_scale), self.head)[0])
+            cap = self._logit_cap
+            [logits] = ops.linear(ops.scale(features, self._logit_scale / (cap or 1)), self.head)
+            return Residual(ops.scale(ops.apply(logits, "tanh"), cap) if cap else logits)
 
         watch("the head", logits := ops.dispatch(HEAD, head, Residual(hidden)).hidden)
         return logits

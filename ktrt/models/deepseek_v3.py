@@ -13,6 +13,7 @@ from ktrt.models.gguf_keys import GgufKeys, Omitted
 from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.mtp import NEXTN
 from ktrt.models.names import Names
+from ktrt.ops import SILU, Activation
 
 DEFAULTS = {
     "vocab_size": 129280,
@@ -55,7 +56,9 @@ _UNKNOWN = Published(None, normalize=False)  # llama.cpp's converter writes only
 _UNSCALED_CONTEXT = 8192  # Past this, both of the published ones have YaRN.
 
 
-def decoder(config: Config, attention: Callable[[Names, int], Block]) -> Decoder:
+def layers(
+    config: Config, attention: Callable[[Names, int], Block], activation: Activation = SILU
+) -> Callable[[Names, int], Layer]:
     """DeepSeek's layers around any attention."""
     config.require("moe_layer_freq", 1)
     dense = config.aside().size("first_k_dense_replace", least=0)
@@ -64,18 +67,33 @@ def decoder(config: Config, attention: Callable[[Names, int], Block]) -> Decoder
     def layer(names: Names, index: int) -> Layer:
         mixer = attention(names.within("attention", "self_attn"), index)
         if not routed[index]:
-            mlp = Mlp(config, names.within("mlp", "mlp"), config.size("intermediate_size"))
+            mlp = Mlp(
+                config,
+                names.within("mlp", "mlp", "block_sparse_moe"),
+                config.size("intermediate_size"),
+                activation=activation,
+            )
             return transformer_layer(config, names, mixer, mlp)
-        own, width = names.within("experts", "mlp"), config.size("moe_intermediate_size")
+        own, width = (
+            names.within("experts", "mlp", "block_sparse_moe"),
+            config.size("moe_intermediate_size"),
+        )
         shared = None
         if count := config.size("n_shared_experts", 1, limit=64, least=0):
             shared_names = own.within("shared", "shared_experts")
-            shared = Mlp(config, shared_names, count * width, gguf_suffix="_shexp")
-        return transformer_layer(
-            config, names, mixer, Moe(config, own, width, sigmoid_router(config, own), shared)
+            shared = Mlp(
+                config, shared_names, count * width, gguf_suffix="_shexp", activation=activation
+            )
+        experts = Moe(
+            config, own, width, sigmoid_router(config, own), shared, activation=activation
         )
+        return transformer_layer(config, names, mixer, experts)
 
-    return Decoder(config, layer, mtp_names=NEXTN)
+    return layer
+
+
+def decoder(config: Config, attention: Callable[[Names, int], Block]) -> Decoder:
+    return Decoder(config, layers(config, attention), mtp_names=NEXTN)
 
 
 def build(config: Config) -> Decoder:

@@ -25,4 +25,6 @@ class Family:
     respell: Callable[[Config], dict[str, Any]] = lambda config: {}  # From its own keys to ours.
     has_window: bool = False  # Whether it honours a `sliding_window`.
     partial_rope: bool = False  # Whether RoPE may rotate only a part of a head.
+    layer_types: tuple[str, ...] = ()  # Those that only it knows.
+    buffers: tuple[str, ...] = ()  # Tensors of integers whose last names are settings too.
     has_tower: bool = False  # Whether it builds one from `vision_config`.

@@ -53,6 +53,23 @@ class GgufKeys(Config):
         widths = (shape[-1] for name, shape in self.shapes.items() if name.endswith(f".{tensor}"))
         return next(widths, 0)
 
+    def layer_counts(self, key: str) -> list[int]:
+        """llama.cpp takes one for all layers, or a list."""
+        count = self.layer_count()
+        if not isinstance(self.given.get(key), list):
+            return [self.count(key)] * count
+        if len(values := self.indices(key)) < count:
+            raise self._wrong(key, values, f"a list of {count} whole numbers")
+        return values[:count]
+
+    def one_number(self, *keys: str) -> float:
+        """They are lists with a number for each layer, and all must be the same."""
+        lists = [self._use(key, self._get(key, None)) for key in keys]
+        values = [value for own in lists for value in (own if isinstance(own, list) else [own])]
+        if not values or any(value != values[0] for value in values):
+            raise self.error(f"{' and '.join(keys)} must hold one number for all layers")
+        return self.like({keys[0]: values[0]}).number(keys[0])
+
     def layer_flags(self, key: str) -> list[bool]:
         """llama.cpp takes one for all layers, or a list, of numbers too."""
         given, count = self._use(key, self._get(key, None)), self.layer_count()

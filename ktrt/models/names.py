@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from ktrt.ops import Pick, Role, Stored, Weight
 
+MTP_PREFIX = "mtp."  # In the pack.
+
 
 @dataclass(frozen=True)
 class Names:
@@ -29,6 +31,13 @@ class Names:
     ) -> Weight:
         ways = _prefixed(self.checkpoint, stored), _prefixed((self.gguf,), gguf)
         return Weight(self.pack + name, shape, role, *ways)
+
+    def plain(
+        self, name: str, shape: tuple[int, ...], role: Role, gguf: str, *stored: str
+    ) -> Weight:
+        """Names a weight that all formats hold as it is, under names that end in `.weight`."""
+        ways = (f"{each}.weight" for each in stored)
+        return self.weight(name, shape, role, *ways, gguf=[f"{gguf}.weight"])
 
 
 def fused(name: str, shape: tuple[int, ...], part: int, of: int) -> Stored:

@@ -89,7 +89,7 @@ _DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_DEFAULTS_3_5 = _DEFAULTS | {
+DEFAULTS_3_5 = _DEFAULTS | {
     "vocab_size": 248320,
     "num_hidden_layers": 40,
     "num_local_experts": 256,
@@ -101,7 +101,7 @@ QWEN3_5 = Family(
     functools.partial(build, gguf_tiles=True),
     "qwen35moe",
     from_gguf,
-    defaults=_DEFAULTS_3_5,
+    defaults=DEFAULTS_3_5,
     fixed={"norm_topk_prob": True},
     partial_rope=True,
 )

@@ -8,18 +8,24 @@ from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.ops import AXES, Rope
 
 
-def read_rope(config: Config, head_dim: int, mrope: bool = False) -> Rope:
+def read_rope(config: Config, head_dim: int, mrope: bool = False, theta: float = 0) -> Rope:
     """If `mrope`, runs of the frequencies follow a token's time, row and column (M-RoPE)."""
     rope = config.rope()
-    rotary_dim = int(head_dim * rope.number("partial_rotary_factor", 1.0) + 1e-6)
+    share = rope.number("partial_rotary_factor", 1.0)
+    kind = rope.choice(
+        "rope_type", "default", "linear", "llama3", "yarn", "factors", "proportional"
+    )
+    rotary_dim = head_dim if kind == "proportional" else int(head_dim * share + 1e-6)
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise config.error(
             f"RoPE must rotate an even part of a head, not {rotary_dim} of {head_dim}"
         )
-    theta = rope.number("rope_theta", 10000.0)
+    theta = theta or rope.number("rope_theta", 10000.0)
     frequencies, scale = theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim), 1.0
-    kind = rope.choice("rope_type", "default", "linear", "llama3", "yarn", "factors")
-    if kind == "linear":
+    if kind == "proportional":  # The pairs span the whole head, and only the first ones turn.
+        frequencies /= rope.number("factor", 1.0)
+        frequencies[int(head_dim * share / 2 + 1e-6) :] = 0
+    elif kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "factors":  # How a GGUF holds llama3.
         frequencies /= rope.numbers("factors", len(frequencies))
@@ -40,6 +46,11 @@ def read_rope(config: Config, head_dim: int, mrope: bool = False) -> Rope:
             raise config.error(f"mrope_section must be {AXES} counts that sum to {rotary_dim // 2}")
         axes = np.repeat(range(AXES), sections).tolist()
     return Rope(tuple(frequencies.astype(np.float32).tolist()), scale, tuple(axes))
+
+
+def plain_rope(theta: float, rotary_dim: int) -> Rope:
+    frequencies = theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
+    return Rope(tuple(frequencies.astype(np.float32).tolist()))
 
 
 def yarn_softmax_scale(config: Config) -> float:

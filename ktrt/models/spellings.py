@@ -11,7 +11,7 @@ _SHARED_BY_ROPES = ("rope_theta", "partial_rotary_factor")
 _TRAINED = "original_max_position_embeddings"
 # To transformers, a null in these is not the family's default.
 _NULLS = {"norm_topk_prob": False, "rope_interleave": False, "q_lora_rank": 0}
-_NULLS |= {"n_shared_experts": 0, "sliding_window": 0}
+_NULLS |= {"n_shared_experts": 0, "sliding_window": 0, "linear_lower_bound": 0}
 
 
 def normalized(config: Config) -> dict[str, Any]:

@@ -29,7 +29,11 @@ def refuse_unsupported(config: Config, family: Family) -> None:
 
 def _refuse_window(config: Config, family: Family) -> None:
     """In a family that has none in transformers, vLLM would still apply it."""
-    kinds = [*_LAYER_TYPES, *[SLIDING] * bool(config.size("sliding_window", 0, MAX_CONTEXT, 0))]
+    kinds = [
+        *_LAYER_TYPES,
+        *family.layer_types,
+        *[SLIDING] * bool(config.size("sliding_window", 0, MAX_CONTEXT, 0)),
+    ]
     types = config.per_layer("layer_types", kinds, lambda _: kinds[0])
     if family.has_window or not (window := short_window(config)):
         return

@@ -124,7 +124,7 @@ class _BiasedMlp(Block):
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
         gate, up = _all_of(ops, x, self.in_proj)
-        return self.down(ops, ops.times(ops.times(gate, ops.sigmoid(gate)), up))
+        return self.down(ops, ops.times(ops.times(gate, ops.apply(gate, "sigmoid")), up))
 
 
 class _Merger(Block):
@@ -150,7 +150,9 @@ class _Merger(Block):
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
         [x] = ops.linear(self.downsample(ops, x), self.matrix)
-        return self.mlp(ops, ops.gelu(ops.add_bias(self.norm(ops, ops.centre(x)), self.bias)))
+        return self.mlp(
+            ops, ops.apply(ops.add_bias(self.norm(ops, ops.centre(x)), self.bias), "gelu")
+        )
 
 
 class Tower:

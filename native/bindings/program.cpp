@@ -5,7 +5,7 @@
 namespace kt {
 namespace {
 
-// A vector of weights comes as an array, and every other operand as it is.
+// A vector of weights comes as an array, which may be empty, and every other operand as it is.
 template <class T>
 using Given = std::conditional_t<std::is_same_v<T, Floats>, const py::array&, T>;
 template <class T>
@@ -48,9 +48,12 @@ void bind_buffers(py::module_& module) {
   py::class_<KvCache, Cache, std::shared_ptr<KvCache>>(module, "KvCache")
       .def(py::init<std::shared_ptr<Machine>, int, int, int, int, Encoding>())
       .def_static("page_bytes", &KvCache::page_bytes);
+  py::class_<RowShape>(module, "RowShape")
+      .def(py::init<Encoding, int, int, int, int>())
+      .def("page_bytes", &RowShape::page_bytes);
   py::class_<RowCache, Cache, std::shared_ptr<RowCache>>(module, "RowCache")
-      .def(py::init<std::shared_ptr<Machine>, int, int, int, int, Encoding>())
-      .def_static("page_bytes", &RowCache::page_bytes);
+      .def(py::init<std::shared_ptr<Machine>, int, int, RowShape>());
+  py::class_<Selection>(module, "Selection").def(py::init<TensorPtr, int, int, int>());
   py::class_<SlotStates, Cache, std::shared_ptr<SlotStates>>(module, "SlotStates")
       .def(py::init<std::shared_ptr<Machine>, int, size_t, int>());
   module.def("delta_state_floats", &delta_state_floats);
@@ -61,12 +64,37 @@ void bind_buffers(py::module_& module) {
 void bind_program(py::module_& module) {
   bind_buffers(module);
   using SpanFields = std::tuple<int, int, int, decltype(Span::tables), int, std::vector<int32_t>>;
-  py::enum_<Activation>(module, "Activation")
-      .value("silu", Activation::kSilu)
-      .value("gelu", Activation::kGelu);
+  py::enum_<Function>(module, "Function")
+      .value("sigmoid", Function::kSigmoid)
+      .value("silu", Function::kSilu)
+      .value("gelu", Function::kGelu)
+      .value("tanh", Function::kTanh)
+      .value("sqrt_softplus", Function::kSqrtSoftplus)
+      .value("signed_sqrt", Function::kSignedSqrt);
+  py::class_<Activation>(module, "Activation")
+      .def_static("silu", [] { return Activation{Activation::kSilu}; })
+      .def_static("gelu", [] { return Activation{Activation::kGelu}; })
+      .def_static("glu", [](float alpha, float cubic, float limit, float offset) {
+        return Activation{Activation::kGlu, {alpha, cubic, limit, offset}};
+      });
   py::class_<Gated>(module, "Gated")
-      .def(py::init<Matrix, Matrix, Matrix, Activation, TensorPtr, TensorPtr, TensorPtr>(),
-           py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 4>());
+      .def(py::init([](TensorPtr x, Matrix gate, Matrix up, Matrix down, Activation activation,
+                       TensorPtr chosen, TensorPtr weights, TensorPtr out,
+                       std::array<py::array, 3> biases) {
+             return Gated{x,
+                          gate,
+                          up,
+                          down,
+                          activation,
+                          chosen,
+                          weights,
+                          out,
+                          view<float>(biases[0]),
+                          view<float>(biases[1]),
+                          view<float>(biases[2])};
+           }),
+           py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
+           py::keep_alive<1, 10>());
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Machine>, int>())
       .def(
@@ -89,11 +117,21 @@ void bind_program(py::module_& module) {
       .def("rope", recording(rope))
       .def("keep_outputs", recording(keep_outputs))
       .def("top_k", recording(top_k))
-      .def("weigh_chosen", recording(weigh_chosen))
+      .def("weigh_chosen", recording(weigh_chosen), py::keep_alive<1, 7>())
+      .def("choose_by_token", recording(choose_by_token), py::keep_alive<1, 2>())
       .def("watch", recording(watch))
       .def("centre", recording(centre))
-      .def("sigmoid", recording(sigmoid))
-      .def("gelu", recording(gelu))
+      .def("apply", recording(apply))
+      .def("columns", recording(columns))
+      .def("gain", recording(gain), py::keep_alive<1, 3>())
+      .def("mix_streams", recording(mix_streams))
+      .def("dot_streams", recording(dot_streams))
+      .def("hyper_shares", recording(hyper_shares))
+      .def("pool", recording(pool), py::keep_alive<1, 4>())
+      .def("select_blocks", recording(select_blocks))
+      .def("sparse_attention", recording(sparse_attention))
+      .def("pooled_attention", recording(pooled_attention), py::keep_alive<1, 10>())
+      .def("embed_ngrams", recording(embed_ngrams), py::keep_alive<1, 2>())
       .def("concat", recording(concat))
       .def("times", recording(times))
       .def("latent_attention", recording(latent_attention), py::keep_alive<1, 7>(),
@@ -102,8 +140,8 @@ void bind_program(py::module_& module) {
       .def("conv_silu", recording(conv_silu), py::keep_alive<1, 3>())
       .def("delta_rule", recording(delta_rule), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
       .def("linear", recording(linear), py::keep_alive<1, 4>())
-      .def("experts", recording(experts), py::keep_alive<1, 3>())
-      .def("attention", recording(attention));
+      .def("experts", recording(experts), py::keep_alive<1, 2>())
+      .def("attention", recording(attention), py::keep_alive<1, 9>());
 }
 
 }  // namespace kt

@@ -163,6 +163,12 @@ struct Softmax {
   Partial out;
 };
 
+// g * sigmoid(alpha * g + cubic * g^3) * (u + offset), where g is the gate, capped at `limit`, and
+// u is up, clamped to that size. It covers the clamped SwiGLUs and GELU's tanh form.
+struct Glu {
+  float alpha, cubic, limit, offset;
+};
+
 struct Kernels {
   const char* name;
   int attention_rows;  // How many queries to take through both products at once.
@@ -180,9 +186,9 @@ struct Kernels {
   void (*to_f16)(const float* x, int n, uint16_t* out);
   void (*from_f16)(const uint16_t* x, int n, float* out);
   // One token of the gated delta rule (ops/recurrent.cpp) on state[key_dim][kStateColumns].
-  // `values` has one for each column, and is replaced by the output.
-  void (*delta_step)(float* state, int key_dim, const float* query, const float* key, float decay,
-                     float beta, float* values);
+  // `decays` has one for each row. `values` has one for each column, and is replaced by the output.
+  void (*delta_step)(float* state, int key_dim, const float* query, const float* key,
+                     const float* decays, float beta, float* values);
 
   // Attention in integers. As `quantize`, but within what this table's `scores` can add exactly.
   RowScale (*quantize_query)(const float* x, int n, int8_t* codes);
@@ -200,7 +206,9 @@ struct Kernels {
   // These take any n, and `out` may be an input.
   void (*rms_norm)(const float* x, const float* weight, float eps, int n, float* out);
   void (*swiglu)(const float* gate, const float* up, int n, float* out);
+  void (*glu)(const float* gate, const float* up, const Glu& how, int n, float* out);
   void (*sigmoid)(const float* x, int n, float* out);
+  void (*softplus)(const float* x, int n, float* out);
   float (*relu_dot)(const float* x, const float* weights, int n);  // The sum of max(x, 0) * weight.
   void (*combine)(const float* x, float a, const float* y, float b, int n, float* out);  // ax + by
   void (*multiply)(const float* x, const float* y, int n, float* out);

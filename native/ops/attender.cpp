@@ -1,6 +1,7 @@
 #include "ops/attender.h"
 
 #include <bit>
+#include <cmath>
 #include <list>
 
 #include "ops/floats.h"
@@ -16,6 +17,19 @@ AttentionPlan& shared_plan(Machine& machine, const AttentionShape& shape) {
   auto& plans = machine.common<std::list<AttentionPlan>>();
   const auto found = std::ranges::find(plans, shape, &AttentionPlan::shape);
   return found != plans.end() ? *found : plans.emplace_back(shape);
+}
+
+// What a logit at its reference adds to a Partial's weight_sum.
+float unit_weight(const Kernels& kernels, const PageFormat& format) {
+  if (!format.integer) return 1;
+  alignas(64) float scores[kPageTokens], inverse_scales[kPageTokens] = {1}, sums[16];
+  alignas(64) uint8_t shares[kPageTokens];
+  std::ranges::fill(scores, -INFINITY);
+  scores[0] = 0;
+  const Partial out = {sums, 0};
+  kernels.weigh_shares(
+      {scores, kPageTokens, 1, kPageTokens, inverse_scales, shares, kPageTokens, out});
+  return out.weight_sum() * std::exp(out.reference());
 }
 
 }  // namespace
@@ -44,12 +58,14 @@ struct Attender::Work {
 };
 
 Attender::Attender(Machine& machine, const PageFormat& format, const AttentionShape& shape,
-                   float scale, size_t room_bytes)
+                   float scale, size_t room_bytes, std::span<const float> sinks)
     : machine_(machine),
       kernels_(machine.kernels),
       format_(format),
       plan_(shared_plan(machine, shape)),
       scale_(scale),
+      sinks_(sinks),
+      unit_weight_(unit_weight(kernels_, format)),
       room_bytes_(room_bytes),
       dim_(format.value.padded),
       stride_(Partial::stride(dim_)),
@@ -171,8 +187,12 @@ float* Attender::merge(const AttentionPlan::Tile& tile, int row, int first, int 
 
 void Attender::write(const QueryGroup& group, int row, float* total) const {
   format_.value.rotate(kernels_, total);
-  kernels_.combine(total, 1 / partial(total).weight_sum(), total, 0, format_.value.dim,
-                   output(group, row));
+  float sum = partial(total).weight_sum();
+  if (!sinks_.empty()) {
+    const float sink = sinks_[group.head * plan_.shape.heads + row % plan_.shape.heads];
+    sum += unit_weight_ * std::exp(sink - partial(total).reference());
+  }
+  kernels_.combine(total, 1 / sum, total, 0, format_.value.dim, output(group, row));
 }
 
 }  // namespace kt

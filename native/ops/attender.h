@@ -10,9 +10,9 @@ class Attender {
   virtual ~Attender() = default;
 
  protected:
-  // Each worker gets `room_bytes` for `begin` and `fetch`.
+  // Each worker gets `room_bytes` for `begin` and `fetch`. Any `sinks` go by query head.
   Attender(Machine& machine, const PageFormat& format, const AttentionShape& shape, float scale,
-           size_t room_bytes);
+           size_t room_bytes, std::span<const float> sinks = {});
 
   // Both take at least one group.
   const AttentionPlan& plan(const std::vector<QueryGroup>& groups);
@@ -43,6 +43,8 @@ class Attender {
 
   AttentionPlan& plan_;
   const float scale_;
+  const std::span<const float> sinks_;
+  const float unit_weight_;
   const size_t room_bytes_;
   const int dim_;
   const size_t stride_;

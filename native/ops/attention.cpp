@@ -12,6 +12,7 @@ struct AttentionInputs {
   TensorPtr q, k, v;
   bool causal;
   int window;
+  Floats sinks;
 };
 
 class Attention : Attender {
@@ -21,7 +22,7 @@ class Attention : Attender {
       : Attender(machine, cache->format,
                  {group, kSegmentTokens, in.window, in.causal, kTaskRows, kFetchRows,
                   cache->format.value.padded, cache->format.value.padded},
-                 scale, store_bytes(cache->format)),
+                 scale, store_bytes(cache->format), in.sinks),
         in_(in),
         out_(out),
         cache_(cache),
@@ -125,16 +126,18 @@ class Attention : Attender {
 }  // namespace
 
 void attention(Program& program, TensorPtr q, TensorPtr k, TensorPtr v,
-               std::shared_ptr<KvCache> cache, float scale, bool causal, int window,
+               std::shared_ptr<KvCache> cache, float scale, bool causal, int window, Floats sinks,
                TensorPtr out) {
+  require(sinks.empty() || int(sinks.size()) * cache->format.value.dim == q->width,
+          "a head has no sink");
   const int kv_width = cache->heads * cache->format.value.dim;
   require(q->width % kv_width == 0, "query heads are not a multiple of KV heads");
   require(window >= 0 && (causal || !window), "not a possible window");
   for (const auto& tensor : {q, out}) program.expect(tensor, q->width, Extent::kTokens);
   for (const auto& tensor : {k, v}) program.expect(tensor, kv_width, Extent::kTokens);
-  const auto op =
-      std::make_shared<Attention>(program.machine(), AttentionInputs{q, k, v, causal, window},
-                                  cache, q->width / kv_width, scale, out);
+  const auto op = std::make_shared<Attention>(program.machine(),
+                                              AttentionInputs{q, k, v, causal, window, sinks},
+                                              cache, q->width / kv_width, scale, out);
 
   program.use_pages(cache, cache->table);
   program.add("attention", [op](const Batch& batch) { op->run(batch); });

@@ -16,18 +16,19 @@
 namespace kt {
 namespace {
 
-void geglu(const float* gate, const float* up, int n, float* out) {
+void activate(const Kernels& kernels, const Activation& how, const float* gate, const float* up,
+              int n, float* out) {
+  if (how.kind == Activation::kSilu) return kernels.swiglu(gate, up, n, out);
+  if (how.kind == Activation::kGlu) return kernels.glu(gate, up, how.glu, n, out);
   for (int i = 0; i < n; ++i) out[i] = gelu(gate[i]) * up[i];
 }
 
 // One stack of experts, or one plain MLP. `index` tells it from those that run beside it.
 class Stack {
  public:
-  Stack(Program& program, TensorPtr x, const Gated& in, int index)
+  Stack(Program& program, const Gated& in, int index)
       : machine_(program.machine()),
-        x_(x),
         in_(in),
-        activate_(in.activation == Activation::kSilu ? machine_.kernels.swiglu : geglu),
         top_k_(in.chosen ? in.chosen->width : 1),
         inputs_(machine_, std::array{in.gate, in.up}, program.capacity() * top_k_, 2 * index),
         hidden_rows_(machine_, {&in.down, 1}, program.capacity() * top_k_, 2 * index + 1),
@@ -77,9 +78,9 @@ class Stack {
 
   void gather(int token, int worker) const {
     constexpr int32_t kFirst = 0;
-    if (one_input_) return inputs_.put(x_->row(0), {&kFirst, 1}, {}, nullptr, worker);
+    if (one_input_) return inputs_.put(in_.x->row(0), {&kFirst, 1}, {}, nullptr, worker);
     const size_t first = first_pairs_[token], count = first_pairs_[token + 1] - first;
-    inputs_.put(x_->row(token), {slots_.data() + first, count}, {experts_.data() + first, count},
+    inputs_.put(in_.x->row(token), {slots_.data() + first, count}, {experts_.data() + first, count},
                 nullptr, worker);
   }
 
@@ -108,8 +109,10 @@ class Stack {
     multiply(machine_, in_.up, e, task, inputs_.get(1, input, task.rows), {lifted, width, nullptr},
              upcoming, worker);
     for (int row = 0; row < task.rows; ++row) {
-      activate_(gated + row * width, lifted + row * width, int(width),
-                hidden(task.row + row) + task.panel * kPanelOutputs);
+      add_bias(in_.gate, in_.gate_bias, e, task, 1, gated + row * width);
+      add_bias(in_.up, in_.up_bias, e, task, 1, lifted + row * width);
+      activate(machine_.kernels, in_.activation, gated + row * width, lifted + row * width,
+               int(width), hidden(task.row + row) + task.panel * kPanelOutputs);
     }
     // For one token, whoever finishes an expert prepares its row, which saves a barrier.
     const int done = task.panels * task.rows;
@@ -138,7 +141,7 @@ class Stack {
     const size_t stride = in_.out->stride;
     float* columns = in_.out->row(0) + task.panel * kPanelOutputs;
     for (int token = task.row; token < task.row + task.rows; ++token) {
-      std::fill_n(columns + token * stride, task.panels * kPanelOutputs, 0.0f);
+      start_sum(token, task, columns + token * stride);
     }
     for (int i = 0; i < active(); ++i) {
       const int e = active_[i];
@@ -166,7 +169,8 @@ class Stack {
   }
 
   void add_parts(int panel, const float* parts) const {
-    float sums[kPanelOutputs] = {};
+    float sums[kPanelOutputs];
+    start_sum(0, {0, panel, 1, 0, 1}, sums);
     for (int i = 0; i < active(); ++i) {
       for (float& sum : sums) sum += *parts++;
     }
@@ -177,6 +181,23 @@ class Stack {
   struct alignas(128) Counter {
     std::atomic<int> count;
   };
+
+  void add_bias(const Matrix& matrix, Floats bias, int expert, const Task& task, float weight,
+                float* to) const {
+    if (bias.empty()) return;
+    const int first = task.panel * kPanelOutputs;
+    machine_.kernels.combine(to, 1, &bias[size_t(expert) * matrix.outputs + first], weight,
+                             std::min(task.panels * kPanelOutputs, matrix.outputs - first), to);
+  }
+
+  // A token's sum starts from its experts' biases.
+  void start_sum(int token, const Task& task, float* sums) const {
+    std::fill_n(sums, task.panels * kPanelOutputs, 0.0f);
+    if (in_.down_bias.empty()) return;
+    for (int pair = first_pairs_[token]; pair < first_pairs_[token + 1]; ++pair) {
+      add_bias(in_.down, in_.down_bias, experts_[pair], task, pair_weights_[pair], sums);
+    }
+  }
 
   float* hidden(int slot) const { return hidden_.as<float>() + slot * hidden_stride_; }
   int rows_of(int expert) const { return starts_[expert + 1] - starts_[expert]; }
@@ -190,9 +211,7 @@ class Stack {
   }
 
   Machine& machine_;
-  const TensorPtr x_;
   const Gated in_;
-  const decltype(Kernels::swiglu) activate_;
   const int top_k_;
   const PreparedRows inputs_, hidden_rows_;
   Memory& hidden_;
@@ -209,11 +228,11 @@ class Stack {
 
 class Experts {
  public:
-  Experts(Program& program, TensorPtr x, const std::vector<Gated>& stacks)
+  Experts(Program& program, const std::vector<Gated>& stacks)
       : pool_(program.machine().pool),
-        extent_(x->extent),
+        extent_(stacks[0].x->extent),
         split_(program.machine().shared(kPartialsRegion)) {
-    for (const Gated& gated : stacks) stacks_.emplace_back(program, x, gated, int(stacks_.size()));
+    for (const Gated& gated : stacks) stacks_.emplace_back(program, gated, int(stacks_.size()));
   }
 
   void gather(const Batch& batch) {
@@ -284,19 +303,25 @@ class Experts {
 
 }  // namespace
 
-void experts(Program& program, TensorPtr x, const std::vector<Gated>& stacks) {
-  require(x && !stacks.empty(), "an operand is missing");
-  for (const auto& [gate, up, down, activation, chosen, weights, out] : stacks) {
+void experts(Program& program, const std::vector<Gated>& stacks) {
+  require(!stacks.empty() && stacks[0].x, "an operand is missing");
+  for (const auto& [x, gate, up, down, activation, chosen, weights, out, gate_bias, up_bias,
+                    down_bias] : stacks) {
+    const size_t biased = gate_bias.empty() ? 0 : gate.experts;
+    require(gate_bias.size() == biased * gate.outputs && up_bias.size() == gate_bias.size() &&
+                (down_bias.empty() || down_bias.size() == biased * down.outputs),
+            "the biases do not fit");
     require(gate.experts == up.experts && gate.experts == down.experts &&
                 gate.outputs == up.outputs && gate.outputs == down.inputs,
             "gate, up and down do not fit together");
-    program.expect(x, gate.inputs, x->extent);
+    program.expect(x, gate.inputs, stacks[0].x->extent);
     program.expect(out, down.outputs, x->extent);
+    require(down.outputs == stacks[0].down.outputs, "the stacks differ in their outputs");
     if (!chosen && !weights) continue;
     require(chosen && weights, "routing needs both experts and weights");
     for (const auto& tensor : {chosen, weights}) program.expect(tensor, chosen->width, x->extent);
   }
-  const auto op = std::make_shared<Experts>(program, x, stacks);
+  const auto op = std::make_shared<Experts>(program, stacks);
   const std::string name = stacks.front().chosen ? "experts" : "mlp";
   program.add(name + " gather", [op](const Batch& batch) { op->gather(batch); });
   program.add(name + " gate, up", [op](const Batch&) { op->gate_and_up(); });

@@ -1,4 +1,4 @@
-// DeepSeek's indexer. A token scores each earlier one by the sum over heads of
+// DeepSeek's indexer. A token scores each row of the cache by the sum over heads of
 // weight * relu(query . key), and keeps the best, in order of position. A tie goes to the earlier.
 #include <bit>
 
@@ -13,7 +13,7 @@ constexpr int kTaskTokens = 8;           // They share the packing of each segme
 constexpr size_t kWaveScores = 1 << 22;  // So that memory does not grow as batch times context.
 
 struct IndexerInputs {
-  TensorPtr query, key, weights;
+  TensorPtr query, weights;
 };
 
 class Indexer {
@@ -25,17 +25,13 @@ class Indexer {
         cache_(cache),
         selected_(selected),
         first_scores_(first_scores),
-        format_(cache->encoding, cache->first.dim, 0, 0),
-        heads_(in.weights->width),
+        format_(cache->shape.encoding, cache->first.dim, 0, 0),
+        heads_(in.query->width / cache->first.dim),
+        ones_(heads_, 1.0f),
         memory_(machine.shared(kPartialsRegion)) {
     Carver counter;
     const Work sized(*this, counter);
-    machine.reserve_scratch(Machine::kOwn, std::max(counter.used, kMaxHeadDim * sizeof(float)));
-  }
-
-  void store(const Batch& batch, int row, int worker) const {
-    cache_->store(machine_.kernels, batch.span_of(row), batch.positions[row], in_.key->row(row),
-                  nullptr, machine_.scratch<float>(Machine::kOwn, worker));
+    machine.reserve_scratch(Machine::kOwn, counter.used);
   }
 
   void run(const Batch& batch) {
@@ -45,7 +41,7 @@ class Indexer {
       for (size_t scores = 0; end < rows && scores < kWaveScores; ++end) {
         scores += scored(batch, end), bytes += TopPositions::bytes(scored(batch, end));
       }
-      memory_.reserve(std::bit_ceil(bytes));
+      memory_.reserve(std::bit_ceil(bytes + 1));
       run_wave(batch, first, end);
     }
   }
@@ -68,7 +64,7 @@ class Indexer {
   };
 
   int scored(const Batch& batch, int row) const {
-    const int context = batch.positions[row] + 1;
+    const int context = cache_->rows_through(batch.positions[row]);
     return context > selected_->width || first_scores_ ? context : 0;
   }
 
@@ -109,7 +105,7 @@ class Indexer {
     });
     pool.run(end - first, [&](int i, int) {
       float* out = selected_->row(first + i);
-      const int context = batch.positions[first + i] + 1;
+      const int context = cache_->rows_through(batch.positions[first + i]);
       context <= selected_->width ? std::iota(out, out + context, 0.0f) : tops_[i].pick(out);
     });
   }
@@ -130,17 +126,18 @@ class Indexer {
       SegmentPages pages = {};
       cache_->gather(
           format_, batch.span_of(task.row), count, end - first - count,
-          [first](int i) { return first + i; }, work.pages, pages.pages);
+          [&](int i) { return cache_->position_of(first + i); }, work.pages, pages.pages);
       const Segment segment(kernels, format_, pages, {0, count});
       for (int token = 0; token < task.tokens; ++token) {
         const int row = task.row + token, seen = std::min(count, scored(batch, row) - first);
         if (seen <= 0) continue;
+        const float* weights = in_.weights ? in_.weights->row(row) : ones_.data();
         float* out = top(row).scores() + first;
         std::fill_n(out, round_up(seen, kPageTokens), 0.0f);
         for (int head = 0, heads; head < heads_; head += heads) {
           heads = std::min(kernels.attention_rows, heads_ - head);
           segment.score(work.queries, token * heads_ + head, heads, work.products);
-          kernels.add_relus(work.products, kScoreStride, in_.weights->row(row) + head, heads,
+          kernels.add_relus(work.products, kScoreStride, weights + head, heads,
                             int(round_up(seen, kPageTokens)), out);
         }
       }
@@ -156,6 +153,7 @@ class Indexer {
   const TensorPtr selected_, first_scores_;
   const PageFormat format_;
   const int heads_;
+  const std::vector<float> ones_;
   Memory& memory_;
 
   int first_row_ = 0, chunk_ = 0;
@@ -167,22 +165,19 @@ class Indexer {
 
 void select_tokens(Program& program, TensorPtr query, TensorPtr key, TensorPtr weights,
                    std::shared_ptr<RowCache> cache, TensorPtr first_scores, TensorPtr selected) {
-  const IndexerInputs in = {query, key, weights};
-  require(in.weights && selected && cache && !cache->rope.dim, "an operand is missing");
-  program.expect(in.key, cache->first.dim, Extent::kTokens);
-  program.expect(in.query, in.weights->width * cache->first.dim, Extent::kTokens);
+  const IndexerInputs in = {query, weights};
+  require(query && selected && cache, "an operand is missing");
+  const int heads = weights ? weights->width : query->width / cache->first.dim;
+  program.expect(query, heads * cache->first.dim, Extent::kTokens);
   for (const auto& tensor : {in.weights, selected, first_scores}) {
     if (tensor) program.expect(tensor, tensor->width, Extent::kTokens);
   }
   const auto op = std::make_shared<Indexer>(program.machine(), in, cache, selected, first_scores);
 
-  program.use_pages(cache, cache->table);
+  store_rows(program, cache, key, nullptr);
   program.add_check([](const Batch& batch) {
     for (int32_t position : batch.positions)
       require(position < 1 << 24, "a position is past a float's integers");
-  });
-  program.add_rows("store", Extent::kTokens, [op](const Batch& batch, int row, int worker) {
-    op->store(batch, row, worker);
   });
   program.add("indexer", [op](const Batch& batch) { op->run(batch); });
 }

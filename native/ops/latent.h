@@ -4,12 +4,13 @@
 #include "ops/attender.h"
 #include "ops/matrix.h"
 #include "ops/row_cache.h"
+#include "ops/selection.h"
 
 namespace kt {
 
 struct LatentOperands {
   TensorPtr q, q_rope;
-  TensorPtr selected;
+  Selection selection;
   Matrix keys, values;  // For each head: from a query to the latent's space, and out of it.
   std::shared_ptr<RowCache> cache;
   float scale;
@@ -18,7 +19,7 @@ struct LatentOperands {
   int heads() const { return keys.experts; }
   int rank() const { return keys.outputs; }
   int nope_dim() const { return keys.inputs; }
-  int rope_dim() const { return cache->rope.dim; }
+  int rope_dim() const { return cache->second.dim; }
   int value_dim() const { return values.outputs; }
 };
 

@@ -11,7 +11,7 @@ constexpr int kTaskRows = 128, kFetchRows = 8;
 constexpr int kProductRows = 32;  // In one task of a product by head.
 
 PageFormat page_format(const LatentOperands& in) {
-  return {in.cache->encoding, in.rank(), in.rope_dim(), in.rank()};
+  return {in.cache->shape.encoding, in.rank(), in.rope_dim(), in.rank()};
 }
 
 }  // namespace
@@ -36,10 +36,8 @@ void AbsorbedAttention::run(const Batch& batch, int first_row, int rows) {
   for (int row = first_row, tokens; row < first_row + rows; row += tokens) {
     const int index = int(&batch.span_of(row) - batch.spans.data());
     const int end = std::min(first_row + rows, batch.first_rows[index] + batch.spans[index].count);
-    const int all = batch.positions[row] + 1;
-    tokens = in_.selected ? 1 : end - row;
-    groups_.push_back(
-        {index, 0, row, tokens, in_.selected ? std::min(all, in_.selected->width) : all, -1});
+    tokens = in_.selection.alike(batch.positions[row], end - row);
+    groups_.push_back({index, 0, row, tokens, in_.selection.tokens(batch.positions[row]), -1});
   }
   latents_.reserve(std::bit_ceil(size_t(rows)) * stride_ * sizeof(float));
   float* latents = latents_.as<float>();
@@ -110,11 +108,10 @@ float* AbsorbedAttention::output(const QueryGroup& group, int row) const {
 
 void AbsorbedAttention::fetch(const QueryGroup& group, int first, Visible tokens, int following,
                               SegmentPages& pages, uint8_t* room, int) const {
-  const float* selected = in_.selected ? in_.selected->row(group.row) + first : nullptr;
-  const auto position = [&, last = batch_->positions[group.row]](int index) {
-    if (!selected) return first + index;
-    return selected[index] >= 0 && selected[index] <= last ? int(selected[index]) : 0;
-  };
+  const auto position =
+      [first, of = in_.selection.positions(group.row, batch_->positions[group.row], 0)](int index) {
+        return of(first + index);
+      };
   in_.cache->gather(format_, batch_->spans[group.span], tokens.end, following, position, room,
                     pages.pages);
 }

@@ -5,29 +5,21 @@
 namespace kt {
 
 void latent_attention(Program& program, TensorPtr q, TensorPtr q_rope, TensorPtr latent,
-                      TensorPtr k_rope, TensorPtr selected, const Matrix& keys,
+                      TensorPtr k_rope, Selection selection, const Matrix& keys,
                       const Matrix& values, std::shared_ptr<RowCache> cache, float scale,
                       TensorPtr out) {
-  require(cache && cache->rope.dim > 0, "an operand is missing");
-  const LatentOperands in = {q, q_rope, selected, keys, values, cache, scale, out};
+  require(cache && selection.valid() && cache->shape.stride == 1, "an operand is missing");
+  const LatentOperands in = {q, q_rope, selection, keys, values, cache, scale, out};
   require(
       values.experts == in.heads() && values.inputs == in.rank() && cache->first.dim == in.rank(),
       "the matrices of MLA do not fit its cache");
   program.expect(q, in.heads() * in.nope_dim(), Extent::kTokens);
-  program.expect(q_rope, in.heads() * in.rope_dim(), Extent::kTokens);
-  program.expect(latent, in.rank(), Extent::kTokens);
-  program.expect(k_rope, in.rope_dim(), Extent::kTokens);
+  if (in.rope_dim()) program.expect(q_rope, in.heads() * in.rope_dim(), Extent::kTokens);
   program.expect(out, in.heads() * in.value_dim(), Extent::kTokens);
-  if (selected) program.expect(selected, selected->width, Extent::kTokens);
+  if (const auto& chosen = selection.chosen) program.expect(chosen, chosen->width, Extent::kTokens);
   Machine& machine = program.machine();
-  machine.reserve_scratch(Machine::kOwn, kMaxHeadDim * sizeof(float));
 
-  program.use_pages(cache, cache->table);
-  program.add_rows(
-      "store", Extent::kTokens, [=, &machine](const Batch& batch, int row, int worker) {
-        cache->store(machine.kernels, batch.span_of(row), batch.positions[row], latent->row(row),
-                     k_rope->row(row), machine.scratch<float>(Machine::kOwn, worker));
-      });
+  store_rows(program, cache, latent, k_rope);
   const auto absorbed = std::make_shared<AbsorbedAttention>(machine, in);
   const auto expanded = std::make_shared<ExpandedAttention>(machine, in);
   program.add("attention", [=, least = ExpandedAttention::least_tokens(in)](const Batch& batch) {

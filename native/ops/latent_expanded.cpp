@@ -10,7 +10,7 @@ namespace {
 constexpr int kTaskRows = 4096;
 
 PageFormat page_format(const LatentOperands& in) {
-  return {in.cache->encoding, in.nope_dim(), in.rope_dim(), in.value_dim()};
+  return {in.cache->shape.encoding, in.nope_dim(), in.rope_dim(), in.value_dim()};
 }
 
 // The products of one query with one key and its value, and of expanding those two.
@@ -48,7 +48,7 @@ int ExpandedAttention::least_tokens(const LatentOperands& in) {
   constexpr int kLeast = 256;
   const int saved = 2 * in.rank() + in.rope_dim() - query_products(in);
   // With an order of inputs for each head, the heads could not share the prepared latents.
-  if (in.selected || saved <= 0 || in.values.order) return INT_MAX;
+  if (in.selection.chosen || saved <= 0 || in.values.order) return INT_MAX;
   return std::max(kLeast, expansion_products(in) * 5 / 4 / saved);
 }
 

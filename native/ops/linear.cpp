@@ -19,11 +19,12 @@ int part_inputs(const Matrix& matrix) {
 
 class Linear {
  public:
-  Linear(Program& program, std::vector<Matrix> matrices, std::vector<TensorPtr> outs)
+  Linear(Program& program, std::vector<Matrix> matrices, bool grouped, std::vector<TensorPtr> outs)
       : machine_(program.machine()),
         matrices_(std::move(matrices)),
         outs_(std::move(outs)),
-        prepared_(machine_, matrices_, program.capacity()),
+        group_slots_(grouped ? program.capacity() : 0),
+        prepared_(machine_, matrices_, program.capacity() * (grouped ? int(matrices_.size()) : 1)),
         split_(machine_.shared(kPartialsRegion)) {
     int panels = 0;
     for (const Matrix& matrix : matrices_) {
@@ -37,8 +38,9 @@ class Linear {
     splits_ = parts_.size() == matrices_.size() && SplitSums::pays(machine_.pool, panels);
   }
 
-  void prepare(const float* x, int row, int worker) const {
-    prepared_.put(x, {&row, 1}, {}, nullptr, worker);
+  void prepare(const float* x, int group, int row, int worker) const {
+    const int own = slot(group, row);
+    prepared_.put(x + group * matrices_[0].inputs, {&own, 1}, {}, nullptr, worker);
   }
 
   void run(int rows) {
@@ -47,12 +49,12 @@ class Linear {
       tasks_.add({{i++, 0, matrix.panels, 0, rows}, matrix.inputs, matrix.format().bits});
     }
     tasks_.run(machine_.pool, [&](const Task& task, const Task& next, int worker) {
-      prepared_.prefetch(task.row, task.rows);
+      prepared_.prefetch(slot(task.matrix, task.row), task.rows);
       const Matrix& matrix = matrices_[task.matrix];
       const Tensor& out = *outs_[task.matrix];
       float* to = out.row(task.row) + task.panel * kPanelOutputs;
       if (matrix.tiled() || !part_inputs(matrix)) {
-        return multiply(machine_, matrix, 0, task, prepared_.get(task.matrix, task.row, task.rows),
+        return multiply(machine_, matrix, 0, task, inputs(task.matrix, task.row, task.rows),
                         {to, out.stride, nullptr},
                         matrices_[next.matrix].slice(0, next.panel, next.panels), worker);
       }
@@ -67,6 +69,11 @@ class Linear {
   }
 
  private:
+  int slot(int matrix, int row) const { return matrix * group_slots_ + row; }
+  Input inputs(int matrix, int row, int rows) const {
+    return prepared_.get(matrix, slot(matrix, row), rows);
+  }
+
   // Leaves out the scales.
   void multiply_part(const Task& task, int part, const Output& out) const {
     const Matrix& matrix = matrices_[task.matrix];
@@ -74,7 +81,7 @@ class Linear {
     Panels weights = matrix.slice(0, task.panel, task.panels);
     weights.data += first * weights.input_stride, weights.scales = nullptr;
     weights.inputs = std::min(part_inputs(matrix), matrix.padded_inputs - first);
-    Input input = prepared_.get(task.matrix, task.row, task.rows);
+    Input input = inputs(task.matrix, task.row, task.rows);
     input.data += first * (matrix.tiled() ? 1 : sizeof(float)), input.scales = nullptr;
     int32_t sums[kMaxSplitRows];
     for (int row = 0; matrix.tiled() && row < task.rows; ++row) {
@@ -103,7 +110,7 @@ class Linear {
           for (int n = 0; !scales && n < kPanelOutputs; ++n)
             out[n] = i ? out[n] + part[n] : part[n];
         }
-        const float input_scale = *prepared_.get(index, row, 1).scales;
+        const float input_scale = *inputs(index, row, 1).scales;
         for (int n = 0; scales && n < kPanelOutputs; ++n)
           out[n] = sums[n] * (scales[n] * input_scale);
       }
@@ -114,6 +121,7 @@ class Linear {
   Machine& machine_;
   const std::vector<Matrix> matrices_;
   const std::vector<TensorPtr> outs_;
+  const int group_slots_;
   const PreparedRows prepared_;
   TaskList tasks_;
   SplitSums split_;
@@ -124,16 +132,25 @@ class Linear {
 }  // namespace
 
 void linear(Program& program, const std::string& name, TensorPtr x, std::vector<Matrix> matrices,
-            std::vector<TensorPtr> outs) {
+            bool grouped, std::vector<TensorPtr> outs) {
+  const int groups = grouped ? int(matrices.size()) : 1;
   require(!matrices.empty() && matrices.size() == outs.size(), "each matrix needs an output");
   for (size_t i = 0; i < matrices.size(); ++i) {
-    program.expect(x, matrices[i].inputs, x->extent);
+    program.expect(x, groups * matrices[i].inputs, x->extent);
     program.expect(outs[i], matrices[i].outputs, x->extent);
   }
-  const auto op = std::make_shared<Linear>(program, matrices, outs);
-  program.add_rows("prepare", x->extent, [=](const Batch&, int row, int worker) {
-    op->prepare(x->row(row), row, worker);
-  });
+  const auto op = std::make_shared<Linear>(program, matrices, grouped, outs);
+  if (grouped) {  // One row is too wide for one worker.
+    program.add("prepare", [=, &pool = program.machine().pool](const Batch& batch) {
+      for_rows(pool, groups * row_count(batch, x->extent), [&](int i, int worker) {
+        op->prepare(x->row(i / groups), i % groups, i / groups, worker);
+      });
+    });
+  } else {
+    program.add_rows("prepare", x->extent, [=](const Batch&, int row, int worker) {
+      op->prepare(x->row(row), 0, row, worker);
+    });
+  }
   program.add(name, [=](const Batch& batch) { op->run(row_count(batch, x->extent)); });
 }
 

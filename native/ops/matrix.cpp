@@ -25,7 +25,7 @@ Matrix::Matrix(Encoding encoding, int experts, int outputs, int inputs, int rota
       rotation(rotation),
       grouping(grouping) {
   require(unsigned(encoding) < kEncodingCount, "not an encoding");
-  require(experts > 0 && experts <= 1 << 16 && outputs > 0 && outputs <= 1 << 24 && inputs > 0 &&
+  require(experts > 0 && experts <= 1 << 16 && outputs > 0 && outputs <= 1 << 30 && inputs > 0 &&
               inputs <= kMaxInputs,
           "a matrix is empty or too large");
   require(format().grouping == (grouping.inputs > 0), "a grouping does not fit its encoding");

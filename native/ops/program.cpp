@@ -69,18 +69,30 @@ void Program::add_columns(const std::string& name, const Tensor& out, int unit, 
   add_rows(name, out.extent,
            [step, width = out.width](const Batch&, int row, int) { step(row, 0, width); });
   Stage& stage = stages_.back();
-  if (kTaskColumns % unit == 0 && stage.column_steps.size() + 1 == stage.row_steps.size()) {
+  if (kTaskColumns % unit == 0 && stage.column_steps.size() + 1 == stage.row_steps.size() &&
+      (!stage.stream_width || stage.stream_width == out.width)) {
     stage.column_steps.emplace_back(std::move(step), out.width);
+    stage.columns += out.width;
+  }
+}
+
+void Program::add_streams(const std::string& name, Extent extent, int width, int streams,
+                          ColumnStep step) {
+  add_rows(name, extent, [=](const Batch&, int row, int) { step(row, 0, width); });
+  Stage& stage = stages_.back();
+  if (stage.column_steps.size() + 1 == stage.row_steps.size() &&
+      std::ranges::all_of(stage.column_steps, [=](auto& each) { return each.second == width; })) {
+    stage.column_steps.emplace_back(std::move(step), width);
+    stage.columns += width * streams, stage.stream_width = width;
   }
 }
 
 // Runs the column steps of a few wide rows on many workers, if that pays. Returns how many it ran.
 size_t Program::share_columns(const Stage& stage, int rows) const {
   if (4 * rows > machine_->pool.workers()) return 0;
-  int widest = 0, columns = 0;
-  for (const auto& [step, width] : stage.column_steps)
-    widest = std::max(widest, width), columns += width;
-  if (columns < kBarrierColumns) return 0;
+  if (stage.columns < kBarrierColumns) return 0;
+  int widest = 0;
+  for (const auto& [step, width] : stage.column_steps) widest = std::max(widest, width);
   machine_->pool.run(rows * divide_up(widest, kTaskColumns), [&](int task, int) {
     const int first = task / rows * kTaskColumns;
     for (const auto& [step, width] : stage.column_steps) {

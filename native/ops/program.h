@@ -78,6 +78,9 @@ class Program {
   // The same, where each `unit` columns of `out` need only the same columns of the inputs. Many
   // workers can then share a single row.
   void add_columns(const std::string& name, const Tensor& out, int unit, ColumnStep step);
+  // The same, where the step takes those columns of each stream of `width`, and reads or writes
+  // `streams` of them in all.
+  void add_streams(const std::string& name, Extent extent, int width, int streams, ColumnStep step);
   void add(const std::string& name, Step step);
   // Runs before any stage, and throws if the batch would take an operation out of bounds.
   void add_check(Step check) { checks_.push_back(std::move(check)); }
@@ -107,6 +110,8 @@ class Program {
     std::string place = {};
     // The first row steps again, as far as they go by columns, with their widths.
     std::vector<std::pair<ColumnStep, int>> column_steps = {};
+    int columns = 0;       // All that those pass.
+    int stream_width = 0;  // If one of them takes streams, all have this width.
   };
 
   size_t share_columns(const Stage& stage, int rows) const;

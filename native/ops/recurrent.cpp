@@ -7,7 +7,8 @@
 // A few tokens take those steps one by one. More go in chunks, as matrix products: with A[t] the
 // product of the chunk's decays up to t, and S the state before it,
 //   d[t] = b[t] (v[t] - A[t] S^T k[t] - sum over s < t of A[t] / A[s] (k[t] . k[s]) d[s]).
-// The two ways round differently.
+// The two ways round differently. KDA has a decay for each row of S, and always takes steps: its
+// chunks would be as much arithmetic.
 #include "ops/floats.h"
 #include "ops/ops.h"
 
@@ -33,12 +34,12 @@ void for_sequences(Pool& pool, const Batch& batch, int parts, const auto& body) 
 }
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 struct DeltaInputs {
   TensorPtr mixed;
   TensorPtr dt, beta;
   Floats negative_a, dt_bias;
+  float lower_bound;
 };
 
 class DeltaRule {
@@ -51,11 +52,12 @@ class DeltaRule {
         states_(states),
         out_(out),
         key_dim_(key_dim),
-        heads_(in.dt->width),
+        heads_(in.beta->width),
+        channels_(in.dt->width / heads_),
         value_dim_(out->width / heads_),
         key_heads_((in.mixed->width - out->width) / 2 / key_dim),
         ones_(key_dim, 1.0f) {
-    machine.reserve_scratch(Machine::kOwn, sizeof(Work) + 3 * kChunk * key_dim * sizeof(float));
+    machine.reserve_scratch(Machine::kOwn, sizeof(Work) + 4 * kChunk * key_dim * sizeof(float));
   }
 
   void run(const Batch& batch) const {
@@ -82,7 +84,8 @@ class DeltaRule {
     float overlaps[2 * kChunk][kChunk];           // Keys and then queries, times keys.
     float readings[2 * kChunk][kStateColumns];    // The same, times the state.
     float deltas[kChunk][kStateColumns];
-    // Keys and then queries, [tokens][key_dim] each; then the keys as [key_dim][kChunk].
+    // Keys and then queries, [tokens][key_dim] each; then the keys as [key_dim][kChunk]; then
+    // the logarithms of the decays, [tokens][key_dim].
     float* rest() { return reinterpret_cast<float*>(this + 1); }
   };
 
@@ -106,7 +109,8 @@ class DeltaRule {
       const Chunk chunk = {sequence.first_row + at, std::min(stride, sequence.span.count - at),
                            head, first, end};
       prepare(chunk, work);
-      chunk.tokens < kChunkFrom ? step(chunk, state, work) : leap(chunk, state, work);
+      chunk.tokens < kChunkFrom || channels_ > 1 ? step(chunk, state, work)
+                                                 : leap(chunk, state, work);
     }
   }
 
@@ -123,11 +127,22 @@ class DeltaRule {
       };
       unit(key_heads_ + key_head, root, work.rest() + t * key_dim_);
       unit(key_head, root * root, work.rest() + (chunk.tokens + t) * key_dim_);
-      const float opening = softplus(in_.dt->row(row)[chunk.head] + in_.dt_bias[chunk.head]);
+      float* logs = decays(work, t);
+      find_log_decays(row, chunk.head, logs);
       // Past this the state is gone anyway, and sums of larger ones would lose their small terms.
-      work.log_decays[t] = std::clamp(in_.negative_a[chunk.head] * opening, -30.0f, 0.0f);
+      work.log_decays[t] = std::clamp(*logs, -30.0f, 0.0f);
       work.beta[t] = sigmoid(in_.beta->row(row)[chunk.head]);
     }
+  }
+
+  float* decays(Work& work, int t) const { return work.rest() + (3 * kChunk + t) * key_dim_; }
+
+  void find_log_decays(int row, int head, float* logs) const {
+    const int first = head * channels_;
+    const float rate = in_.negative_a[head], inner = in_.lower_bound ? -rate : 1;
+    kernels_.combine(in_.dt->row(row) + first, inner, &in_.dt_bias[first], inner, channels_, logs);
+    (in_.lower_bound ? kernels_.sigmoid : kernels_.softplus)(logs, channels_, logs);
+    kernels_.combine(logs, in_.lower_bound ? in_.lower_bound : rate, logs, 0, channels_, logs);
   }
 
   void get_values(const Chunk& chunk, int t, int column, float* to) const {
@@ -143,12 +158,19 @@ class DeltaRule {
   int columns(int first) const { return std::min(kStateColumns, value_dim_ - first); }
 
   void step(const Chunk& chunk, float* state, Work& work) const {
+    for (int t = 0; t < chunk.tokens; ++t) {
+      float* own = decays(work, t);
+      if (channels_ == 1)
+        std::fill_n(own, key_dim_, std::exp(work.log_decays[t]));
+      else
+        kernels_.exp_sum(own, 0, 1, key_dim_, own);
+    }
     for (int column = chunk.first_column; column < chunk.end_column; column += kStateColumns) {
       for (int t = 0; t < chunk.tokens; ++t) {
         get_values(chunk, t, column, work.deltas[0]);
         kernels_.delta_step(state + column * key_dim_, key_dim_,
                             work.rest() + (chunk.tokens + t) * key_dim_, work.rest() + t * key_dim_,
-                            std::exp(work.log_decays[t]), work.beta[t], work.deltas[0]);
+                            decays(work, t), work.beta[t], work.deltas[0]);
         put_output(chunk, t, column, work.deltas[0]);
       }
     }
@@ -207,7 +229,7 @@ class DeltaRule {
   const DeltaInputs in_;
   const std::shared_ptr<SlotStates> states_;
   const TensorPtr out_;
-  const int key_dim_, heads_, value_dim_, key_heads_;
+  const int key_dim_, heads_, channels_, value_dim_, key_heads_;
   const std::vector<float> ones_;
 };
 
@@ -276,15 +298,17 @@ void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
 }
 
 void delta_rule(Program& program, TensorPtr qkv, TensorPtr dt, TensorPtr beta, Floats negative_a,
-                Floats dt_bias, int key_dim, std::shared_ptr<SlotStates> states, TensorPtr out) {
-  const DeltaInputs in = {qkv, dt, beta, negative_a, dt_bias};
-  require(in.mixed && in.dt && out && states && key_dim > 0, "an operand is missing");
-  const int heads = in.dt->width, key_width = (in.mixed->width - out->width) / 2;
-  for (const auto& tensor : {in.dt, in.beta}) program.expect(tensor, heads, Extent::kTokens);
+                Floats dt_bias, float lower_bound, int key_dim, std::shared_ptr<SlotStates> states,
+                TensorPtr out) {
+  const DeltaInputs in = {qkv, dt, beta, negative_a, dt_bias, lower_bound};
+  require(in.mixed && in.dt && in.beta && out && states && key_dim > 0, "an operand is missing");
+  const int heads = in.beta->width, key_width = (in.mixed->width - out->width) / 2;
+  program.expect(in.beta, heads, Extent::kTokens);
+  program.expect(in.dt, in.dt->width == heads ? heads : heads * key_dim, Extent::kTokens);
   program.expect(in.mixed, 2 * key_width + out->width, Extent::kTokens);
   program.expect(out, out->width / heads * heads, Extent::kTokens);
   require(key_width > 0 && key_width % key_dim == 0 && heads % (key_width / key_dim) == 0 &&
-              int(in.negative_a.size()) == heads && int(in.dt_bias.size()) == heads &&
+              int(in.negative_a.size()) == heads && int(in.dt_bias.size()) == in.dt->width &&
               states->floats == delta_state_floats(heads, key_dim, out->width / heads),
           "the heads of a delta rule do not fit together");
   program.use_slots(states);

@@ -61,8 +61,23 @@ void top_k(Program& program, TensorPtr scores, int groups, int kept_groups, Tens
   });
 }
 
+void choose_by_token(Program& program, Floats table, TensorPtr chosen) {
+  program.expect(chosen, chosen->width, chosen->extent);
+  program.add_check([=](const Batch& batch) {
+    require(size_t(batch.last_token) < table.size() / chosen->width, "a token has no experts");
+  });
+  program.add_rows("look up", chosen->extent, [=](const Batch& batch, int row, int) {
+    const int token =
+        batch.tokens[chosen->extent == Extent::kTokens ? row : batch.output_rows[row]];
+    std::copy_n(&table[size_t(std::max(0, token)) * chosen->width], chosen->width,
+                chosen->row(row));
+  });
+}
+
 void weigh_chosen(Program& program, TensorPtr values, TensorPtr chosen, bool softmax,
-                  bool normalize, float scale, TensorPtr weights) {
+                  bool normalize, float scale, Floats expert_scales, TensorPtr weights) {
+  require(expert_scales.empty() || int(expert_scales.size()) == values->width,
+          "a scale is missing");
   program.expect(values, values->width, values->extent);
   for (const auto& tensor : {chosen, weights})
     program.expect(tensor, chosen->width, values->extent);
@@ -72,10 +87,10 @@ void weigh_chosen(Program& program, TensorPtr values, TensorPtr chosen, bool sof
     const Kernels& kernels = machine.kernels;
     const int k = chosen->width, n = values->width;
     float *weight = weights->row(row), sum = 0;
-    for (int i = 0; i < k; ++i) {
-      const float expert = chosen->row(row)[i];
-      sum += weight[i] = values->row(row)[expert >= 0 && expert < n ? int(expert) : 0];
-    }
+    const auto expert = [&, own = chosen->row(row)](int i) {
+      return own[i] >= 0 && own[i] < n ? int(own[i]) : 0;
+    };
+    for (int i = 0; i < k; ++i) sum += weight[i] = values->row(row)[expert(i)];
     if (softmax) {
       const float largest =
           normalize ? kernels.maximum(weight, k) : kernels.maximum(values->row(row), n);
@@ -87,6 +102,7 @@ void weigh_chosen(Program& program, TensorPtr values, TensorPtr chosen, bool sof
       sum = normalize ? sum + 1e-20f : 1;
     }
     for (int i = 0; i < k; ++i) weight[i] = weight[i] / sum * scale;
+    for (int i = 0; !expert_scales.empty() && i < k; ++i) weight[i] *= expert_scales[expert(i)];
   });
 }
 

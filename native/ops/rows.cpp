@@ -6,6 +6,35 @@
 #include "ops/ops.h"
 
 namespace kt {
+namespace {
+
+void evaluate(const Kernels& kernels, Function function, const float* x, int n, float* out) {
+  switch (function) {
+    case Function::kSigmoid:
+      return kernels.sigmoid(x, n, out);
+    case Function::kSilu:
+      kernels.sigmoid(x, n, out);
+      return kernels.multiply(x, out, n, out);
+    case Function::kGelu:
+      std::transform(x, x + n, out, gelu);
+      return;
+    case Function::kTanh:
+      kernels.combine(x, 2, x, 0, n, out);
+      kernels.sigmoid(out, n, out);
+      for (int i = 0; i < n; ++i) out[i] = 2 * out[i] - 1;
+      return;
+    case Function::kSqrtSoftplus:
+      kernels.softplus(x, n, out);
+      for (int i = 0; i < n; ++i) out[i] = std::sqrt(out[i]);
+      return;
+    case Function::kSignedSqrt:
+      for (int i = 0; i < n; ++i) {
+        out[i] = x[i] ? std::copysign(std::sqrt(std::max(std::abs(x[i]), 1e-6f)), x[i]) : 0;
+      }
+  }
+}
+
+}  // namespace
 
 void embed(Program& program, const Matrix& table, float scale, TensorPtr out) {
   program.expect(out, table.inputs, Extent::kTokens);
@@ -26,15 +55,16 @@ void embed(Program& program, const Matrix& table, float scale, TensorPtr out) {
                    });
 }
 
-void rms_norm(Program& program, TensorPtr x, std::span<const float> weight, float eps,
-              TensorPtr out) {
+void rms_norm(Program& program, TensorPtr x, Floats weight, float eps, int run, TensorPtr out) {
   for (const auto& tensor : {x, out}) program.expect(tensor, x->width, x->extent);
-  const int n = int(weight.size());
-  require(n > 0 && x->width % n == 0, "a norm does not fit a row");
+  require(run > 0 && x->width % run == 0 && weight.size() % run == 0, "a norm does not fit a row");
   const Kernels& kernels = program.machine().kernels;
-  program.add_columns("norm", *out, n, [=, &kernels](int row, int first, int count) {
-    for (int at = first; at < first + count; at += n)
-      kernels.rms_norm(x->row(row) + at, weight.data(), eps, n, out->row(row) + at);
+  const std::vector<float> ones(weight.empty() ? run : 0, 1.0f);
+  program.add_columns("norm", *out, run, [=, &kernels](int row, int first, int count) {
+    for (int at = first; at < first + count; at += run) {
+      const float* gains = weight.empty() ? ones.data() : &weight[at % weight.size()];
+      kernels.rms_norm(x->row(row) + at, gains, eps, run, out->row(row) + at);
+    }
   });
 }
 
@@ -46,27 +76,32 @@ void centre(Program& program, TensorPtr x, TensorPtr out) {
   });
 }
 
-void sigmoid(Program& program, TensorPtr x, TensorPtr out) {
+void apply(Program& program, TensorPtr x, Function function, TensorPtr out) {
   for (const auto& tensor : {x, out}) program.expect(tensor, x->width, x->extent);
+  require(x != out, "an operand is used twice");
   const Kernels& kernels = program.machine().kernels;
-  program.add_columns("sigmoid", *out, 1, [=, &kernels](int row, int first, int count) {
-    kernels.sigmoid(x->row(row) + first, count, out->row(row) + first);
+  const char* names[] = {"sigmoid", "silu", "gelu", "tanh", "sqrt softplus", "signed sqrt"};
+  program.add_columns(names[int(function)], *out, 1, [=, &kernels](int row, int first, int count) {
+    evaluate(kernels, function, x->row(row) + first, count, out->row(row) + first);
   });
 }
 
-void gelu(Program& program, TensorPtr x, TensorPtr out) {
-  for (const auto& tensor : {x, out}) program.expect(tensor, x->width, x->extent);
-  program.add_rows("gelu", x->extent, [=](const Batch&, int row, int) {
-    std::transform(x->row(row), x->row(row) + x->width, out->row(row),
-                   [](float v) { return gelu(v); });
+void concat(Program& program, std::vector<TensorPtr> parts, TensorPtr out) {
+  int width = 0;
+  for (const auto& part : parts)
+    program.expect(part, part->width, out->extent), width += part->width;
+  program.expect(out, width, out->extent);
+  program.add_rows("concat", out->extent, [=](const Batch&, int row, int) {
+    float* to = out->row(row);
+    for (const auto& part : parts) to = std::copy_n(part->row(row), part->width, to);
   });
 }
 
-void concat(Program& program, TensorPtr x, TensorPtr y, TensorPtr out) {
-  for (const auto& tensor : {x, y}) program.expect(tensor, tensor->width, x->extent);
-  program.expect(out, x->width + y->width, x->extent);
-  program.add_rows("concat", x->extent, [=](const Batch&, int row, int) {
-    std::copy_n(y->row(row), y->width, std::copy_n(x->row(row), x->width, out->row(row)));
+void columns(Program& program, TensorPtr x, int first, TensorPtr out) {
+  for (const auto& tensor : {x, out}) program.expect(tensor, tensor->width, x->extent);
+  require(first >= 0 && first + out->width <= x->width, "columns lie outside a row");
+  program.add_rows("columns", x->extent, [=](const Batch&, int row, int) {
+    std::copy_n(x->row(row) + first, out->width, out->row(row));
   });
 }
 
@@ -92,6 +127,14 @@ void add_bias(Program& program, TensorPtr x, std::span<const float> bias, Tensor
   });
 }
 
+void gain(Program& program, TensorPtr x, Floats gains, TensorPtr out) {
+  for (const auto& tensor : {x, out}) program.expect(tensor, int(gains.size()), x->extent);
+  const Kernels& kernels = program.machine().kernels;
+  program.add_columns("gain", *out, 1, [=, &kernels](int row, int first, int count) {
+    kernels.multiply(x->row(row) + first, &gains[first], count, out->row(row) + first);
+  });
+}
+
 void combine(Program& program, TensorPtr x, float a, TensorPtr y, float b, TensorPtr out) {
   for (const auto& tensor : {x, y, out}) program.expect(tensor, x->width, x->extent);
   const Kernels& kernels = program.machine().kernels;
@@ -100,7 +143,7 @@ void combine(Program& program, TensorPtr x, float a, TensorPtr y, float b, Tenso
   });
 }
 
-void rope_angles(Program& program, std::vector<float> frequencies, float scale,
+void rope_angles(Program& program, std::vector<float> frequencies, float scale, int lag,
                  std::vector<int> axes, TensorPtr coordinates, TensorPtr out) {
   const int half = int(frequencies.size());
   if (coordinates) {
@@ -112,7 +155,7 @@ void rope_angles(Program& program, std::vector<float> frequencies, float scale,
   program.add_rows("angles", Extent::kTokens, [=](const Batch& batch, int row, int) {
     for (int i = 0; i < half; ++i) {
       const float position =
-          coordinates ? coordinates->row(row)[axes[i]] : float(batch.positions[row]);
+          coordinates ? coordinates->row(row)[axes[i]] : float(batch.positions[row] - lag);
       const float angle = position * frequencies[i];
       out->row(row)[i] = std::cos(angle) * scale;
       out->row(row)[half + i] = std::sin(angle) * scale;
@@ -120,7 +163,8 @@ void rope_angles(Program& program, std::vector<float> frequencies, float scale,
   });
 }
 
-void rope(Program& program, TensorPtr x, TensorPtr angles, int head_dim, TensorPtr out) {
+void rope(Program& program, TensorPtr x, TensorPtr angles, int head_dim, bool trailing,
+          TensorPtr out) {
   const int rotary_dim = angles->width;
   require(head_dim >= rotary_dim && rotary_dim % 2 == 0 && x->width % head_dim == 0,
           "heads do not fit a row");
@@ -130,6 +174,16 @@ void rope(Program& program, TensorPtr x, TensorPtr angles, int head_dim, TensorP
   program.add_columns("rope", *out, head_dim, [=, &kernels](int row, int first, int count) {
     const float* cos = angles->row(row);
     for (int at = first; at < first + count; at += head_dim) {
+      if (trailing) {
+        const float *from = x->row(row) + at, *sin = cos + rotary_dim / 2;
+        float* to = out->row(row) + at;
+        if (x != out) std::copy_n(from, head_dim - rotary_dim, to);
+        for (int i = 0, d = head_dim - rotary_dim; d < head_dim; ++i, d += 2) {
+          const float a = from[d], b = from[d + 1];
+          to[d] = a * cos[i] - b * sin[i], to[d + 1] = b * cos[i] + a * sin[i];
+        }
+        continue;
+      }
       kernels.rope(x->row(row) + at, cos, cos + rotary_dim / 2, rotary_dim / 2, out->row(row) + at);
       if (x != out)
         std::copy_n(x->row(row) + at + rotary_dim, head_dim - rotary_dim,

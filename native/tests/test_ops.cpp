@@ -40,30 +40,32 @@ struct Layer {
                scores = rows(kExperts), chosen = rows(2), weights = rows(2), sum = rows(kWidth),
                out = rows(kWidth, Extent::kOutputs);
     embed(program, table.matrix(1, 30, kWidth), 2, x);
-    rms_norm(program, x, gain, 1e-6f, x);
+    rms_norm(program, x, gain, 1e-6f, int(gain.size()), x);
     linear(
         program, "qkv", x,
         {q.matrix(1, kWidth, kWidth), k.matrix(1, kHeadDim, kWidth), v.matrix(1, kHeadDim, kWidth)},
-        {queries, keys, values});
-    rope_angles(program, std::vector<float>(kHeadDim / 2, 0.1f), 1, {}, nullptr, angles);
-    for (const auto& rotated : {queries, keys}) rope(program, rotated, angles, kHeadDim, rotated);
+        false, {queries, keys, values});
+    rope_angles(program, std::vector<float>(kHeadDim / 2, 0.1f), 1, 0, {}, nullptr, angles);
+    for (const auto& rotated : {queries, keys})
+      rope(program, rotated, angles, kHeadDim, false, rotated);
     attention(program, queries, keys, values,
               std::make_shared<KvCache>(machine, 5, 0, 1, kHeadDim, kv_encoding), 1, true, window,
-              mixed);
+              {}, mixed);
     add_bias(program, mixed, gain, mixed);
-    linear(program, "router", mixed, {router.matrix(1, kExperts, kWidth)}, {scores});
+    linear(program, "router", mixed, {router.matrix(1, kExperts, kWidth)}, false, {scores});
     top_k(program, scores, 1, 1, chosen);
-    weigh_chosen(program, scores, chosen, true, false, 1, weights);
+    weigh_chosen(program, scores, chosen, true, false, 1, {}, weights);
     const auto stack = [&](TensorPtr picks, TensorPtr shares, TensorPtr to) -> Gated {
-      return {gate.matrix(kExperts, kExpertWidth, kWidth),
+      return {mixed,
+              gate.matrix(kExperts, kExpertWidth, kWidth),
               up.matrix(kExperts, kExpertWidth, kWidth),
               down.matrix(kExperts, kWidth, kExpertWidth),
-              Activation::kSilu,
+              {},
               picks,
               shares,
               to};
     };
-    experts(program, mixed, {stack(chosen, weights, sum), stack(nullptr, nullptr, queries)});
+    experts(program, {stack(chosen, weights, sum), stack(nullptr, nullptr, queries)});
     combine(program, sum, 1, queries, 1, sum);
     combine(program, sum, 1, x, 0.5f, sum);
     keep_outputs(program, sum, out);
@@ -112,17 +114,18 @@ struct Mixers {
       conv_silu(program, given(kMixed), conv_weight,
                 std::make_shared<SlotStates>(machine, 2, 2 * kMixed, 1), mixed);
       delta_rule(
-          program, mixed, given(8), given(8), negative_a, negative_a, kKeyDim,
+          program, mixed, given(8), given(8), negative_a, negative_a, 0, kKeyDim,
           std::make_shared<SlotStates>(machine, 2, delta_state_floats(8, kKeyDim, kValueDim), 8),
           out);
     } else {
       const auto selected = rows(kSelected);
       select_tokens(program, given(kHeads * 3), given(3), given(kHeads),
-                    std::make_shared<RowCache>(machine, 4, 0, 3, 0, encoding), rows(16), selected);
+                    std::make_shared<RowCache>(machine, 4, 0, RowShape{encoding, 3, 0}), rows(16),
+                    selected);
       latent_attention(
           program, given(kHeads * kNope), given(kHeads * kRope), given(kRank), given(kRope),
-          selected, absorb.matrix(kHeads, kRank, kNope), release.matrix(kHeads, kNope, kRank),
-          std::make_shared<RowCache>(machine, 4, 0, kRank + kRope, kRope, encoding), 1, out);
+          {selected}, absorb.matrix(kHeads, kRank, kNope), release.matrix(kHeads, kNope, kRank),
+          std::make_shared<RowCache>(machine, 4, 0, RowShape{encoding, kRank, kRope}), 1, out);
     }
 
     std::vector<float> results;
@@ -173,9 +176,10 @@ void test_expanded(const Kernels& kernels, Encoding encoding) {
       return x;
     };
     const auto out = given(kHeads * kDim);
-    latent_attention(program, given(kHeads * kDim), given(kHeads * 4), given(kRank), given(4),
-                     nullptr, keys.matrix(kHeads, kRank, kDim), values.matrix(kHeads, kDim, kRank),
-                     std::make_shared<RowCache>(machine, 6, 0, kRank + 4, 4, encoding), 1, out);
+    latent_attention(program, given(kHeads * kDim), given(kHeads * 4), given(kRank), given(4), {},
+                     keys.matrix(kHeads, kRank, kDim), values.matrix(kHeads, kDim, kRank),
+                     std::make_shared<RowCache>(machine, 6, 0, RowShape{encoding, kRank, 4}), 1,
+                     out);
     program.run(Batch(std::vector<int32_t>(kTokens + 1),
                       {{0, kTokens, 0, {{3, 0, 4, 1, 2}}}, {0, 1, 0, {{5}}}}));
     return std::vector<float>(out->row(0), out->row(kTokens + 1));
@@ -198,12 +202,12 @@ void test_columns(const Kernels& kernels, int head_dim) {
       std::copy_n(&inputs[row], 16, angles->row(row));
     }
     add_bias(program, x, weights, x);
-    sigmoid(program, x, gate);
+    apply(program, x, Function::kSigmoid, gate);
     times(program, x, gate, x);
-    rms_norm(program, x, std::span(weights).first(head_dim), 1e-6f, x);
-    rope(program, x, angles, head_dim, gate);
+    rms_norm(program, x, std::span(weights).first(head_dim), 1e-6f, head_dim, x);
+    rope(program, x, angles, head_dim, false, gate);
     combine(program, x, 2, gate, 3, x);
-    rms_norm(program, x, weights, 1e-6f, x);
+    rms_norm(program, x, weights, 1e-6f, width, x);
     times(program, x, x, x);
     program.run(Batch({0, 0}, {{0, 2, 0, {}}}));
     return std::vector<float>(x->row(0), x->row(1) + width);

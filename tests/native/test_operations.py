@@ -85,7 +85,7 @@ def test_a_sum_that_many_workers_split_keeps_its_bits(device, encoding, tokens):
         program = _native.Program(Device(threads, kernels=device.kernels).machine, tokens)
         given, out = (_native.Tensor(tokens, width, False) for width in (2000, 40))
         given.array()[:] = x
-        program.linear("split", given, [matrix], [out])
+        program.linear("split", given, [matrix], False, [out])
         for _ in range(2):
             program.run([0] * tokens, [(0, tokens, 0, [], 0, ())])
         return out.array()

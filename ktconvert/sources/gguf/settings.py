@@ -19,6 +19,7 @@ from ktrt.models.mtp import HAS_MTP
 ROPE_FACTORS = "rope_freqs.weight"
 
 _MAX_LIST = 4096
+_STILL = 1e29  # A pair whose frequency is divided by more does not turn.
 # llama.cpp takes these as one number, or as one for each layer.
 _PER_LAYER = ("feed_forward_length", "head_count", "head_count_kv", "expert_used_count")
 _YARN_NUMBERS = {
@@ -93,9 +94,9 @@ def read_model(
         raise InputError(f"{header.path} holds no tensors. Give the model's own GGUF.")
     values = plain_values(header, prefix)
     family, keys, own = _choose_family(header, values, prefix)
-    shared = _shared_settings(header, keys)
+    shared = _shared_settings(header, keys, own)
     rope = _rope(header, keys, shared["head_dim"], FAMILIES[family].defaults)
-    window = keys.count("attention.sliding_window")
+    window = 0 if "sliding_window" in own else keys.count("attention.sliding_window")
     unread = [
         f"{prefix}{key} = {value!r:.40}"
         for key, value in values.items()
@@ -181,7 +182,7 @@ def _choose_family(
     )
 
 
-def _shared_settings(header: Header, keys: GgufKeys) -> dict[str, Any]:
+def _shared_settings(header: Header, keys: GgufKeys, own: Mapping[str, Any]) -> dict[str, Any]:
     if (embedding := header.tensors.get("token_embd.weight")) is None:
         raise InputError(f"{header.path} lacks the tensor token_embd.weight. Give a whole model.")
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
@@ -198,7 +199,8 @@ def _shared_settings(header: Header, keys: GgufKeys) -> dict[str, Any]:
     return {name: size for name, size in sizes.items() if size} | {
         "num_hidden_layers": layers,
         "num_nextn_predict_layers": keys.size("block_count") - layers,
-        "num_key_value_heads": keys.count("attention.head_count_kv")
+        "num_key_value_heads": own.get("num_key_value_heads")
+        or keys.count("attention.head_count_kv")
         or Omitted("attention.head_count_kv", heads),
         "rms_norm_eps": keys.optional(keys.number, "attention.layer_norm_rms_epsilon"),
         "hidden_size": hidden,
@@ -223,7 +225,7 @@ def _rope(
     published = "this family's published models"
     rope["rope_theta"] = keys.optional(keys.number, "rope.freq_base", theta, published)
     rope["partial_rotary_factor"] = keys.optional(
-        lambda key: keys.size(key) / head_dim,
+        lambda key: keys.count(key) / head_dim,
         "rope.dimension_count",
         share or 1.0,
         published if share else None,
@@ -237,6 +239,12 @@ def _rope(
             raise damaged(header.path, cause)
         with np.errstate(all="ignore"):
             divisors = list(map(shortest_decimal, factors.read(0, 1)[0]))
+        turning = divisors.count(1)
+        if 0 < turning < len(divisors) and all(each > _STILL for each in divisors[turning:]):
+            return rope | {
+                "rope_type": "proportional",
+                "partial_rotary_factor": turning / len(divisors),
+            }
         rope |= {"rope_type": "factors", "factors": divisors}
     return rope
 

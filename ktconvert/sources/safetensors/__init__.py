@@ -4,10 +4,11 @@ from pathlib import Path
 
 from ktconvert.sources.checkpoint import Checkpoint
 from ktconvert.sources.metadata import files_read, read_model, read_text_setup
-from ktconvert.sources.safetensors.assembly import assemble, tensor_names
+from ktconvert.sources.safetensors.assembly import assemble, integer_settings, tensor_names
 from ktconvert.sources.safetensors.quantization import read_schemes
 from ktconvert.sources.safetensors.shards import INDEX_FILE, find_arrays
 from ktconvert.sources.wording import listed
+from ktrt.models import FAMILIES
 from ktrt.models.vision import STORED_PREFIXES
 
 
@@ -18,9 +19,10 @@ def open_safetensors(folder: Path, mtp: bool = True) -> Checkpoint:
     arrays = find_arrays(folder)
     names = tensor_names(arrays)
     # Configs are no guide to these two parts: some declare one that is not there, or the reverse.
-    marks = model.mtp.projection.stored if model.mtp else ()
+    marks = model.mtp.projections[0].stored if model.mtp else ()
     mtp = any(way.name in names for way in marks)
-    _, model = read_model(folder, mtp, tower=any(n.startswith(STORED_PREFIXES) for n in names))
+    tower = any(name.startswith(STORED_PREFIXES) for name in names)
+    _, model = read_model(folder, mtp, tower, integer_settings(arrays, FAMILIES[family].buffers))
     tensors = assemble(arrays, model, schemes)
     files = {array.path for array in arrays.values()}
     files |= {path for path in (*files_read(folder), folder / INDEX_FILE) if path.exists()}

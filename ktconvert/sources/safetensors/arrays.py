@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
+INDEX_TYPES = ("I32", "I64")
 EXPONENT_TYPES = ("U8", "F8_E8M0")
 
 # The others travel as their bits.
@@ -79,7 +80,7 @@ class FileArray(Array):
         return np.concatenate(bands, axis=1)
 
     def to_floats(self, raw: np.ndarray) -> np.ndarray:
-        """Widens what was read from an array of FLOAT_TYPES or EXPONENT_TYPES."""
+        """Widens what was read from an array of FLOAT_TYPES, INDEX_TYPES or EXPONENT_TYPES."""
         if self.dtype in EXPONENT_TYPES:
             return E8M0[raw]
         return widen_bf16(raw) if self.dtype == "BF16" else raw.astype(np.float32, copy=False)

@@ -1,12 +1,14 @@
 """Gathers a checkpoint's arrays into tensors, under the names that model definitions use."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from ktconvert.sources.checkpoint import Tensor
 from ktconvert.sources.safetensors.arrays import (
     FLOAT_TYPES,
+    INDEX_TYPES,
     ArrayTensor,
     FileArray,
     Parts,
@@ -16,6 +18,7 @@ from ktconvert.sources.safetensors.fp4 import PAIR_TYPES, Fp4Tensor
 from ktconvert.sources.safetensors.packed import PackedTensor
 from ktconvert.sources.safetensors.quantization import ONE_SCALE, Fp4, Packing, Scaling, Scheme
 from ktconvert.sources.safetensors.scaled import BYTE_TYPES, ScaledTensor
+from ktconvert.sources.safetensors.table import ShardedTable
 from ktformats.errors import InputError
 from ktrt.models.decoder import Decoder
 
@@ -39,6 +42,7 @@ _FUSED_SCALES = re.compile(r"(.+_proj)(?:_weight)?_scale(?:_inv|(_2))?")
 # gpt-oss's MXFP4 is output-major, so it must not take the name of its input-major floats.
 _BLOCKS = re.compile(r"(.+_proj)_(blocks|scales)")
 _TABLE_SHARD = re.compile(r"(.+)\.shard_\d+\.weight")
+_MOST_SETTING_BYTES = 1 << 16
 # For rounding activations and the KV cache, which the runtime does in its own way.
 _ACTIVATION_STATISTICS = re.compile(
     r"(?:\.|_proj_)(?:input|output|activation|q|k|v|kv|prob)_(?:(?:global_)?scale|scale_ub|zero_point)$"
@@ -64,7 +68,33 @@ def assemble(
             return ArrayTensor(parts)
         return _tensor(parts, shapes[name], [*schemes, ONE_SCALE] if name in shards else schemes)
 
-    return {name: tensor(name, parts) for name, parts in gathered.items()}
+    tables: dict[str, Tensor] = {}
+    for table in (weight for weight in model.weights if weight.role == "table"):
+        for way in table.stored:
+            names = (
+                f"{way.name.removesuffix('weight')}shard_{n}.weight" for n in itertools.count()
+            )
+            if own := list(itertools.takewhile(gathered.__contains__, names)):
+                shapes |= {name: main_array(gathered[name]).shape for name in own}
+                tables[way.name] = ShardedTable(way.name, [tensor(n, gathered.pop(n)) for n in own])
+    return {name: tensor(name, parts) for name, parts in gathered.items()} | tables
+
+
+def integer_settings(arrays: Mapping[str, FileArray], keys: Iterable[str]) -> dict[str, list[int]]:
+    """Gives the integers of the tensors with these last names, layer after layer.
+
+    Zeros are no setting: they are what a download that holds only headers reads as.
+    """
+    settings = {}
+    for key in keys:
+        own = [a for name, a in arrays.items() if name.endswith(f".{key}")]
+        for array in own:
+            if array.dtype not in INDEX_TYPES or array.nbytes > _MOST_SETTING_BYTES:
+                raise _unusable(array, "should be a few integers")
+        own.sort(key=lambda array: (len(array.name), array.name))
+        if any(values := [value for array in own for value in array.flat().tolist()]):
+            settings[key] = values
+    return settings
 
 
 def tensor_names(arrays: Mapping[str, FileArray]) -> set[str]:
@@ -136,6 +166,8 @@ def _wanted_shapes(model: Decoder, present: Container[str]) -> dict[str, tuple[i
 def _tensor(parts: Parts, shape: tuple[int, ...], schemes: list[Scheme]) -> Tensor:
     main = main_array(parts)
     if parts.keys() == {"values"} and main.dtype in FLOAT_TYPES:
+        return ArrayTensor(parts)
+    if parts.keys() == {"values"} and main.dtype in INDEX_TYPES and main.name.endswith("tid2eid"):
         return ArrayTensor(parts)
     fp4 = [s for s in schemes if isinstance(s, Fp4) and main.dtype in PAIR_TYPES]
     if "values" in parts and main.dtype not in BYTE_TYPES and not fp4:

@@ -25,6 +25,7 @@ class Batch:
     outputs: Tensor  # The rows that want logits; never none.
     spans: Tensor  # [sequences, 5]: first row, length, first position, slot, drafts.
     tiles: Tensor  # [tiles, 2]: first row and length of each run of one sequence's rows.
+    tokens: Tensor  # [rows]
     kind: CacheKind = field(default=FULL, kw_only=True)  # The group of `places` and `pages`.
 
     @property
@@ -41,12 +42,26 @@ class Batch:
         return self.pages.shape[1]
 
 
+def page_rows(stride: int) -> int:
+    return -(-PAGE_TOKENS // stride)
+
+
+def place_of(pages: Tensor, positions: Tensor, stride: int = 1) -> Tensor:
+    """Gives the row of a cache for each position, which is in that page."""
+    return pages * page_rows(stride) + positions % PAGE_TOKENS // stride
+
+
 class BatchTable:
     """A batch on the host. Its lengths, drafts, outputs and reach fix its layout."""
 
     def __init__(
-        self, spans: Sequence[Span], reach: int = 0, kinds: Sequence[CacheKind] = (FULL,)
+        self,
+        spans: Sequence[Span],
+        reach: int = 0,
+        kinds: Sequence[CacheKind] = (FULL,),
+        tokens: Sequence[int] = (),
     ) -> None:
+        """Rows past the `tokens` are padding."""
         self._kinds = kinds
         self._lengths = tuple(span.length for span in spans)
         self._drafts = tuple(len(span.draft_slots) for span in spans)
@@ -66,7 +81,8 @@ class BatchTable:
             tiles += [(at, min(TILE_TOKENS, stop - at)) for at in range(first, stop, TILE_TOKENS)]
             first = stop
         at, sequences = np.concatenate(positions), np.arange(len(spans)).repeat(self._lengths)
-        fields = [at, coordinates, slots, sequences, outputs or [0], described, tiles]
+        ids = np.pad(np.maximum(tokens, 0), (0, first - len(tokens)))
+        fields = [at, coordinates, slots, sequences, outputs or [0], described, tiles, ids]
         for kind in kinds:
             pages = np.zeros((len(spans), reach or max(used)), np.int64)
             for span, row, count in zip(spans, pages, used, strict=True):
@@ -80,7 +96,7 @@ class BatchTable:
     @staticmethod
     def most(rows: int, sequences: int, reach: int, kinds: int) -> int:
         """Gives a bound on `size`."""
-        return (6 + AXES + kinds) * rows + (5 + kinds * reach) * sequences + 8 + 2 * kinds
+        return (7 + AXES + kinds) * rows + (5 + kinds * reach) * sequences + 9 + 2 * kinds
 
     def write(self, integers: np.ndarray) -> None:
         for start, each in zip(self._starts, self._fields, strict=True):
@@ -91,6 +107,6 @@ class BatchTable:
         pairs = zip(self._starts, self._fields, strict=True)
         fields = [integers[at : at + each.size].view(each.shape) for at, each in pairs]
         tables = {
-            kind: (fields[7 + 2 * i], fields[8 + 2 * i]) for i, kind in enumerate(self._kinds)
+            kind: (fields[8 + 2 * i], fields[9 + 2 * i]) for i, kind in enumerate(self._kinds)
         }
-        return Batch(self._lengths, self._drafts, tables, *fields[:7])
+        return Batch(self._lengths, self._drafts, tables, *fields[:8])

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ktformats.codecs.trellis import BLOCK_LINES, RUN, TRELLISES
-from ktrt.backends.gpu.batch import PAGE_TOKENS, Batch
+from ktrt.backends import torch_ops
+from ktrt.backends.gpu.batch import PAGE_TOKENS, Batch, place_of
 from ktrt.backends.gpu.interface import ROUNDED_PEAK, Assignment, Heads, Rounded, block_rows
 from ktrt.backends.gpu.matrix import Matrix
-from ktrt.ops import DeltaState
+from ktrt.ops import Blocks, DeltaState
 
 _MOST_SCORES = 1 << 24
 _DECODED_WEIGHTS = 1 << 24
@@ -107,22 +108,35 @@ def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
 
 
 def _contexts(
-    cache: Tensor, batch: Batch, rows: slice, heads: int, window: int = 0
+    cache: Tensor, batch: Batch, rows: slice, heads: int, window: int = 0, stride: int = 1
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Gives runs of rows, each with its sequence's cache and which of that each row may see."""
-    at = torch.arange(batch.reach * PAGE_TOKENS, device=cache.device)
-    window = window or len(at)
+    reach = batch.reach * PAGE_TOKENS
+    at = torch.arange(1, max(1, reach // stride) + 1, device=cache.device) * stride - 1
+    window = window or reach
     step = max(1, _MOST_SCORES // (heads * len(at)))
     for sequence, own in _sequences(batch):
         start, stop = max(own.start, rows.start), min(own.stop, rows.stop)
         if start < stop:
-            held = cache.unflatten(0, (-1, PAGE_TOKENS))[batch.pages[sequence]].flatten(0, 1)
+            pages = batch.pages[sequence][at.clamp(max=reach - 1) // PAGE_TOKENS]
+            held = cache[place_of(pages, at, stride)]
             oldest, latest = batch.positions[own.start] - window, batch.positions[own.stop - 1]
             held = held.float().masked_fill_(((at <= oldest) | (at > latest))[:, None], 0)
         for first in range(start, stop, step):
             run = slice(first, min(first + step, stop))
             ages = batch.positions[run, None] - at
             yield run, held, (ages >= 0) & (ages < window)
+
+
+def _selected(seen: Tensor, picks: Tensor, blocks: Blocks) -> Tensor:
+    """Narrows [rows, keys] to [heads, 1, rows, keys]."""
+    candidates = (seen.sum(1, keepdim=True) - blocks.lag).clamp(min=0) // blocks.size
+    picks = picks.unflatten(1, (-1, blocks.heads)).permute(2, 0, 1)
+    block_of = torch.arange(seen.shape[1], device=seen.device) // blocks.size
+    unused = torch.arange(picks.shape[2], device=seen.device) >= candidates
+    marks = seen.new_zeros(*picks.shape[:2], seen.shape[1] + 1)
+    marks.scatter_(2, picks.masked_fill(unused, seen.shape[1]).clamp(0, seen.shape[1]), True)
+    return (seen & (marks.index_select(2, block_of) | (block_of >= candidates)))[:, None]
 
 
 def _as_if_rounded(q: Tensor) -> Tensor:
@@ -132,32 +146,34 @@ def _as_if_rounded(q: Tensor) -> Tensor:
 
 def attend(
     q: Tensor, cache: Tensor, heads: Heads, scale: float, batch: Batch, selected: Tensor | None
-) -> Tensor:
-    parts = []
-    for rows, held, seen in _contexts(cache, batch, slice(0, len(q)), q.shape[1], heads.window):
-        if selected is not None:
-            picks = selected[rows]
-            counted = seen[:, : picks.shape[1]]
-            picks = torch.where(counted, picks, picks[:, :1])
-            seen = seen & torch.zeros_like(seen).scatter_(1, picks, True)
+) -> tuple[Tensor, Tensor]:
+    parts, logs = [], []
+    contexts = _contexts(cache, batch, slice(0, len(q)), q.shape[1], heads.window, heads.stride)
+    for rows, held, seen in contexts:
+        seen = seen if selected is None else _selected(seen, selected[rows], heads.blocks)
         keys, values = (
             held[:, at : at + heads.count * dim].unflatten(1, (heads.count, dim))
             for at, dim in ((0, heads.dim + heads.extra), (heads.values_at, heads.dim))
         )
         queries = _as_if_rounded(q[rows]).unflatten(1, (heads.count, -1)) * scale
-        scores = torch.einsum("tgmd,pgd->gmtp", queries, keys).masked_fill_(~seen, -torch.inf)
+        scores = torch.einsum("tgmd,pgd->gmtp", queries, keys).masked_fill_(~seen, -1e30)
         parts.append(torch.einsum("gmtp,pgd->tgmd", scores.softmax(3), values).flatten(1, 2))
-    return torch.cat(parts)
+        logs.append(scores.logsumexp(3).flatten(0, 1).T[..., None])
+    return torch.cat(parts), torch.cat(logs)
 
 
 def index_scores(
-    q: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, rows: slice
+    q: Tensor, head_weights: Tensor | None, cache: Tensor, stride: int, batch: Batch, rows: slice
 ) -> Tensor:
-    parts = []
-    for run, keys, seen in _contexts(cache, batch, rows, head_weights.shape[1]):
-        each = (_as_if_rounded(q[run].unflatten(1, (head_weights.shape[1], -1))) @ keys.T).relu_()
-        parts.append((head_weights[run, None] @ each)[:, 0].masked_fill_(~seen, -torch.inf))
+    parts, heads = [], q.shape[1] // cache.shape[1]
+    for run, keys, seen in _contexts(cache, batch, rows, heads, 0, stride):
+        each = _as_if_rounded(q[run].unflatten(1, (heads, -1))) @ keys.T
+        total = each if head_weights is None else head_weights[run, None] @ each.relu_()
+        parts.append(total[:, 0].masked_fill_(~seen, -torch.inf))
     return torch.cat(parts)
+
+
+sinkhorn = torch_ops.sinkhorn
 
 
 def _slots(states: Tensor, batch: Batch) -> Iterator[tuple[slice, range, Tensor]]:
@@ -199,7 +215,7 @@ def delta_rule(
     reads = []
     for rows, kept, memory in _slots(states, batch):
         for t in range(rows.start, rows.stop):
-            memory = memory * decays[t, :, None, None]
+            memory = memory * decays[t, :, :, None]
             memory = memory + k[t].mT * ((v[t] - k[t] @ memory) * beta[t, :, None, None])
             reads.append((q[t] @ memory).flatten())
             if t in kept:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ktrt.backends.gpu.batch import Batch
 from ktrt.backends.gpu.matrix import Matrix
-from ktrt.ops import DeltaState
+from ktrt.ops import TOKENS, Blocks, DeltaState
 
 # A row's largest input is scaled to this. Rotation can multiply it by √128, which fits float16.
 ROUNDED_PEAK = 2048.0
@@ -75,6 +75,8 @@ class Heads:
     values_at: int = 0
     extra: int = 0
     window: int = 0  # If not 0, a row sees only so many of the latest positions.
+    stride: int = 1  # Only the last of each so many tokens has a row.
+    blocks: Blocks = TOKENS  # What a selection's numbers stand for, among those rows.
 
 
 class Kernels(Protocol):
@@ -94,16 +96,26 @@ class Kernels(Protocol):
         scale: float,
         batch: Batch,
         selected: Tensor | None,
-    ) -> Tensor:
-        """Takes [rows, query heads, dim + extra], and gives [rows, query heads, dim].
+    ) -> tuple[Tensor, Tensor]:
+        """Takes [rows, query heads, dim + extra], and gives [rows, query heads, dim]. With that
+        comes the logarithm of each softmax's sum, [rows, query heads, 1].
 
-        A row at position p attends only to the first p + 1 that it has `selected`.
+        A row with n candidates counts only the first n that it has `selected`.
         """
 
     def index_scores(
-        self, q: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, rows: slice
+        self,
+        q: Tensor,
+        head_weights: Tensor | None,
+        cache: Tensor,
+        stride: int,
+        batch: Batch,
+        rows: slice,
     ) -> Tensor:
-        """Gives [rows, positions in reach] for some rows, with -inf past a row's own."""
+        """Gives [rows, keys in reach] for some rows, with -inf past a row's own. With no
+        `head_weights` there is one head, and no ReLU."""
+
+    def sinkhorn(self, logits: Tensor, rounds: int, eps: float) -> Tensor: ...
 
     def conv_silu(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """`weight` is [kernel size, channels], and `states` [slots, kernel size - 1, channels]."""
@@ -117,4 +129,6 @@ class Kernels(Protocol):
         shape: DeltaState,
         batch: Batch,
     ) -> Tensor:
-        """`decays` and `beta` are factors. `states` is [slots, heads, key_dim, value_dim]."""
+        """`decays` and `beta` are factors, and the first is [rows, heads, 1 or key_dim].
+
+        `states` is [slots, heads, key_dim, value_dim]."""

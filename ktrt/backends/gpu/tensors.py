@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ktformats.reader import Pack
-from ktrt.backends.gpu.batch import PAGE_TOKENS
+from ktrt.backends.gpu.batch import PAGE_TOKENS, page_rows
 from ktrt.backends.gpu.matrix import Matrix, upload
-from ktrt.ops import CacheKind, ConvolutionState, KvState, RowState, State, Weight
+from ktrt.ops import CacheKind, ConvolutionState, KvState, PoolState, RowState, State, Weight
 
 
 def _unit(state: State) -> tuple[tuple[int, ...], torch.dtype]:
@@ -18,7 +18,9 @@ def _unit(state: State) -> tuple[tuple[int, ...], torch.dtype]:
     if isinstance(state, KvState):
         return (PAGE_TOKENS, 2 * state.heads * state.head_dim), torch.float16
     if isinstance(state, RowState):
-        return (PAGE_TOKENS, state.width), torch.float16
+        return (page_rows(state.stride), state.width), torch.float16
+    if isinstance(state, PoolState):
+        return (PAGE_TOKENS, state.inputs * (1 + state.gated)), torch.float16
     if isinstance(state, ConvolutionState):
         return (1, state.kernel_size - 1, state.channels), torch.float32
     return (1, state.heads, state.key_dim, state.value_dim), torch.float32

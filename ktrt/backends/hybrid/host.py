@@ -1,5 +1,6 @@
 """The CPU's part of a step, on the native kernels: the embedding, experts and whole sublayers."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -94,8 +95,13 @@ class Host:
             part, given = given[:, : array.shape[1]], given[:, array.shape[1] :]
             array[:live, : part.shape[1]] = part
         # The last sublayer gets only the rows that want logits, and has no cache.
-        spans = self._spans if program.ops.caches.made else [Span(0, live, 0, ())]
-        program.ops.run([0] * live, spans)
+        spans, tokens = self._spans, self._tokens
+        if not program.ops.caches.made:
+            if rows < len(tokens):
+                ends = zip(spans, itertools.accumulate(span.length for span in spans), strict=True)
+                tokens = [t for span, end in ends for t in tokens[end - span.outputs : end]] or [0]
+            spans = [Span(0, live, 0, ())]
+        program.ops.run(tokens[:live], spans)
         width = sum(array.shape[1] for array in program.outputs)
         returned = self._returned_floats[: rows * width].reshape(rows, width)
         np.concatenate([array[:live] for array in program.outputs], 1, out=returned[:live])

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ktrt.backends.gpu.batch import PAGE_TOKENS
 from ktrt.backends.hybrid.ops import HybridOps
@@ -36,16 +37,21 @@ class IsolatedOps(HybridOps):
             return super().choose(scores, router)
         return self._sent(self._forced.experts, scores.shape[1])
 
-    def _best_tokens(self, scores: Tensor, count: int) -> Tensor:
-        self._index_scores = scores[:, :SCORED_POSITIONS].nan_to_num(torch.nan, torch.inf, 0)
-        if self._forced.tokens is None:
-            return super()._best_tokens(scores, count)
-        return self._sent(self._forced.tokens, scores.shape[1])
+    def _note_index_scores(self, scores: Tensor) -> None:
+        """The heads' are added up, where each is scored by itself."""
+        first = scores[:, :SCORED_POSITIONS].nan_to_num(torch.nan, torch.inf, 0)
+        first = functional.pad(first, (0, SCORED_POSITIONS - first.shape[1]))
+        self._index_scores = first if self._index_scores is None else self._index_scores + first
+
+    def _selected(self, own: Tensor) -> Tensor:
+        return own if self._forced.tokens is None else self._sent(self._forced.tokens, PAGE_TOKENS)
 
     def _on_host(self, name: str, forward: Forward[Any], x: Residual[Tensor]) -> Residual[Tensor]:
         """The host's recorded program cannot be given choices, so it is recorded anew."""
         host, part = self._placed.host, on(on_hidden(forward), x.hidden.cpu().numpy())
-        result = run_isolated(host.cpu, host.pack, [[0] * len(x.hidden)], part, self._forced)
+        result = run_isolated(
+            host.cpu, host.pack, [self._batch.tokens.tolist()], part, self._forced
+        )
         return Residual(torch.from_numpy(result.output).to(x.hidden.device), x.selection)
 
     def _sent(self, choices: np.ndarray, among: int) -> Tensor:

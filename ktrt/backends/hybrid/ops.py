@@ -13,7 +13,7 @@ from ktrt.backends.gpu.ops import GpuOps, Piece
 from ktrt.backends.hybrid.graphs import Timeline
 from ktrt.backends.hybrid.placed import Placed, Split
 from ktrt.backends.hybrid.plan import HOST
-from ktrt.ops import Forward, Gated, Residual, Routing, Weight
+from ktrt.ops import Forward, Gated, Ngrams, Residual, Routing, Weight
 
 
 class HybridOps(GpuOps):
@@ -48,6 +48,9 @@ class HybridOps(GpuOps):
     def previous_hidden(self, width: int) -> Tensor:
         raise NotImplementedError("Only the MTP layer takes these, and it runs on the CPU.")
 
+    def embed_ngrams(self, ngrams: Ngrams) -> Tensor:
+        raise NotImplementedError("A sublayer with a table runs on the CPU.")
+
     def experts(self, x: Tensor, weights: Gated, routing: Routing[Tensor] | None) -> Tensor:
         if routing is None:
             return self._gated(x, weights, self._whole)
@@ -63,9 +66,11 @@ class HybridOps(GpuOps):
         def resident(weight: Weight) -> list[Piece]:
             return self._whole(weight, held) if split.held else []
 
-        def mix(pieces: Callable[[Weight], Iterable[Piece]]) -> Tensor:
-            each = self._gated(x, weights, pieces).unflatten(0, routing.chosen.shape)
-            return each.mul_(routing.weights[..., None]).sum(1)
+        def mix(
+            pieces: Callable[[Weight], Iterable[Piece]], shares: Tensor = routing.weights
+        ) -> Tensor:
+            each = self._gated(x, weights, pieces, chosen).unflatten(0, routing.chosen.shape)
+            return each.mul_(shares[..., None]).sum(1)
 
         # A decode step never streams, however many sequences and drafts it has.
         lengths = self._batch.lengths
@@ -79,7 +84,9 @@ class HybridOps(GpuOps):
         else:
             theirs = chosen.masked_fill(slots >= 0, -1).view(routing.chosen.shape)
             join = self._start(weights.gate.name, x, theirs, routing.weights)
-            ours = mix(resident) if split.held else torch.zeros_like(x)
+            # The host adds its own experts' biases.
+            shares = routing.weights * (theirs < 0) if weights.biases else routing.weights
+            ours = mix(resident, shares) if split.held else torch.zeros_like(x)
             return lambda: ours + join()[0]
         return lambda: ours
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ktrt.backends.faults import faults_by_span
 from ktrt.backends.hybrid.ops import HybridOps
 from ktrt.backends.hybrid.plan import Network
-from ktrt.ops import ALL_FEATURES, FINAL_NORM, Span
+from ktrt.ops import ALL_FEATURES, FINAL_NORM, MTP_INPUT, Span
 
 
 class Outcome:
@@ -22,7 +22,7 @@ class Outcome:
         def watch(place: str, rows: Tensor) -> None:
             self._places.append(place)
             self._sums[ops.outputs_only].append(rows.sum(1))
-            if place in (FINAL_NORM, ALL_FEATURES):
+            if place in (FINAL_NORM, MTP_INPUT, ALL_FEATURES):
                 self.features[place] = rows
 
         self.logits: Tensor = model(ops, watch)

@@ -28,6 +28,7 @@ HOST = torch.device("cpu")
 class Block(Protocol):
     states: Sequence[State]
     selects: int
+    on_host: bool
     reuses_selection: bool
 
     @property
@@ -201,7 +202,8 @@ class Plan:
         for place, device in enumerate(free, 1):
             stop = round(count * sums[place - 1] / sums[-1])
             stop = min(max(stop, first + 1), count - (len(free) - place))
-            placement |= {s.name: device for layer in layers[first:stop] for s in layer.sublayers}
+            own = (sublayer for layer in layers[first:stop] for sublayer in layer.sublayers)
+            placement |= {each.name: HOST if each.block.on_host else device for each in own}
             first = stop
         return placement
 

@@ -21,7 +21,7 @@ from ktrt.backends.native.device import Device
 from ktrt.backends.native.isolated import Choices, Result
 from ktrt.console import notice
 from ktrt.kv_cache.kinds import block_count
-from ktrt.ops import ALL_FEATURES, FINAL_NORM, FULL, RECURRENT, CacheKind, Span
+from ktrt.ops import ALL_FEATURES, FINAL_NORM, FULL, MTP_INPUT, RECURRENT, CacheKind, Span
 
 _BUCKETS = (1, 2, 4, 8, 16, 32, 64)
 # A replay runs the same kernels on the same numbers, so this allows only for a library's whims.
@@ -81,20 +81,21 @@ class HybridRunner:
         with torch.accelerator.device_index(self._devices[0].index):
             if shape:
                 padding = [self._padding] * (shape.sequences - len(spans))
-                self._send(self._placed.host.begin(tokens, spans), [*spans, *padding], self._reach)
+                self._send(tokens, spans, self._reach, padding)
                 outcome = self._recordings[shape].replay()
             else:
-                outcome = self._step(self._send_tokens(tokens, spans), Timeline())
+                outcome = self._step(self._send(tokens, spans), Timeline())
             self._latest = outcome
             for row, sums in zip(self._sums, outcome.last_sums, strict=True):
                 # Waiting for the logits covers only the work of their own device.
                 row[: len(sums)].copy_(sums, non_blocking=sums.device == outcome.logits.device)
             return outcome.logits[: max(1, outputs)].cpu().numpy()[:outputs]
 
-    def features(self) -> np.ndarray:
+    def features(self, for_mtp: bool = False) -> np.ndarray:
         assert self._latest
         count = sum(span.outputs for span in self._spans)
-        return self._latest.features[FINAL_NORM][:count].cpu().numpy()
+        place = MTP_INPUT if for_mtp and MTP_INPUT in self._latest.features else FINAL_NORM
+        return self._latest.features[place][:count].cpu().numpy()
 
     def all_features(self) -> np.ndarray:
         assert self._latest
@@ -154,7 +155,7 @@ class HybridRunner:
         """
         spans, proving = [Span(0, len(tokens), len(tokens), [0])], not self._streaming_proven
         with torch.accelerator.device_index(self._devices[0].index):
-            batches, x = self._send_tokens(tokens, spans), self._inputs[: len(tokens)]
+            batches, x = self._send(tokens, spans), self._inputs[: len(tokens)]
             if hidden is not None:
                 x = torch.from_numpy(hidden.copy()).to(x.device)
             streams = proving and bool(self._placed.streamers) and forced.experts is not None
@@ -184,15 +185,16 @@ class HybridRunner:
         fitting = (s for s in self._recordings if s.rows == rows and s.sequences >= len(spans))
         return next(fitting, None)
 
-    def _send_tokens(
-        self, tokens: Sequence[int], spans: Sequence[Span], reach: int = 0
-    ) -> dict[torch.device, Batch]:
-        return self._send(self._placed.host.begin(tokens, spans), spans, reach)
-
     def _send(
-        self, hidden: np.ndarray, spans: Sequence[Span], reach: int = 0
+        self,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        reach: int = 0,
+        padding: Sequence[Span] = (),
     ) -> dict[torch.device, Batch]:
-        table, count = BatchTable(spans, reach, self._paged), sum(span.length for span in spans)
+        hidden = self._placed.host.begin(tokens, spans)
+        table = BatchTable([*spans, *padding], reach, self._paged, tokens)
+        count = len(tokens) + len(padding)
         table.write(self._table.numpy())
         rows = self._rows.numpy()
         rows[: len(hidden)], rows[len(hidden) : count] = hidden, 0
@@ -215,7 +217,7 @@ class HybridRunner:
 
         def send(step: int) -> dict[torch.device, Batch]:
             spans = [Span(step * rows, rows, rows, [each], each, slots) for each in range(size)]
-            return self._send_tokens(tokens[step].tolist(), spans, self._reach)
+            return self._send(tokens[step].tolist(), spans, self._reach)
 
         expected = []
         for step in (0, 1):

@@ -9,7 +9,7 @@ import numpy as np
 from ktrt import _native
 from ktrt.kv_cache.group import Capacity
 from ktrt.kv_cache.kinds import block_bytes, block_count
-from ktrt.ops import CacheKind, ConvolutionState, DeltaState, KvState, RowState, State
+from ktrt.ops import CacheKind, ConvolutionState, DeltaState, KvState, PoolState, RowState, State
 
 PAGE_TOKENS: int = _native.PAGE_TOKENS
 KV_ENCODINGS = {"f16": _native.Encoding.f16, "int8": _native.Encoding.int8}
@@ -25,12 +25,24 @@ def group_bytes(states: Iterable[State], kv_dtype: str) -> dict[CacheKind, int]:
     return block_bytes(states, partial(_state_bytes, kv_dtype=kv_dtype))
 
 
+def _row_shape(
+    state: KvState | RowState | PoolState, encoding: _native.Encoding
+) -> _native.RowShape:
+    if isinstance(state, KvState):
+        return _native.RowShape(encoding, state.head_dim, state.head_dim, state.heads, 1)
+    if isinstance(state, PoolState):  # Few are kept, and their gates are logits.
+        return _native.RowShape(
+            _native.Encoding.f16, state.inputs, state.inputs * state.gated, 1, 1
+        )
+    return _native.RowShape(encoding, state.width - state.rope_dim, state.rope_dim, 1, state.stride)
+
+
 def _state_bytes(state: State, kv_dtype: str = "f16") -> int:
     """Gives the bytes of one page, or of one slot."""
-    if isinstance(state, KvState):
+    if isinstance(state, KvState) and not state.sparse:
         return _native.KvCache.page_bytes(state.heads, state.head_dim, KV_ENCODINGS[kv_dtype])
-    if isinstance(state, RowState):
-        return _native.RowCache.page_bytes(state.width, state.rope_dim, KV_ENCODINGS[kv_dtype])
+    if isinstance(state, KvState | RowState | PoolState):
+        return _row_shape(state, KV_ENCODINGS[kv_dtype]).page_bytes()
     if isinstance(state, DeltaState):
         return 4 * _native.delta_state_floats(state.heads, state.key_dim, state.value_dim)
     return 4 * (state.kernel_size - 1) * state.channels
@@ -49,9 +61,9 @@ class Caches:
         sizes = *self._blocks(state), self._table(state), state.heads, state.head_dim
         return self._keep(state, _native.KvCache(*sizes, self._encoding))
 
-    def rows(self, state: RowState) -> _native.RowCache:
-        sizes = *self._blocks(state), self._table(state), state.width, state.rope_dim
-        return self._keep(state, _native.RowCache(*sizes, self._encoding))
+    def rows(self, state: KvState | RowState | PoolState) -> _native.RowCache:
+        sizes = *self._blocks(state), self._table(state), _row_shape(state, self._encoding)
+        return self._keep(state, _native.RowCache(*sizes))
 
     def slots(self, state: ConvolutionState | DeltaState) -> _native.SlotStates:
         sizes = _state_bytes(state) // 4, state.heads if isinstance(state, DeltaState) else 1

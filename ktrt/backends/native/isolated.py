@@ -10,7 +10,7 @@ from ktformats.reader import Pack
 from ktrt.backends.native.caches import pages_for
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.recorder import NativeOps, Rows
-from ktrt.ops import SCORED_POSITIONS, Forward, Residual, Router, Routing, RowState, Span
+from ktrt.ops import SCORED_POSITIONS, Blocks, Forward, Residual, Router, Routing, RowState, Span
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,16 @@ class IsolatedOps(NativeOps):
         return super().choose(scores, router) if forced is None else self.given(forced)
 
     def select_tokens(
-        self, q: Rows, k: Rows, head_weights: Rows, keys: RowState, top_k: int
+        self, q: Rows, k: Rows, head_weights: Rows | None, keys: RowState, top_k: int
     ) -> Rows:
         self.index_scores = self.blank(SCORED_POSITIONS)
         own = super().select_tokens(q, k, head_weights, keys, top_k)
+        self.selection = self.selection or own
+        return self.selection
+
+    def select_blocks(self, q: Rows, k: Rows, keys: RowState, top_k: int, blocks: Blocks) -> Rows:
+        self.index_scores = self.blank(SCORED_POSITIONS)
+        own = super().select_blocks(q, k, keys, top_k, blocks)
         self.selection = self.selection or own
         return self.selection
 

@@ -1,6 +1,7 @@
 """`Ops` on the native kernels. A call computes nothing: it appends to a program in C++."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,20 @@ from ktrt.backends.native.matrix import mapped_matrix, mapped_slices
 from ktrt.kv_cache.group import Capacity
 from ktrt.ops import (
     AXES,
+    GELU,
+    SILU,
+    Activation,
+    Blocks,
     ConvolutionState,
     DeltaState,
+    Function,
     Gated,
     KvState,
     Latent,
+    Ngrams,
     Ops,
+    Pooled,
+    PoolState,
     Rope,
     Router,
     Routing,
@@ -28,6 +37,10 @@ from ktrt.ops import (
     Span,
     Weight,
 )
+
+_NO_WEIGHTS = np.empty(0, np.float32)
+# GELU's tanh form is x × sigmoid of this times (x + 0.044715 x³).
+_GELU_SLOPE = math.sqrt(8 / math.pi)
 
 
 @dataclass(eq=False)
@@ -119,18 +132,53 @@ class NativeOps(Ops[Rows]):
         self._previous_hidden = self.blank(width)
         return self._previous_hidden
 
-    def concat(self, x: Rows, y: Rows) -> Rows:
-        return self._record("concat", x, y, width=x.width + y.width)
+    def embed_ngrams(self, ngrams: Ngrams) -> Rows:
+        out = self._rows(len(ngrams.sizes) * ngrams.table.shape[1], False)
+        hashing = ngrams.multipliers, ngrams.sizes, ngrams.end_token
+        slots = self.caches.slots(ngrams.state)
+        self.program.embed_ngrams(self._bound(ngrams.table), *hashing, slots, out.tensor)
+        return out
 
-    def rms_norm(self, x: Rows, weight: Weight, eps: float) -> Rows:
-        return self._record("rms_norm", x, weight, eps)
+    def concat(self, *parts: Rows) -> Rows:
+        out = self._rows(sum(part.width for part in parts), parts[0].outputs_only)
+        self.program.concat([part.tensor for part in parts], out.tensor)
+        return out
+
+    def columns(self, x: Rows, first: int, count: int) -> Rows:
+        return self._record("columns", x, first, width=count)
+
+    def rms_norm(self, x: Rows, weight: Weight | None, eps: float, run: int = 0) -> Rows:
+        run = run or (weight.shape[0] if weight else x.width)
+        return self._record("rms_norm", x, weight or _NO_WEIGHTS, eps, run)
 
     def linear(self, x: Rows, *weights: Weight) -> list[Rows]:
-        outs = [self._rows(weight.shape[0], x.outputs_only) for weight in weights]
-        label = ", ".join(weight.name.rpartition(".")[2] for weight in weights)
-        matrices = list(map(self._bound, weights))
-        self.program.linear(f"linear {label}", x.tensor, matrices, [out.tensor for out in outs])
-        return outs
+        return self._linear(x, weights, grouped=False)
+
+    def grouped_linear(self, x: Rows, *weights: Weight) -> list[Rows]:
+        return self._linear(x, weights, grouped=True)
+
+    def gain(self, x: Rows, gains: Weight) -> Rows:
+        return self._record("gain", x, gains)
+
+    def mix_streams(self, parts: Sequence[Rows], shares: Rows, width: int) -> Rows:
+        streams = sum(part.width for part in parts) // width
+        out = self._rows(shares.width // streams * width, shares.outputs_only)
+        self.program.mix_streams([part.tensor for part in parts], shares.tensor, width, out.tensor)
+        return out
+
+    def mean_of_streams(self, x: Rows, width: int) -> Rows:
+        out = self._rows(width, x.outputs_only)
+        self.program.mix_streams([x.tensor], None, width, out.tensor)
+        return out
+
+    def dot_streams(self, x: Rows, y: Rows, streams: int) -> Rows:
+        return self._record("dot_streams", x, y, width=streams)
+
+    def hyper_shares(self, logits: Rows, streams: int, rounds: int, eps: float) -> list[Rows]:
+        read = self._rows(streams, logits.outputs_only)
+        write = self._rows(streams * (streams + 1), logits.outputs_only) if rounds else None
+        self.program.hyper_shares(logits.tensor, rounds, eps, read.tensor, self._bound(write))
+        return [read, write] if write else [read]
 
     def add_bias(self, x: Rows, bias: Weight) -> Rows:
         return self._record("add_bias", x, bias)
@@ -144,11 +192,8 @@ class NativeOps(Ops[Rows]):
     def centre(self, x: Rows) -> Rows:
         return self._record("centre", x)
 
-    def sigmoid(self, x: Rows) -> Rows:
-        return self._record("sigmoid", x)
-
-    def gelu(self, x: Rows) -> Rows:
-        return self._record("gelu", x)
+    def apply(self, x: Rows, function: Function) -> Rows:
+        return self._record("apply", x, _native.Function.__members__[function])
 
     def times(self, x: Rows, y: Rows) -> Rows:
         return self._record("times", x, y)
@@ -160,26 +205,74 @@ class NativeOps(Ops[Rows]):
                 self._coordinates = self._coordinates or self.blank(AXES)
             coordinates = self._bound(self._coordinates) if rope.axes else None
             self.program.rope_angles(
-                rope.frequencies, rope.scale, rope.axes, coordinates, angles.tensor
+                rope.frequencies, rope.scale, rope.lag, rope.axes, coordinates, angles.tensor
             )
-        return self._record("rope", x, self._angles[rope], head_dim)
+        return self._record("rope", x, self._angles[rope], head_dim, rope.trailing)
 
-    def attention(self, q: Rows, k: Rows, v: Rows, state: KvState, scale: float) -> Rows:
-        cache = self.caches.kv(state)
-        return self._record("attention", q, k, v, cache, scale, state.causal, state.kind.window)
+    def attention(
+        self, q: Rows, k: Rows, v: Rows, state: KvState, scale: float, sinks: Weight | None = None
+    ) -> Rows:
+        how = scale, state.causal, state.kind.window, sinks or _NO_WEIGHTS
+        return self._record("attention", q, k, v, self.caches.kv(state), *how)
+
+    def sparse_attention(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        state: KvState,
+        scale: float,
+        selection: Rows,
+        blocks: Blocks,
+    ) -> Rows:
+        cache = self.caches.rows(state)
+        return self._record(
+            "sparse_attention", q, k, v, _selection(selection, blocks), cache, scale
+        )
+
+    def pooled_attention(
+        self, q: Rows, kv: Rows, pooled: Rows | None, how: Pooled, selection: Rows | None
+    ) -> Rows:
+        recent = kv, self.caches.rows(how.recent), how.window
+        older = pooled, self.caches.rows(how.older) if how.older else None, selection
+        return self._record("pooled_attention", q, *recent, *older, how.scale, how.sinks)
 
     def latent_attention(
-        self, q: Rows, q_rope: Rows, latent: Rows, k_rope: Rows, how: Latent, selection: Rows | None
+        self,
+        q: Rows,
+        q_rope: Rows | None,
+        latent: Rows,
+        k_rope: Rows | None,
+        how: Latent,
+        selection: Rows | None,
     ) -> Rows:
-        operands = q, q_rope, latent, k_rope, selection, how.keys, how.values
+        operands = (
+            q,
+            q_rope,
+            latent,
+            k_rope,
+            _selection(selection, how.blocks),
+            how.keys,
+            how.values,
+        )
         cache, width = self.caches.rows(how.cache), how.values.experts * how.values.shape[1]
         return self._record("latent_attention", *operands, cache, how.scale, width=width)
 
+    def pool(self, x: Rows, gates: Rows | None, bias: Weight | None, state: PoolState) -> Rows:
+        operands = gates, bias or _NO_WEIGHTS, state.stride, self.caches.rows(state)
+        return self._record("pool", x, *operands, width=state.width)
+
     def select_tokens(
-        self, q: Rows, k: Rows, head_weights: Rows, keys: RowState, top_k: int
+        self, q: Rows, k: Rows, head_weights: Rows | None, keys: RowState, top_k: int
     ) -> Rows:
         operands = q, k, head_weights, self.caches.rows(keys), self.index_scores
         return self._record("select_tokens", *operands, width=top_k)
+
+    def select_blocks(self, q: Rows, k: Rows, keys: RowState, top_k: int, blocks: Blocks) -> Rows:
+        out = self._rows(top_k * blocks.heads, False)
+        operands = q, k, self.caches.rows(keys), self.index_scores, _selection(out, blocks)
+        self.program.select_blocks(*map(self._bound, operands))
+        return out
 
     def conv_silu(self, x: Rows, weight: Weight, state: ConvolutionState) -> Rows:
         return self._record("conv_silu", x, weight, self.caches.slots(state))
@@ -193,26 +286,37 @@ class NativeOps(Ops[Rows]):
         dt_bias: Weight,
         state: DeltaState,
     ) -> Rows:
-        operands = qkv, dt, beta, negative_a, dt_bias, state.key_dim, self.caches.slots(state)
-        return self._record("delta_rule", *operands, width=state.heads * state.value_dim)
+        operands = qkv, dt, beta, negative_a, dt_bias, state.lower_bound, state.key_dim
+        return self._record(
+            "delta_rule", *operands, self.caches.slots(state), width=state.heads * state.value_dim
+        )
 
     def route(self, x: Rows, router: Router) -> Routing[Rows]:
         [values] = self.linear(x, router.weight)
-        values = self.sigmoid(values) if router.scoring == "sigmoid" else values
+        values = self.add_bias(values, router.logit_bias) if router.logit_bias else values
+        values = values if router.scoring == "softmax" else self.apply(values, router.scoring)
         scores = self.add_bias(values, router.bias) if router.bias else values
         chosen = self.choose(scores, router)
-        how = router.scoring == "softmax", router.normalize, router.scale
+        how = (
+            router.scoring == "softmax",
+            router.normalize,
+            router.scale,
+            router.expert_scales or _NO_WEIGHTS,
+        )
         weights = self._record("weigh_chosen", values, chosen, *how, width=chosen.width)
         return Routing(scores, chosen, weights)
 
     def choose(self, scores: Rows, router: Router) -> Rows:
+        if router.table:
+            out = self._rows(router.top_k, scores.outputs_only)
+            self.program.choose_by_token(self._bound(router.table), out.tensor)
+            return out
         return self._record("top_k", scores, router.groups, router.kept_groups, width=router.top_k)
 
     def experts(self, x: Rows, weights: Gated, routing: Routing[Rows] | None) -> Rows:
         stacks, outs = self._stacks(x, weights, routing)
-        if self._started and self._started[0] is x:
-            stacks, self._started = self._started[1] + stacks, None
-        self.program.experts(x.tensor, stacks)
+        started, self._started = self._started, None  # Its inputs must outlive the recording.
+        self.program.experts((started[1] if started else []) + stacks)
         return self._sum(outs)
 
     def start_experts(self, x: Rows, weights: Gated, routing: Routing[Rows]) -> Callable[[], Rows]:
@@ -223,7 +327,7 @@ class NativeOps(Ops[Rows]):
         def join() -> Rows:
             if self._started is started:
                 self._started = None
-                self.program.experts(x.tensor, stacks)
+                self.program.experts(stacks)
             return self._sum(outs)
 
         return join
@@ -239,13 +343,25 @@ class NativeOps(Ops[Rows]):
         chosen, shares = (
             (routing.chosen.tensor, routing.weights.tensor) if routing else (None, None)
         )
-        activation = _native.Activation.__members__[weights.activation]
+        activation = _activation(weights.activation)
+        biases = [self._vector(bias) for bias in weights.biases] or [_NO_WEIGHTS] * 3
         stacks, outs = [], list[Rows]()
         slices = (mapped_slices(self._pack, weight.name) for weight in weights.matrices)
         for gate, up, down in zip(*slices, strict=True):
             outs.append(out := self._rows(x.width, x.outputs_only))
-            stacks.append(_native.Gated(gate, up, down, activation, chosen, shares, out.tensor))
+            rest = activation, chosen, shares, out.tensor, biases
+            stacks.append(_native.Gated(x.tensor, gate, up, down, *rest))
         return stacks, outs
+
+    def _linear(self, x: Rows, weights: Sequence[Weight], grouped: bool) -> list[Rows]:
+        outs = [self._rows(weight.shape[0], x.outputs_only) for weight in weights]
+        label = ", ".join(weight.name.rpartition(".")[2] for weight in weights)
+        matrices, tensors = list(map(self._bound, weights)), [out.tensor for out in outs]
+        self.program.linear(f"linear {label}", x.tensor, matrices, grouped, tensors)
+        return outs
+
+    def _vector(self, weight: Weight) -> np.ndarray:
+        return self._pack.parts(weight.name)["values"]
 
     def _sum(self, outs: list[Rows]) -> Rows:
         return functools.reduce(lambda total, out: self.add(total, out, 1.0), outs)
@@ -260,10 +376,25 @@ class NativeOps(Ops[Rows]):
         if not isinstance(operand, Weight):
             return operand.tensor if isinstance(operand, Rows) else operand
         if len(operand.shape) == 1:
-            return self._pack.parts(operand.name)["values"]
+            return self._vector(operand)
         return mapped_matrix(self._pack, operand.name)
 
     def _rows(self, width: int, outputs_only: bool) -> Rows:
         spares = self._spares[width, outputs_only]
         tensor = spares.pop() if spares else _native.Tensor(self._capacity, width, outputs_only)
         return Rows(tensor, width, outputs_only, spares)
+
+
+def _selection(chosen: Rows | None, blocks: Blocks) -> _native.Selection:
+    return _native.Selection(
+        chosen.tensor if chosen else None, blocks.size, blocks.lag, blocks.heads
+    )
+
+
+def _activation(how: Activation) -> _native.Activation:
+    if how in (SILU, GELU):
+        return _native.Activation.silu() if how == SILU else _native.Activation.gelu()
+    alpha, cubic = (
+        (how.alpha, 0) if how.function == "silu" else (_GELU_SLOPE, 0.044715 * _GELU_SLOPE)
+    )
+    return _native.Activation.glu(alpha, cubic, how.limit, how.offset)

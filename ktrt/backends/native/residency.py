@@ -59,9 +59,9 @@ def ask_for_huge_pages(pack: Pack) -> None:
             mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
-def lock(pack: Pack) -> None:
+def lock(pack: Pack, names: Collection[str]) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
-    for part in (part for name in pack.manifest.tensors for part in pack.parts(name).values()):
+    for part in (part for name in names for part in pack.parts(name).values()):
         if libc.mlock(ctypes.c_void_p(part.ctypes.data), ctypes.c_size_t(part.nbytes)):
             raise InputError(
                 f"{pack.path} could not be locked in memory ({os.strerror(ctypes.get_errno())}). "

@@ -11,7 +11,7 @@ from ktrt.backends.native.caches import PAGE_TOKENS
 from ktrt.backends.native.device import Device
 from ktrt.backends.native.recorder import NativeOps, Rows
 from ktrt.kv_cache.group import Capacity
-from ktrt.ops import ALL_FEATURES, FINAL_NORM, CacheKind, Span, Watch
+from ktrt.ops import ALL_FEATURES, FINAL_NORM, MTP_INPUT, CacheKind, Span, Watch
 
 
 class NativeRunner:
@@ -50,8 +50,9 @@ class NativeRunner:
         self._ops.run(tokens, spans)
         return self._logits[: self._counts[1]]
 
-    def features(self) -> np.ndarray:
-        return self._kept[FINAL_NORM].array()[: self._counts[1]]
+    def features(self, for_mtp: bool = False) -> np.ndarray:
+        place = MTP_INPUT if for_mtp and MTP_INPUT in self._kept else FINAL_NORM
+        return self._kept[place].array()[: self._counts[1]]
 
     def all_features(self) -> np.ndarray:
         return self._kept[ALL_FEATURES].array()[: self._counts[0]]
@@ -83,5 +84,5 @@ class NativeRunner:
         self._ops.program.watch(
             rows.tensor, place, len(self._places), self._faults[rows.outputs_only]
         )
-        if place in (FINAL_NORM, ALL_FEATURES):
+        if place in (FINAL_NORM, MTP_INPUT, ALL_FEATURES):
             self._kept[place] = rows

@@ -119,7 +119,7 @@ class MtpDrafter:
     def _features(
         self, batch: Batch, only: Container[Sequence] | None
     ) -> Iterator[tuple[Sequence, Span, np.ndarray]]:
-        outputs, every, token, output = self._model.features(), None, 0, 0
+        outputs, every, token, output = self._model.features(for_mtp=True), None, 0, 0
         for sequence, span in batch:
             token, output = token + span.length, output + span.outputs
             if only is not None and sequence not in only:
@@ -171,7 +171,9 @@ class MtpDrafter:
         logits = self._runner.run([max(t, -1) for each in work for t in each.tokens], spans)
         wanting = [each for each in work if each.sequence in counts]
         guesses = [self._runner.sample(row, 0, 0, 1, 0, 0) for row in logits]
-        found = zip(wanting, guesses, self._runner.features().copy()[:, None], strict=True)
+        found = zip(
+            wanting, guesses, self._runner.features(for_mtp=True).copy()[:, None], strict=True
+        )
         return [each for each in found if each[1] >= 0]  # Otherwise its logits were not finite.
 
 

@@ -4,16 +4,20 @@ import numpy as np
 
 from ktrt.models.blocks.parts import Block
 from ktrt.models.config import Config
-from ktrt.models.names import Names, each_head
-from ktrt.ops import ConvolutionState, DeltaState, Ops, Pick, Stored, Value, Weight
+from ktrt.models.names import Names, chain, each_head, run_of
+from ktrt.ops import ConvolutionState, DeltaState, Function, Ops, Pick, Stored, Value, Weight
 
 
 class DeltaNet(Block):
     """Our value heads are grouped by their key head. If `gguf_tiles`, a GGUF has instead the first
     of every group, then the second of every group, and so on."""
 
-    def __init__(self, config: Config, names: Names, gguf_tiles: bool = False) -> None:
-        config.aside().choice("output_gate_type", "silu", "swish")
+    def __init__(
+        self, config: Config, names: Names, gguf_tiles: bool = False, gate: Function | None = None
+    ) -> None:
+        if not gate:
+            config.aside().choice("output_gate_type", "silu", "swish")
+        self._gate: Function = gate or "silu"
         hidden = config.size("hidden_size")
         key_heads, heads, key_dim, value_dim = (
             config.size(f"linear_{key}", limit=1024)
@@ -42,13 +46,19 @@ class DeltaNet(Block):
         ) -> Weight:
             whole = (channels + values if joint == "qkvz" else 2 * heads, hidden)
             older = "ssm_in" if joint == "qkvz" else "ssm_ba"
+            merged = "attn_qkv_gate.weight" if joint == "qkvz" else "ssm_beta_alpha.weight"
+            first = whole[0] - outputs if name in "za" else 0
             return names.weight(
                 name,
                 (outputs, hidden),
                 "dense" if joint == "qkvz" else "float",
                 f"in_proj_{name}.weight",
                 Stored(f"in_proj_{joint}.weight", whole, among),
-                gguf=[Stored(f"{gguf}.weight", rows=rows), Stored(f"{older}.weight", whole, among)],
+                gguf=[
+                    Stored(f"{gguf}.weight", rows=rows),
+                    Stored(f"{older}.weight", whole, among),
+                    Stored(merged, whole, chain(run_of(first, outputs), rows)),
+                ],
             )
 
         gate_rows = each_head(key_heads, 2 * key_dim + group * value_dim, group * value_dim)
@@ -107,5 +117,5 @@ class DeltaNet(Block):
         qkv, gate, dt, beta = ops.linear(x, *self.in_proj)
         qkv = ops.conv_silu(qkv, self.conv_weight, self.conv_state)
         read = ops.delta_rule(qkv, dt, beta, self.negative_a, self.dt_bias, self.recurrent_state)
-        silu = ops.times(gate, ops.sigmoid(gate))
-        return ops.linear(ops.times(ops.rms_norm(read, self.gain, self.eps), silu), self.output)[0]
+        gate = ops.apply(gate, self._gate)
+        return ops.linear(ops.times(ops.rms_norm(read, self.gain, self.eps), gate), self.output)[0]

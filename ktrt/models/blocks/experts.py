@@ -1,18 +1,19 @@
 """MLPs, and mixtures of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ktrt.models.blocks.parts import Block
 from ktrt.models.config import Config
 from ktrt.models.names import Names, fused
-from ktrt.ops import Activation, Gated, Ops, Role, Router, Stored, Value, Weight
+from ktrt.ops import SILU, Activation, Gated, Ops, Role, Router, Stored, Value, Weight
 
 _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def _shapes(config: Config, width: int, activation: Activation) -> dict[str, tuple[int, int]]:
-    config.aside().choice("hidden_act", activation, *["swish"] * (activation == "silu"))
-    config.used["hidden_act"] = activation
+    if activation.function == "silu":
+        config.aside().choice("hidden_act", "silu", "swish")
+        config.used["hidden_act"] = "silu"
     hidden = config.size("hidden_size")
     return {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
 
@@ -29,16 +30,17 @@ class Mlp(Block):
         gguf_suffix: str = "",
         gate_in_up: bool = False,
         gguf_prefix: str = "ffn_",
-        activation: Activation = "silu",
+        activation: Activation = SILU,
     ) -> None:
         config.require("mlp_bias", False)
 
         def matrix(name: str, shape: tuple[int, int]) -> Weight:
-            stored: list[str | Stored] = [f"{name}_proj.weight"]
+            stored: list[str | Stored] = [f"{name}_proj.weight", f"{_MIXTRAL_NAMES[name]}.weight"]
             gguf: list[str | Stored] = [f"{gguf_prefix}{name}{gguf_suffix}.weight"]
-            if gate_in_up and name != "down":
-                stored = [fused("gate_up_proj.weight", shape, int(name == "up"), 2)]
-                gguf = [fused("ffn_up.weight", shape, int(name == "up"), 2)]
+            if name != "down":
+                together = fused("gate_up_proj.weight", shape, int(name == "up"), 2)
+                stored = [together] if gate_in_up else [*stored, together]
+                gguf = [fused("ffn_up.weight", shape, int(name == "up"), 2)] if gate_in_up else gguf
             return names.weight(name, shape, role, *stored, gguf=gguf)
 
         gate, up, down = (matrix(*each) for each in _shapes(config, width, activation).items())
@@ -57,6 +59,11 @@ def softmax_router(config: Config, names: Names, normalize: bool = True, *stored
     return Router(matrix, config.size("num_experts_per_tok", limit=count), "softmax", normalize)
 
 
+def router_bias(names: Names, count: int) -> Weight:
+    stored = ("gate.e_score_correction_bias", "e_score_correction_bias", "gate.bias")
+    return names.weight("router_bias", (count,), "vector", *stored, gguf=["exp_probs_b.bias"])
+
+
 def sigmoid_router(config: Config, names: Names) -> Router:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
@@ -73,8 +80,7 @@ def sigmoid_router(config: Config, names: Names) -> Router:
             f"{count} experts in n_group = {groups} groups, of which topk_group = {kept} are kept, "
             f"cannot give num_experts_per_tok = {plain.top_k}"
         )
-    stored = ("gate.e_score_correction_bias", "e_score_correction_bias")
-    bias = names.weight("router_bias", (count,), "vector", *stored, gguf=["exp_probs_b.bias"])
+    bias = router_bias(names, count)
     normalize = config.flag("norm_topk_prob", True)
     scale = config.number("routed_scaling_factor", 1.0)
     return Router(plain.weight, plain.top_k, "sigmoid", normalize, scale, bias, groups, kept)
@@ -83,7 +89,8 @@ def sigmoid_router(config: Config, names: Names) -> Router:
 class Moe(Block):
     """Routed experts, and any `shared` MLP that all tokens use, perhaps behind a sigmoid gate.
 
-    `gate_up` and `down` are a family's own names for fused experts.
+    `gate_up` and `down` are a family's own names for fused experts. If they are laid out in another
+    way, `stored` gives that for each of the three matrices, by its name and shape.
     """
 
     router: Router
@@ -98,7 +105,9 @@ class Moe(Block):
         shared_gate: Weight | None = None,
         gate_up: tuple[str, ...] = (),
         down: tuple[str, ...] = (),
-        activation: Activation = "silu",
+        activation: Activation = SILU,
+        stored: Callable[[str, tuple[int, ...]], list[Stored]] | None = None,
+        biases: tuple[Weight, ...] = (),
     ) -> None:
         count = router.weight.shape[0]
 
@@ -109,14 +118,15 @@ class Moe(Block):
                 return [fused(way, (count, *shape), int(name == "up"), 2) for way in together]
 
             own, common = (down, "down_proj") if name == "down" else (gate_up, "gate_up_proj")
+            apart = (
+                f"experts.{{expert}}.{n}.weight" for n in (f"{name}_proj", _MIXTRAL_NAMES[name])
+            )
+            usual = [*ways(own), *map(Stored, apart), *ways([f"experts.{common}"])]
             return names.weight(
                 name,
                 (count, *shape),
                 "expert",
-                *ways(own),
-                f"experts.{{expert}}.{name}_proj.weight",
-                f"experts.{{expert}}.{_MIXTRAL_NAMES[name]}.weight",
-                *ways([f"experts.{common}"]),
+                *(stored(name, (count, *shape)) if stored else usual),
                 gguf=[
                     f"ffn_{name}_exps.weight",
                     f"ffn_{name}.{{expert}}.weight",
@@ -126,8 +136,8 @@ class Moe(Block):
 
         self.router, self.shared, self.shared_gate = router, shared, shared_gate
         stacks = [stack(*each) for each in _shapes(config, width, activation).items()]
-        self.gated = self.routed = Gated(stacks[0], stacks[1], stacks[2], activation)
-        optional = [router.bias, shared_gate, *(shared.weights if shared else [])]
+        self.gated = self.routed = Gated(stacks[0], stacks[1], stacks[2], activation, biases)
+        optional = [*router.weights[1:], *biases, shared_gate, *(shared.weights if shared else [])]
         self.weights = [router.weight, *stacks, *filter(None, optional)]
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
@@ -136,5 +146,5 @@ class Moe(Block):
             return join()
         shared = self.shared(ops, x)
         if self.shared_gate:
-            shared = ops.times(shared, ops.sigmoid(ops.linear(x, self.shared_gate)[0]))
+            shared = ops.times(shared, ops.apply(ops.linear(x, self.shared_gate)[0], "sigmoid"))
         return ops.add(join(), shared, 1.0)

@@ -14,7 +14,9 @@ class Block(ABC):
     rope: Rope | None = None
     router: Router | None = None
     routed: Gated | None = None  # Its routed experts, of which a layer has one set at most.
-    selects = 0  # How many tokens its indexer selects for each, if it has one.
+    streams = 1  # In its output.
+    on_host = False  # Whether it must run on the CPU.
+    selects = 0  # How many numbers its indexer gives for each token, if it has one.
     reuses_selection = False  # Whether it attends to the tokens that an earlier layer selected.
 
     @abstractmethod
@@ -28,24 +30,39 @@ class Block(ABC):
 
 
 class Norm(Block):
-    """The RMS norm of each run of `length`, by default the model's width."""
+    """The RMS norm of each run of `length`, by default the model's width. So many `runs` in a row
+    have gains of their own."""
 
     def __init__(
         self,
         config: Config,
         names: Names,
         name: str,
-        stored: str,
+        stored: str | Sequence[str],
         gguf: Sequence[str],
         length: int | None = None,
         eps: float | None = None,
+        runs: int = 1,
     ) -> None:
-        way = Stored(f"{stored}.weight", adjust=(lambda w: w + 1) if names.norms_less_one else None)
-        shape = (length or config.size("hidden_size"),)
-        self.weights = [
-            names.weight(name, shape, "vector", way, gguf=[f"{g}.weight" for g in gguf])
-        ]
+        adjust = (lambda gains: gains + 1) if names.norms_less_one else None
+        spellings = [stored] if isinstance(stored, str) else stored
+        ways = (Stored(f"{each}.weight", adjust=adjust) for each in spellings)
+        self.length = length or config.size("hidden_size")
+        in_gguf = [f"{each}.weight" for each in gguf]
+        self.weights = [names.weight(name, (runs * self.length,), "vector", *ways, gguf=in_gguf)]
         self.eps = eps or config.number("rms_norm_eps", 1e-6)
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        return ops.rms_norm(x, self.weights[0], self.eps)
+        return ops.rms_norm(x, self.weights[0], self.eps, self.length)
+
+
+class Chain(Block):
+    """Some blocks without states, one after another."""
+
+    def __init__(self, *blocks: Block) -> None:
+        self._blocks, self.weights = blocks, [w for block in blocks for w in block.weights]
+
+    def __call__(self, ops: Ops[Value], x: Value) -> Value:
+        for block in self._blocks:
+            x = block(ops, x)
+        return x

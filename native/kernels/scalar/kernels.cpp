@@ -114,12 +114,12 @@ void to_f16(const float* x, int n, uint16_t* out) {
 
 void from_f16(const uint16_t* x, int n, float* out) { std::transform(x, x + n, out, half_value); }
 
-void delta_step(float* state, int key_dim, const float* query, const float* key, float decay,
-                float beta, float* values) {
+void delta_step(float* state, int key_dim, const float* query, const float* key,
+                const float* decays, float beta, float* values) {
   for (int column = 0; column < kStateColumns; ++column) {
     const auto at = [&](int d) -> float& { return state[d * kStateColumns + column]; };
     float recalled = 0, output = 0;
-    for (int d = 0; d < key_dim; ++d) recalled += (at(d) *= decay) * key[d];
+    for (int d = 0; d < key_dim; ++d) recalled += (at(d) *= decays[d]) * key[d];
     const float delta = beta * (values[column] - recalled);
     for (int d = 0; d < key_dim; ++d) output += (at(d) += key[d] * delta) * query[d];
     values[column] = output;
@@ -196,6 +196,17 @@ void rms_norm(const float* x, const float* weight, float eps, int n, float* out)
 
 void swiglu(const float* gate, const float* up, int n, float* out) {
   for (int i = 0; i < n; ++i) out[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
+}
+
+void glu(const float* gate, const float* up, const Glu& how, int n, float* out) {
+  for (int i = 0; i < n; ++i) {
+    const float g = std::min(gate[i], how.limit), u = std::clamp(up[i], -how.limit, how.limit);
+    out[i] = g / (1 + std::exp(-g * (how.alpha + g * how.cubic * g))) * (u + how.offset);
+  }
+}
+
+void softplus(const float* x, int n, float* out) {
+  for (int i = 0; i < n; ++i) out[i] = std::max(x[i], 0.0f) + std::log1p(std::exp(-std::abs(x[i])));
 }
 
 void sigmoid(const float* x, int n, float* out) {

@@ -140,26 +140,27 @@ inline void from_f16(const uint16_t* x, int n, float* out) {
 }
 
 // The second pass finds the state in L1, and meanwhile fetches the next block.
-inline void delta_step(float* state, int key_dim, const float* query, const float* key, float decay,
-                       float beta, float* values) {
+inline void delta_step(float* state, int key_dim, const float* query, const float* key,
+                       const float* decays, float beta, float* values) {
   constexpr int kVectors = smaller(8, kStateColumns / kLanes);
   for (int first = 0; first < kStateColumns; first += kVectors * kLanes) {
     const auto at = [&](int d, int v) { return state + d * kStateColumns + first + v * kLanes; };
     F32 deltas[kVectors] = {}, outputs[kVectors] = {};
     for (int d = 0; d < key_dim; ++d) {
       KT_UNROLL for (int v = 0; v < kVectors; ++v) deltas[v] =
-          fma(load<F32>(at(d, v)), splat(key[d]), deltas[v]);
+          fma(load<F32>(at(d, v)), splat(key[d] * decays[d]), deltas[v]);
     }
     KT_UNROLL for (int v = 0; v < kVectors; ++v) {
-      deltas[v] = (load<F32>(values + first + v * kLanes) - deltas[v] * decay) * beta;
+      deltas[v] = (load<F32>(values + first + v * kLanes) - deltas[v]) * beta;
     }
     for (int d = 0; d < key_dim; ++d) {
+      const F32 decay = splat(decays[d]), own_key = splat(key[d]), own_query = splat(query[d]);
       KT_UNROLL for (int v = 0; v < kVectors; ++v) {
         if (v % kPanelVectors == 0)
           prefetch(uintptr_t(at(d, v)) + key_dim * kStateColumns * sizeof(float));
-        const F32 updated = fma(deltas[v], splat(key[d]), load<F32>(at(d, v)) * decay);
+        const F32 updated = fma(deltas[v], own_key, load<F32>(at(d, v)) * decay);
         store(at(d, v), updated);
-        outputs[v] = fma(updated, splat(query[d]), outputs[v]);
+        outputs[v] = fma(updated, own_query, outputs[v]);
       }
     }
     KT_UNROLL for (int v = 0; v < kVectors; ++v) store(values + first + v * kLanes, outputs[v]);
@@ -177,6 +178,26 @@ inline void swiglu(const float* gate, const float* up, int n, float* out) {
   for_vectors(n, [&](auto i) {
     const F32 g = i.get(gate);
     i.put(out, g / (1.0f + exp(-g)) * i.get(up));
+  });
+}
+
+inline void glu(const float* gate, const float* up, const Glu& how, int n, float* out) {
+  const F32 limit = splat(how.limit), alpha = splat(how.alpha), cubic = splat(how.cubic);
+  const F32 offset = splat(how.offset);
+  for_vectors(n, [&](auto i) {
+    F32 g = i.get(gate), u = i.get(up);
+    g = g > limit ? limit : g, u = u > limit ? limit : u < -limit ? -limit : u;
+    i.put(out, g / (1.0f + exp(-g * fma(g * cubic, g, alpha))) * (u + offset));
+  });
+}
+
+// log(1 + t) is 2 atanh(s) with s = t / (2 + t). For t up to 1, this series is within 1e-8.
+inline void softplus(const float* x, int n, float* out) {
+  for_vectors(n, [&](auto i) {
+    const F32 v = i.get(x), t = exp(F32(U32(v) | 0x80000000u)), s = t / (2.0f + t);
+    F32 series = splat(2.0f / 15);
+    KT_UNROLL for (int odd = 13; odd > 0; odd -= 2) series = fma(series, s * s, splat(2.0f / odd));
+    i.put(out, fma(series, s, v < 0.0f ? F32{} : v));
   });
 }
 

@@ -39,6 +39,10 @@ def _attend_kernel(
     EXTRA: tl.constexpr,
     VALUES_AT: tl.constexpr,
     WINDOW: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SELECTED_BLOCK: tl.constexpr,
+    LAG: tl.constexpr,
+    CHOICES: tl.constexpr,
     CACHE_WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -70,9 +74,13 @@ def _attend_kernel(
     query = (wide / peak[:, None]).to(tl.float16)
 
     position = tl.load(positions + first).to(tl.int32)
-    count = (position + length).to(tl.int32)
-    if selected is not None:
-        count = tl.minimum(count, most_selected)
+    count = (position + length).to(tl.int32) // STRIDE
+    if selected is not None:  # The keys are those of the kept blocks, and then the rest.
+        candidates = tl.maximum(count - LAG, 0) // SELECTED_BLOCK
+        chosen = tl.minimum(candidates, most_selected // CHOICES) * SELECTED_BLOCK
+        skipped = candidates * SELECTED_BLOCK - chosen
+        count -= skipped
+        selected += first * most_selected + cached_head % CHOICES
     oldest = 0
     if WINDOW:  # Earlier pages may have been freed.
         oldest = tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
@@ -87,12 +95,18 @@ def _attend_kernel(
         at = start + tl.arange(0, BLOCK_KEYS)
         held = at < count
         if selected is not None:
-            at = tl.load(selected + first * most_selected + at, held, 0).to(tl.int32)
-            held &= (at >= 0) & (at <= position)
+            block = tl.load(selected + at // SELECTED_BLOCK * CHOICES, at < chosen, 0).to(tl.int32)
+            held &= (at >= chosen) | ((block >= 0) & (block < candidates))
+            at = tl.where(at < chosen, block * SELECTED_BLOCK + at % SELECTED_BLOCK, at + skipped)
+        at = at * STRIDE + (STRIDE - 1)
+        if selected is not None or STRIDE > 1:
             page = tl.load(pages + at // PAGE, held, 0)
         else:
             page = tl.load(pages + start // PAGE)
-        source = cache + ((page * PAGE + at % PAGE) * CACHE_WIDTH + cached_head * DIM)[:, None]
+        row = page * ((PAGE + STRIDE - 1) // STRIDE) + at % PAGE // STRIDE
+        if WINDOW:  # No token of the tile sees these, and their page may be another's by now.
+            held &= at > position - WINDOW
+        source = cache + (row * CACHE_WIDTH + cached_head * DIM)[:, None]
         keys = tl.load(source + d, held[:, None] & (d < DIM), 0.0)
         scores = tl.dot(query, tl.trans(keys))
         if EXTRA:
@@ -118,7 +132,7 @@ def _attend_kernel(
 
 def attend(
     q: Tensor, cache: Tensor, heads: Heads, scale: float, batch: Batch, selected: Tensor | None
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     rows, count = q.shape[:2]
     group, block_dim = count // heads.count, power_of_two(heads.dim, _DOT_SIZE)
     if selected is None and rows > len(batch.lengths):
@@ -128,7 +142,8 @@ def attend(
         tiles, block_heads = None, _DOT_SIZE
     grid = (rows if tiles is None else len(tiles), heads.count * blocks_of(group, block_heads))
     most_selected = 0 if selected is None else selected.shape[1]
-    longest = blocks_of(most_selected or heads.window, PAGE_TOKENS) or batch.reach
+    most_keys = most_selected // heads.blocks.heads * heads.blocks.size or heads.window
+    longest = blocks_of(most_keys, PAGE_TOKENS) or blocks_of(batch.reach, heads.stride)
     splits = max(1, min(BUSY_PROGRAMS // (grid[0] * grid[1]), longest, _MOST_SPLITS))
     out, logs = q.new_empty(splits, rows, count, heads.dim), q.new_empty(splits, rows, count, 1)
     _attend_kernel[(*grid, splits)](
@@ -151,6 +166,10 @@ def attend(
         EXTRA=heads.extra,
         VALUES_AT=heads.values_at,
         WINDOW=heads.window,
+        STRIDE=heads.stride,
+        SELECTED_BLOCK=heads.blocks.size,
+        LAG=heads.blocks.lag,
+        CHOICES=heads.blocks.heads,
         CACHE_WIDTH=cache.shape[1],
         PAGE=PAGE_TOKENS,
         BLOCK_TOKENS=1 if tiles is None else TILE_TOKENS,
@@ -161,10 +180,13 @@ def attend(
         num_warps=4 if block_dim <= 256 else 8,
         num_stages=2,
     )
-    return (out * logs.softmax(0)).sum(0) if splits > 1 else out[0]
+    if splits == 1:
+        return out[0], logs[0]
+    total = logs.logsumexp(0)
+    return (out * (logs - total).exp()).sum(0), total
 
 
-@triton.jit(do_not_specialize=["first_row", "reach"])
+@triton.jit(do_not_specialize=["first_row", "reach", "width"])
 def _index_kernel(
     q,
     head_weights,
@@ -175,8 +197,10 @@ def _index_kernel(
     out,
     first_row,
     reach,
+    width,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -184,8 +208,8 @@ def _index_kernel(
 ):
     """score = sum over heads of weight × relu(query · key)."""
     row, first_page = first_row + tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_PAGES
-    position = tl.load(positions + row).to(tl.int32)
-    if first_page * PAGE > position:
+    count = (tl.load(positions + row).to(tl.int32) + 1) // STRIDE
+    if first_page * PAGE >= count:
         return
     head, d = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_DIM)[None, :]
     wide = tl.load(
@@ -193,26 +217,33 @@ def _index_kernel(
     )
     peak = tl.maximum(tl.max(tl.abs(wide), 1), 1e-30)
     query = (wide / peak[:, None]).to(tl.float16)
-    weight = tl.load(head_weights + row * HEADS + head, head < HEADS, 0.0) * peak
+    weight = peak
+    if head_weights is not None:
+        weight *= tl.load(head_weights + row * HEADS + head, head < HEADS, 0.0)
     pages += tl.load(sequences + row) * reach
-    out += (row - first_row) * reach * PAGE
+    out += (row - first_row) * width
     within = tl.arange(0, PAGE)
-    for index in range(first_page, tl.minimum(first_page + BLOCK_PAGES, position // PAGE + 1)):
+    for index in range(first_page, tl.minimum(first_page + BLOCK_PAGES, tl.cdiv(count, PAGE))):
         at = index * PAGE + within
-        source = cache + (tl.load(pages + index) * PAGE + within[:, None]) * DIM + d
-        keys = tl.load(source, (at <= position)[:, None] & (d < DIM), 0.0)
-        scores = tl.sum(tl.maximum(tl.dot(query, tl.trans(keys)), 0.0) * weight[:, None], 0)
-        tl.store(out + at, scores, at <= position)
+        position = at * STRIDE + (STRIDE - 1)
+        page = tl.load(pages + position // PAGE, at < count, 0)
+        place = page * ((PAGE + STRIDE - 1) // STRIDE) + position % PAGE // STRIDE
+        keys = tl.load(cache + place[:, None] * DIM + d, (at < count)[:, None] & (d < DIM), 0.0)
+        products = tl.dot(query, tl.trans(keys))
+        if head_weights is not None:
+            products = tl.maximum(products, 0.0)
+        tl.store(out + at, tl.sum(products * weight[:, None], 0), at < count)
 
 
 def index_scores(
-    q: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, rows: slice
+    q: Tensor, head_weights: Tensor | None, cache: Tensor, stride: int, batch: Batch, rows: slice
 ) -> Tensor:
-    count, heads, dim = rows.stop - rows.start, head_weights.shape[1], cache.shape[1]
-    out = q.new_full((count, batch.reach * PAGE_TOKENS), float("-inf"))
-    _index_kernel[count, blocks_of(batch.reach, _SCORED_PAGES)](
+    count, dim = rows.stop - rows.start, cache.shape[1]
+    heads, width = q.shape[1] // dim, max(1, batch.reach * PAGE_TOKENS // stride)
+    out = q.new_full((count, width), float("-inf"))
+    _index_kernel[count, blocks_of(width, _SCORED_PAGES * PAGE_TOKENS)](
         q.contiguous(),
-        head_weights.contiguous(),
+        None if head_weights is None else head_weights.contiguous(),
         cache,
         batch.positions,
         batch.sequences,
@@ -220,6 +251,8 @@ def index_scores(
         out,
         rows.start,
         batch.reach,
+        width,
+        STRIDE=stride,
         HEADS=heads,
         DIM=dim,
         PAGE=PAGE_TOKENS,

@@ -3,7 +3,7 @@
 The convolution is y[t] = silu(sum over i of weight[i] × x[t − (KERNEL_SIZE − 1) + i]). With
 decay a, beta b, and q and k of unit length, each token takes a head's state S through
 d = b (v − a Sᵀk) and S = a S + k dᵀ, and reads Sᵀq / √key_dim. Columns of S are independent, so a
-program keeps a few in registers for the whole span.
+program keeps a few in registers for the whole span. In KDA each row of S has its own decay.
 """
 
 import triton
@@ -106,6 +106,7 @@ def _delta_kernel(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
 ):
@@ -129,7 +130,10 @@ def _delta_kernel(
         v = tl.load(source + 2 * KEYS + own_value, has_value, 0.0)
         q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
         k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-        memory *= tl.load(decays + row * HEADS + head)
+        if PER_CHANNEL:
+            memory *= tl.load(decays + (row * HEADS + head) * KEY_DIM + i, has_key, 0.0)[:, None]
+        else:
+            memory *= tl.load(decays + row * HEADS + head)
         change = (v - tl.sum(memory * k[:, None], 0)) * tl.load(beta + row * HEADS + head)
         memory += k[:, None] * change[None, :]
         read = tl.sum(memory * q[:, None], 0)
@@ -160,6 +164,7 @@ def delta_rule(
         HEADS=shape.heads,
         KEY_DIM=shape.key_dim,
         VALUE_DIM=shape.value_dim,
+        PER_CHANNEL=decays.shape[2] > 1,
         BLOCK_KEYS=power_of_two(shape.key_dim),
         BLOCK_VALUES=_BLOCK_VALUES,
         num_warps=1,
