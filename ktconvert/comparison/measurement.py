@@ -11,7 +11,7 @@ import numpy as np
 from ktconvert import texts
 from ktconvert.comparison import kinship, scores
 from ktconvert.comparison.candidates import Candidate, GgufCandidate, PackCandidate, find, spellings
-from ktconvert.comparison.runners import FloatRunner, Sequences
+from ktconvert.comparison.runners import FloatRunner
 from ktconvert.sources import Source, open_headers, open_source
 from ktconvert.targets import PARITY_TOKENS
 from ktconvert.workers import torch_workers
@@ -31,7 +31,8 @@ def measure(
     device = Device(usable_threads(threads))
     # Whatever the headers rule out is refused before the source is downloaded.
     with open_headers(given_source, mtp=False) as source:
-        sequences = texts.load_sequences(text or texts.PARITY, source, PARITY_TOKENS)
+        passages = texts.load_passages(text or texts.PARITY, source, PARITY_TOKENS)
+        sequences = [passage.tokens for passage in passages]
         used = spellings(source.text.tokenizer_json, sorted({t for s in sequences for t in s}))
         candidates: list[Candidate] = []
         for each, location in locations.items():
@@ -49,8 +50,8 @@ def measure(
         notice(f"The first {tokens:,} tokens of the text are compared.")
     entries = [candidate.facts() for candidate in candidates]
     names = Counter(entry["name"] for entry in entries)
-    scored = _run(source, candidates, sequences, device)
-    group, unit = scores.groups(sequences)
+    scored = _run(source, candidates, passages, device)
+    group, unit = scores.groups(passages)
     for entry, own in zip(entries, scored, strict=True):
         entry["name"] = entry["path" if names[entry["name"]] > 1 else "name"]
         entry |= _figures(own, scored[0], group)
@@ -68,8 +69,12 @@ def measure(
 
 
 def _run(
-    source: Source, candidates: Sequence[Candidate], sequences: Sequences, device: Device
+    source: Source,
+    candidates: Sequence[Candidate],
+    passages: Sequence[texts.Passage],
+    device: Device,
 ) -> list[scores.Scores]:
+    sequences = [passage.tokens for passage in passages]
     with torch_workers(device.threads) as workers:
         original = FloatRunner(source, workers)
         runners = [candidate.runner(device, workers) for candidate in candidates]
@@ -86,8 +91,8 @@ def _run(
             label = f"Running {index} of {len(runners)}" if index else "Running the source"
             with progress(label, len(runner.model.layers)) as advance:
                 walked.append((runner, runner.walk(sequences, advance)))
-        with progress("Scoring", sum(len(sequence) - 1 for sequence in sequences)) as advance:
-            return scores.score(walked[0], walked[1:], sequences, workers, advance)
+        with progress("Scoring", sum(passage.scored for passage in passages)) as advance:
+            return scores.score(walked[0], walked[1:], passages, workers, advance)
 
 
 def _figures(own: scores.Scores, first: scores.Scores, group: np.ndarray) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.comparison.runners import Advance, Runner, Sequences
+from ktconvert.comparison.runners import Advance, Runner
+from ktconvert.texts import Passage
 from ktconvert.workers import Workers
 
 HEAD_TOKENS = 512  # At a time: each piece reads the head again, but logits are wide.
@@ -18,7 +19,7 @@ _LEAST_GROUPS = 8
 
 
 class Scores(NamedTuple):
-    """Each has a value for every token that has a next one."""
+    """Each has a value for every token that is scored."""
 
     divergence: np.ndarray
     same_top: np.ndarray
@@ -29,12 +30,12 @@ class Scores(NamedTuple):
 def score(
     source: tuple[Runner, Tensor],
     candidates: Sequence[tuple[Runner, Tensor]],
-    sequences: Sequences,
+    passages: Sequence[Passage],
     workers: Workers,
     advance: Advance,
 ) -> list[Scores]:
     """Each runner comes with its state after the last layer. It advances by tokens."""
-    following = torch.tensor([token for each in sequences for token in (*each[1:], -1)])
+    following = torch.tensor([token for passage in passages for token in passage.targets()])
     scored = torch.where(following >= 0)[0]
     results = np.empty((len(candidates), len(Scores._fields), len(scored)))
     for first in range(0, len(scored), HEAD_TOKENS):
@@ -59,13 +60,13 @@ def _fill(out: np.ndarray, source: Tensor, candidate: Tensor, truth: Tensor, fir
     out[:, rows] = torch.stack([divergence, same, -found[following], -expected[following]]).numpy()
 
 
-def groups(sequences: Sequences) -> tuple[np.ndarray, str]:
+def groups(passages: Sequence[Passage]) -> tuple[np.ndarray, str]:
     """Numbers the scored tokens by groups that count as independent, and says what those are.
 
     A sequence's tokens share a topic and a cache, so their errors go together. A few sequences
     show too little of that spread, and are cut into equal runs instead.
     """
-    lengths = [len(sequence) - 1 for sequence in sequences]
+    lengths = [passage.scored for passage in passages if passage.scored]
     if len(lengths) >= _LEAST_GROUPS:
         return np.repeat(np.arange(len(lengths)), lengths), "sequences"
     tokens = sum(lengths)

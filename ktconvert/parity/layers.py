@@ -14,6 +14,7 @@ from ktconvert.mixing import HELD_EXPERTS, Outputs, add_outputs, zeros_like
 from ktconvert.parity.rounded_ops import RoundedBatch
 from ktconvert.parity.rounding import Rounding
 from ktconvert.sources import Source
+from ktconvert.texts import Passage
 from ktconvert.walk import Batch, FloatWalk, Routed, projection
 from ktconvert.workers import Workers
 from ktformats.reader import Pack
@@ -57,9 +58,10 @@ class Walk:
         pack: Pack,
         rounding: Rounding,
         device: Device,
-        sequences: Sequence[Sequence[int]],
+        passages: Sequence[Passage],
         workers: Workers,
     ) -> None:
+        self._passages, sequences = passages, [passage.tokens for passage in passages]
         self._model, self._pack, self._device = model_of(pack), pack, device
         self._workers, self._kv_dtype = workers, kv_cache_dtype(pack, Settings())
         self._float = FloatWalk(source, sequences, workers)
@@ -100,15 +102,16 @@ class Walk:
         return entry | {"logits": self.logits(mtp)}
 
     def logits(self, owner: Decoder | Mtp) -> dict[str, float]:
-        """Scores every token that has a next one."""
-        following = np.concatenate([[*sequence[1:], -1] for sequence in self._float.sequences])
+        dropped = int(isinstance(owner, Mtp))
+        following = np.concatenate([passage.targets(dropped) for passage in self._passages])
         # Made at once: small arrays that outlive the wide ones would keep their memory from reuse.
         results = torch.empty(5, len(following))
         for batch, twin in zip(self._batches, self._rounded.batches, strict=True):
             source_logits = owner.logits(batch, self._float.hidden[batch.rows])
             rounded_logits = owner.logits(twin, self._rounded.hidden[batch.rows])
             scored = np.flatnonzero(following[batch.rows] >= 0)
-            for rows in np.split(scored, range(_LOGIT_TOKENS, len(scored), _LOGIT_TOKENS)):
+            for first in range(0, len(scored), _LOGIT_TOKENS):
+                rows = scored[first : first + _LOGIT_TOKENS]
                 expected = source_logits[rows].log_softmax(1)
                 explained = _divergence(expected, rounded_logits[rows].log_softmax(1))
                 rows = rows + batch.rows.start

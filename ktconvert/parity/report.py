@@ -10,10 +10,11 @@ from typing import Any
 from ktconvert import texts
 from ktconvert.parity.layers import Walk
 from ktconvert.parity.page import render_page
+from ktconvert.parity.perplexity import other_perplexity
 from ktconvert.parity.rounding import Rounding
 from ktconvert.parity.tensors import measure_tensors
 from ktconvert.parity.tower import measure_tower
-from ktconvert.parity.verdict import Judge
+from ktconvert.parity.verdict import ABSURD_PERPLEXITY, Judge
 from ktconvert.planning.encodings import source_kinds
 from ktconvert.sources import Source
 from ktconvert.targets import PARITY_TOKENS
@@ -32,7 +33,8 @@ def measure(
 ) -> dict[str, Any]:
     """`text` replaces the built-in one."""
     model = model_of(pack)
-    sequences = texts.load_sequences(text or texts.PARITY, source, PARITY_TOKENS)
+    passages = texts.load_passages(text or texts.PARITY, source, PARITY_TOKENS)
+    sequences = [passage.tokens for passage in passages]
     tokens = sum(map(len, sequences))
     if tokens >= PARITY_TOKENS - 1:
         notice(f"Parity is measured on the first {tokens:,} tokens.")
@@ -44,12 +46,16 @@ def measure(
     # If not, the errors include those of the rounded source that the pack was made from.
     own_source = pack.description.origin.get("kinds", kinds) == kinds
     rounding = Rounding(pack, foreign=not own_source)
+    # Only for our own text do we know what perplexity a sound model has, and not if it was
+    # trained to transcribe images: our text comes with none.
+    known = text is None and not FAMILIES[source.family].has_tower
+    perplexity_fails = known and not allow_high_perplexity
     layers, tensors, mtp_entry, vision = [], [], None, None
     with (
         progress("Parity", len(model.layers) + 1 + bool(mtp) + bool(tower)) as advance,
         torch_workers(device.threads) as workers,
     ):
-        walk = Walk(source, pack, rounding, device, sequences, workers)
+        walk = Walk(source, pack, rounding, device, passages, workers)
         compare = partial(measure_tensors, source, pack, rounding, workers)
         for index, layer in enumerate(model.layers):
             tensors += compare(layer.weights, index)
@@ -68,6 +74,10 @@ def measure(
             tensors += compare(tower.weights)
             vision = measure_tower(source, pack, rounding, device, tower, workers)
             advance(1)
+    other = None
+    if perplexity_fails and not logits["perplexity_source"] <= ABSURD_PERPLEXITY:
+        with torch_workers(device.threads) as workers:
+            other = other_perplexity(source, PARITY_TOKENS, workers)
     report = {
         "source": source.location.name,
         "own_source": own_source,
@@ -78,17 +88,15 @@ def measure(
         "kernels": device.kernels,
         "text": text.name if text else "built-in",
         "tokens": tokens,
+        "as_replies": any(each.scored < len(each.tokens) - 1 for each in passages),
         "logits": logits,
+        "other_perplexity": other,
         "layers": layers,
         "mtp": mtp_entry,
         "vision": vision,
         "not_compared": list(_one_sided(model, source)),
         "tensors": tensors,
     }
-    # Only for our own text do we know what perplexity a sound model has, and not if it was
-    # trained to transcribe images: our text comes with none.
-    known = text is None and not FAMILIES[source.family].has_tower
-    perplexity_fails = known and not allow_high_perplexity
     return _for_json(Judge(report, model, pack).conclude(perplexity_fails))
 
 

@@ -82,7 +82,18 @@ class Judge:
                 fix = "No --set helps: this is a fault in ktconvert. Please report it."
                 yield _finding("fail", entry["layer"], entry["name"], message, fix)
         perplexity = self._report["logits"]["perplexity_source"]
-        if not perplexity <= ABSURD_PERPLEXITY:
+        if perplexity <= ABSURD_PERPLEXITY:
+            return
+        if (other := self._report["other_perplexity"]) is not None and other <= ABSURD_PERPLEXITY:
+            forms = ["on plain text", "on its own replies"]
+            used, better = forms[::-1] if self._report["as_replies"] else forms
+            message = (
+                f"The source's own perplexity is {other:,.1f} {better}, but "
+                f"{perplexity:,.0f} {used}, which the other figures are measured on."
+            )
+            fix = "Give --calibration, and verify's --text, the kind of text that it will serve."
+            yield _finding("warn", None, None, message, fix)
+        else:
             message = (
                 f"The source's own perplexity is {perplexity:,.0f}, past {ABSURD_PERPLEXITY:.0f}: "
                 "it is damaged, misread, or does not match its config or tokenizer."

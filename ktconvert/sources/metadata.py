@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+from tokenizers import processors
+
 from ktconvert.sources.generation import GENERATION_FILE, end_tokens, in_config, kept_generation
 from ktconvert.sources.tiktoken import tokenizer_from_ranks
 from ktformats.errors import InputError
@@ -117,6 +120,10 @@ def read_text_setup(folder: Path) -> TextSetup:
     special = _special_tokens(_optional(folder / "special_tokens_map.json"))
     special |= _special_tokens(settings)
     tokenizer = Tokenizer(tokenizer_json, special)
+    if config.get("model_type") == "gemma4" and not tokenizer.encode(""):
+        # The chat model's file leaves its BOS to the template, but plain prompts need it too.
+        tokenizer_json = _with_bos(tokenizer_json, special.get("bos_token", ""))
+        tokenizer = Tokenizer(tokenizer_json, special)
     source = _template_source(folder, settings)
     if source is None:
         source = family_template(str(config.get("model_type")))
@@ -148,6 +155,15 @@ def _tokenizer_json(folder: Path, settings: dict[str, Any]) -> str:
         f"{folder / 'tokenizer.json'} is missing. Download it, or write it with transformers: "
         "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
     )
+
+
+def _with_bos(tokenizer_json: str, bos: str) -> str:
+    tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+    if (token := tokenizer.token_to_id(bos)) is None:
+        return tokenizer_json
+    bos_first = {"id": "bos", "ids": [token], "tokens": [bos]}
+    tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos_first])
+    return str(tokenizer.to_str())
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

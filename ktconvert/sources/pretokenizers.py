@@ -88,7 +88,7 @@ _NAMES = {
     Pretokenizer(_GPT4O, ignore_merges=True): "gpt-4o llama4",
     Pretokenizer(_GPT4O, nfc=True): "minimax-m2",
     Pretokenizer(_KIMI, ignore_merges=True): "kimi-k2",
-    Pretokenizer(_DEEPSEEK3): "deepseek-v3",
+    Pretokenizer(_DEEPSEEK3): "deepseek-v3 joyai-llm",
     Pretokenizer(_DEEPSEEK_CODER): "deepseek-coder",
 }
 PRETOKENIZERS = {name: each for each, names in _NAMES.items() for name in names.split()}

@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ktconvert.sources import Source
+from ktconvert.texts.replies import REQUEST, reply_prompt
 from ktformats.errors import InputError
 from ktformats.files import read_text
 from ktrt.chat import ControlTokens
 from ktrt.chat.tokenizer import require_unicode
+from ktrt.chat.turns import Message
 
 CALIBRATION = Path(__file__).with_name("calibration.jsonl")
 PARITY = Path(__file__).with_name("parity.jsonl")
@@ -19,30 +21,87 @@ PARITY = Path(__file__).with_name("parity.jsonl")
 SEQUENCE_TOKENS = 512
 _MAX_CHARACTERS_PER_TOKEN = 32
 _TOKENS_PER_OPENING = 64
+_MAX_PROMPT_SHARE = 0.75  # Of a sequence.
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
+class _Document(NamedTuple):
+    text: str
+    templated: bool = False
+    messages: Sequence[Message] = ()
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    scored: (
+        int  # So many of its last tokens. A prompt is not, since no model is trained to write it.
+    )
+
+    def targets(self, dropped: int = 0) -> list[int]:
+        """Gives the token that each one predicts, or -1 where that is not scored.
+
+        An MTP layer's sequence has `dropped` its first token.
+        """
+        length = len(self.tokens) - dropped
+        count = min(self.scored, length - 1)
+        return [*[-1] * (length - 1 - count), *self.tokens[len(self.tokens) - count :], -1]
+
+
+def is_chat_only(source: Source) -> bool:
+    return bool(source.text.template and source.text.template.dialect.chat_only)
+
+
 def load_sequences(path: Path, source: Source, max_tokens: int) -> list[list[int]]:
-    """Cuts the first `max_tokens` of a text or JSONL file into sequences."""
+    return [passage.tokens for passage in load_passages(path, source, max_tokens)]
+
+
+def load_passages(
+    path: Path, source: Source, max_tokens: int, as_replies: bool | None = None
+) -> list[Passage]:
+    """Cuts the first `max_tokens` of a text or JSONL file into sequences.
+
+    `as_replies` puts a prompt before each, which is the default for a chat-only model.
+    """
     model, tokenizer = source.model, source.text.tokenizer
     length = min(SEQUENCE_TOKENS, model.context)
-    sequences: list[list[int]] = []
+    passages: list[Passage] = []
     room = max_tokens
     template = source.text.template
     control = ControlTokens(tokenizer, template) if template else None
-    for text, templated in documents(path, source, control):
-        own = control.tokenizer_for(text) if control and templated else tokenizer
-        ids = own.encode(text[: room * _MAX_CHARACTERS_PER_TOKEN], not templated)
-        # A tokenizer may know tokens that the model has no row for.
-        ids = [token for token in ids if token < model.vocab_size][:room]
-        pieces = (ids[start : start + length] for start in range(0, len(ids), length))
-        sequences += [piece for piece in pieces if len(piece) > 1]
-        room -= len(ids)
+    as_replies = is_chat_only(source) if as_replies is None else as_replies
+
+    def known(ids: list[int]) -> list[int]:
+        """A tokenizer may know tokens that the model has no row for."""
+        return [token for token in ids if token < model.vocab_size]
+
+    def prompt_for(messages: Sequence[Message]) -> list[int]:
+        ids = as_replies and template and control and reply_prompt(template, control, messages)
+        return known(ids) if ids and len(ids) <= _MAX_PROMPT_SHARE * length else []
+
+    request = prompt_for(REQUEST)
+    for text, templated, messages in _documents(path, source, control):
+        prompt = [] if templated else request
+        if request and (answer := _answer(messages)) and (own := prompt_for(messages[:-1])):
+            prompt, text, templated = own, answer, False
+        encoder = control.tokenizer_for(text) if control and templated else tokenizer
+        ids = encoder.encode(text[: room * _MAX_CHARACTERS_PER_TOKEN], not (templated or prompt))
+        ids, step = known(ids), length - len(prompt)
+        for start in range(0, len(ids), step):
+            if len(tokens := (prompt + ids[start : start + step])[:room]) > 1:
+                passages.append(Passage(tokens, max(0, len(tokens) - max(1, len(prompt)))))
+            room -= len(tokens)
         if not room:
             break
-    if not sequences:
+    if not passages:
         raise InputError(f"{path} holds no text to use. Give plain text, or JSONL chats.")
-    return sequences
+    return passages
+
+
+def _answer(messages: Sequence[Message]) -> str:
+    """The text of a chat's last message, if that is an answer and nothing else."""
+    is_answer = len(messages) > 1 and messages[-1]["role"] == "assistant"
+    others = ("tool_calls", "reasoning_content", "thinking")
+    return messages[-1]["content"] if is_answer and not any(map(messages[-1].get, others)) else ""
 
 
 def openings(sequences: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -58,13 +117,13 @@ def openings(sequences: Sequence[Sequence[int]]) -> list[list[int]]:
     return [[first, follower[first]] for first in spread]
 
 
-def documents(
-    path: Path, source: Source, control: ControlTokens | None = None
-) -> Iterator[tuple[str, bool]]:
-    """Yields each text, and whether a chat template has already given it its special tokens.
+def documents(path: Path, source: Source) -> Iterator[tuple[str, bool]]:
+    """Yields each text, and whether a chat template has already given it its special tokens."""
+    return ((text, templated) for text, templated, _ in _documents(path, source, None))
 
-    With `control`, chats are escaped as the server would escape them.
-    """
+
+def _documents(path: Path, source: Source, control: ControlTokens | None) -> Iterator[_Document]:
+    """With `control`, chats are escaped as the server would escape them."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give plain text, or JSONL chats.")
     content = read_text(path).replace("\r", "\n")
@@ -75,7 +134,7 @@ def documents(
     is_array = listed and _is_record(listed[0])
     is_lines = path.suffix.lower() in _JSON_SUFFIXES or (lines and _is_record(_parsed(lines[0][1])))
     if not (is_array or is_lines):
-        yield content, False
+        yield _Document(content)
         return
     for number, given in enumerate(listed, 1) if is_array else lines:
         try:
@@ -102,23 +161,24 @@ def _is_record(value: object) -> bool:
 
 def _document(
     record: object, source: Source, built_in: bool, control: ControlTokens | None
-) -> tuple[str, bool]:
+) -> _Document:
     match record:
         case {"text": str(text)}:
-            return text, False
+            return _Document(text)
         case {"messages": [_, *_] as given} | ([_, *_] as given):
             messages = [_message(message) for message in given]
         case {"text": None}:  # How tables export an empty cell.
-            return "", False
+            return _Document("")
         case _:
             raise InputError("it holds neither text nor messages")
     if template := source.text.template:
         try:
-            return template.render(messages, escaper=control.escaper() if control else None), True
+            text = template.render(messages, escaper=control.escaper() if control else None)
+            return _Document(text, True, messages)
         except InputError:
             if not built_in:  # Not every template takes the roles that our own chats use.
                 raise
-    return "\n\n".join(f"{m['role']}: {m['content']}" for m in messages), False
+    return _Document("\n\n".join(f"{m['role']}: {m['content']}" for m in messages))
 
 
 def _message(given: object) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class Dialect:
     other_markers: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()  # These end a reply, whether or not the model's settings list them.
     answer_start: str = ""  # What the model writes before an answer's text.
+    chat_only: bool = False  # Its models predict text well only as their own reply.
     mode_variable: str = ""  # The template's switch, where it is "enabled" or "disabled".
     efforts: tuple[str, ...] = ()  # The model's levels, where its template would pass on any.
     # How earlier calls go back into the template:

@@ -94,6 +94,7 @@ _GEMMA_4 = Gemma(
     ),
     tags=ReasoningTags("<|channel>thought", "<channel|>", "<channel|>", recurs=True),
     stops=("<turn|>", "<|tool_response>"),
+    chat_only=True,
 )
 _GLM_45 = CallSyntax(
     call_open="<tool_call>",

@@ -90,6 +90,7 @@ HARMONY = _Harmony(
     other_markers=MARKERS,
     stops=(CALL, RETURN),
     answer_start=FINAL,
+    chat_only=True,
     efforts=("low", "medium", "high"),
 )
 

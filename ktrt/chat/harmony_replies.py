@@ -136,4 +136,4 @@ def _content_type() -> str:
 
 
 def _text() -> str:
-    return without([containing(marker) for marker in (*MARKERS, CALL, RETURN)])
+    return without([containing(*MARKERS, CALL, RETURN)])

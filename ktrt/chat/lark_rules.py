@@ -183,8 +183,8 @@ def quoted(text: str) -> str:
     return literal(text) if text else ""
 
 
-def containing(text: str) -> str:
-    return f"({ANY} {quoted(text)} {ANY})"
+def containing(*texts: str) -> str:
+    return f"({ANY} {either(list(map(quoted, texts)))} {ANY})"
 
 
 def without(excluded: Sequence[str]) -> str:

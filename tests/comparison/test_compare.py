@@ -21,6 +21,7 @@ from gguf_files import Type
 from ktconvert import comparison
 from ktconvert.comparison import scores
 from ktconvert.comparison.runners import FloatRunner, PackRunner
+from ktconvert.texts import Passage
 from local_hub import REPO
 
 # Together they are longer than one piece of the head, and a few share each batch.
@@ -157,7 +158,7 @@ def test_every_familys_f32_gguf_is_its_source(tiny, tmp_path, kind):
 
 def test_the_error_covers_tokens_that_go_together():
     """Over many texts, the means spread as widely as the error says."""
-    noise, (group, _) = np.random.default_rng(0), scores.groups([[0] * 101] * 12)
+    noise, (group, _) = np.random.default_rng(0), scores.groups([Passage([0] * 101, 100)] * 12)
     texts = (noise.normal(size=12)[group] + noise.normal(size=1200) for _ in range(2000))
     means, errors = np.transpose([scores.ratio(each, np.ones(1200), group) for each in texts])
     assert_allclose(np.sqrt(np.mean(errors**2)), means.std(), rtol=0.05)

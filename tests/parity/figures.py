@@ -18,10 +18,11 @@ def assert_agrees(pack, source):
     reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     divergences, same, losses = [], [], []
     with ktrt.load(pack) as model:
-        for tokens in texts.load_sequences(
+        for tokens, scored in texts.load_passages(
             texts.PARITY, open_source(str(source)), report["tokens"]
         ):
             rows = tiny_models.logits(reference, tokens)[:-1], model.logits(tokens)[:-1], tokens[1:]
+            rows = [each[len(each) - scored :] for each in rows]
             # A few rows at a time stay in the CPU's cache.
             for expected, found, targets in zip(
                 *(torch.tensor(x).split(8) for x in rows), strict=True

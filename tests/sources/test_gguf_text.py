@@ -23,6 +23,7 @@ from ktconvert.sources.gguf.vocabulary import Vocabulary
 from ktconvert.sources.hub.models import fetch_config
 from ktconvert.sources.metadata import read_text_setup as read_original
 from ktconvert.sources.pretokenizers import PRETOKENIZERS
+from ktrt.chat import Detokenizer
 from ktrt.models import FAMILIES
 from real_models import GRANITE, SMOLLM
 
@@ -74,15 +75,56 @@ def test_real_models_get_their_own_text_setup(name):
     "llama-bpe llama-spm qwen2 qwen35 gpt-2 starcoder refact mpt deepseek-coder".split(),  # noqa: SIM905
 )
 def test_llama_cpps_recorded_ids(name):
+    path, cases = recorded(name)
+    # They were recorded before llama.cpp could normalize text.
+    tokenizer = text_of(path, **{"normalizer.nfc": False}).tokenizer
+    for text, ids in cases:
+        assert tokenizer.encode(text, add_special_tokens=False) == ids
+
+
+def recorded(name):
     path = llama_cpp.FOLDER / "models" / f"ggml-vocab-{name}.gguf"
     if not path.exists():
         pytest.skip("needs the models folder of llama.cpp's source")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode()
+    texts = texts.removesuffix(separator := "\n__ggml_vocab_test__\n").split(separator)
     lines = Path(f"{path}.out").read_text().splitlines()
-    # They were recorded before llama.cpp could normalize text.
-    tokenizer = text_of(path, **{"normalizer.nfc": False}).tokenizer
-    for text, line in zip(texts, lines, strict=True):
-        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split()))
+    return path, [(t, list(map(int, line.split()))) for t, line in zip(texts, lines, strict=True)]
+
+
+def test_gemma_4s_vocabulary():
+    path, cases = recorded("gemma-4")
+    header, whole = read_header(path), "".join(text for text, _ in cases).replace(" ", "▁")
+    # Only these of its half a million merges can apply, and the rest would take seconds to load.
+    letters = set(whole + " ")
+    merges = [*filter(letters.issuperset, header.metadata["tokenizer.ggml.merges"])]
+    keys = {"merges": [m for m in merges if m.replace(" ", "") in whole], "add_bos_token": False}
+    changed = header.metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    setup = read_text_setup(Vocabulary(replace(header, metadata=changed)), "llama")
+    for text, ids in cases:
+        assert setup.tokenizer.encode(text) == [2, *ids]
+        assert "".join(map(Detokenizer(setup.tokenizer).push, ids)) == text
+    assert setup.generation["eos_token_id"] == [1, 50, 106]  # As in its generation_config.json.
+    assert setup.template.dialect.name == "gemma-4"
+
+
+def test_a_gemma_4_folder_gets_its_bos(source):
+    assert read_original(source).tokenizer.encode("!") == [0]
+    tiny_models.edit_json(source / "config.json", lambda c: c.update(model_type="gemma4"))
+    tiny_models.edit_json(source / "tokenizer_config.json", lambda c: c.update(bos_token="<end>"))
+    assert read_original(source).tokenizer.encode("!") == [256, 0]
+
+
+def test_harmonys_ends_and_an_unknown_token_that_is_an_ordinary_piece(tmp_path):
+    keys = {
+        "tokenizer.ggml.tokens": [*TOKENS, "<|return|>", "<|end|>", "<|call|>"],
+        "tokenizer.ggml.token_type": [1] * 257 + [3] * 4,
+        "tokenizer.ggml.eos_token_id": 258,
+        "tokenizer.ggml.unknown_token_id": 256,
+    }
+    text = setup_with(tmp_path, keys)
+    assert text.generation["eos_token_id"] == [258, 260]
+    assert text.tokenizer.token_bytes(256) == b"ab"
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +163,8 @@ CUTS = {
     "llama-bpe": "I|'ll| HTTPServerX模型| |123|45| a|/b|;\n|/",
     "glm4": "I|'ll| HTTPServerX模型| |123|45| a|/b|;\n|/",
     "deepseek-v3": "I|'ll| HTTPServerX|模型| |123|45| a|/b|;\n|/",
+    "joyai-llm": "I|'ll| HTTPServerX|模型| |123|45| a|/b|;\n|/",
+    "gpt-4o": "I'll| HTTPServer|X模型| |123|45| a|/b|;\n/",
     "kimi-k2": "I'll| HTTPServer|X|模型| |123|45| a|/b|;\n|/",
     "minimax-m2": "I'll| HTTPServer|X模型| |123|45| a|/b|;\n/",
     "tekken": "I|'ll| HTTPServer|X模型| |1|2|3|4|5| a|/b|;\n/",

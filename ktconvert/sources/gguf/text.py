@@ -40,6 +40,8 @@ _END_TOKENS = {
     "[EOS]",
     "[EOT]",
     "[e~[",
+    *("<|return|>", "<|call|>"),  # Harmony
+    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma 4
 }
 _GLM_END_TOKENS = {"<|user|>", "<|observation|>"}  # In other vocabularies these end nothing.
 
@@ -53,6 +55,10 @@ def read_text_setup(
         for name, role in _SPECIAL_TOKENS.items()
         if (index := vocabulary.special_id(role)) is not None
     }
+    # MiniMax-M3's files name an ordinary piece of a word, which must not vanish from replies.
+    unknown = vocabulary.special_id("unknown")
+    if unknown is not None and vocabulary.types[unknown] == TokenType.NORMAL:
+        del special["unk_token"]
     try:
         tokenizer = Tokenizer(definition, special)
     except InputError as error:

@@ -1,6 +1,7 @@
 """Writes the tokenizer.json that a GGUF's vocabulary was made from."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from gguf import TokenType
@@ -26,12 +27,13 @@ def tokenizer_json(vocabulary: Vocabulary) -> str:
     kind = header.get(f"{PREFIX}model", str)
     if not vocabulary.tokens:
         raise needs_config(header, "it holds no tokenizer")
-    if kind not in ("gpt2", "llama"):
+    readers = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+    if kind not in readers:
         raise needs_config(header, f"{PREFIX}model = {kind!r:.80} is not implemented")
     for name in _NOT_IMPLEMENTED:
         if header.metadata.get(PREFIX + name, False) is not False:
             raise needs_config(header, f"{PREFIX}{name} is not implemented")
-    parts = _byte_level(vocabulary) if kind == "gpt2" else _sentencepiece(vocabulary)
+    parts = readers[kind](vocabulary)
     whole = {"version": "1.0", "added_tokens": _added_tokens(vocabulary), **parts}
     return json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
 
@@ -43,6 +45,15 @@ def _byte_level(vocabulary: Vocabulary) -> _Json:
         raise needs_config(header, f"{PREFIX}pre does not say how text is cut before BPE")
     if (pre := find_pretokenizer(name, vocabulary.tokens)) is None:
         raise needs_config(header, f"the pre-tokenizer {name!r:.80} ({PREFIX}pre) is unknown")
+    return {
+        "normalizer": {"type": "NFC"} if vocabulary.setting("normalizer.nfc", pre.nfc) else None,
+        "post_processor": _added_ends(vocabulary, vocabulary.setting("add_bos_token", pre.add_bos)),
+        **pre.byte_level_bpe(ids, _listed_merges(vocabulary, ids)),
+    }
+
+
+def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[list[str]]:
+    header = vocabulary.header
     if f"{PREFIX}merges" not in header.metadata and any(
         len(vocabulary.tokens[index]) > 1 for index in vocabulary.of_type(TokenType.NORMAL)
     ):
@@ -51,11 +62,13 @@ def _byte_level(vocabulary: Vocabulary) -> _Json:
     for pair in merges:
         if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids):
             raise needs_config(header, f"the merge {' '.join(pair)!r:.80} is not of its tokens")
-    return {
-        "normalizer": {"type": "NFC"} if vocabulary.setting("normalizer.nfc", pre.nfc) else None,
-        "post_processor": _added_ends(vocabulary, pre.add_bos),
-        **pre.byte_level_bpe(ids, merges),
-    }
+    return merges
+
+
+def _gemma4(vocabulary: Vocabulary) -> _Json:
+    """The model needs its BOS, though early files say otherwise."""
+    merges = _listed_merges(vocabulary, vocabulary.ids())
+    return _pieces(vocabulary, [], "never", merges, add_bos=True)
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> _Json:
@@ -71,6 +84,18 @@ def _sentencepiece(vocabulary: Vocabulary) -> _Json:
         scheme = "never"
     if scheme is None:
         normalizers.append({"type": "Prepend", "prepend": _SPACE})
+    add_bos = vocabulary.setting("add_bos_token", True)
+    return _pieces(vocabulary, normalizers, scheme, _merges_by_score(vocabulary), add_bos)
+
+
+def _pieces(
+    vocabulary: Vocabulary,
+    normalizers: list[_Json],
+    scheme: str | None,
+    merges: Sequence[Sequence[str]],
+    add_bos: bool,
+) -> _Json:
+    """BPE on characters, with a mark for the space, and bytes for what has no token."""
     decoders: list[_Json] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
         {"type": "ByteFallback"},
@@ -87,7 +112,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> _Json:
             "prepend_scheme": scheme or "never",
             "split": False,
         },
-        "post_processor": _added_ends(vocabulary, add_bos=True),
+        "post_processor": _added_ends(vocabulary, add_bos),
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {
             "type": "BPE",
@@ -95,7 +120,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> _Json:
             "fuse_unk": True,
             "byte_fallback": True,
             "vocab": vocabulary.ids(),
-            "merges": _merges_by_score(vocabulary),
+            "merges": merges,
         },
     }
 
@@ -129,9 +154,9 @@ def _added_tokens(vocabulary: Vocabulary) -> list[_Json]:
 def _added_ends(vocabulary: Vocabulary, add_bos: bool) -> _Json | None:
     """Gives the post-processor that adds BOS and EOS to a plain prompt."""
     added: _Json = {}
-    for role, default in (("bos", add_bos), ("eos", False)):
+    for role, is_added in (("bos", add_bos), ("eos", vocabulary.setting("add_eos_token", False))):
         index = vocabulary.special_id(role)
-        if index is not None and vocabulary.setting(f"add_{role}_token", default):
+        if index is not None and is_added:
             added[role] = {"id": role, "ids": [index], "tokens": [vocabulary.tokens[index]]}
 
     def template(sequence: str) -> list[_Json]:
