@@ -10,6 +10,7 @@ from typing import Any
 
 from ktformats.errors import InputError
 from ktrt.chat.dialect import Declaration, Dialect, Fill, ReasoningState
+from ktrt.chat.harmony_grammar import harmony_frame, harmony_grammar
 from ktrt.chat.harmony_replies import (
     ANALYSIS,
     ASSISTANT,
@@ -24,8 +25,6 @@ from ktrt.chat.harmony_replies import (
     RETURN,
     START,
     HarmonyParser,
-    harmony_frame,
-    harmony_grammar,
 )
 from ktrt.chat.json_values import dump
 from ktrt.chat.reply_parser import ReplyParser
