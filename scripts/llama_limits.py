@@ -58,6 +58,16 @@ def _equal_head_counts(settings: Settings) -> Settings:
     return {"linear_num_heads": settings["num_attention_heads"]}
 
 
+def _equal_expert_widths(settings: Settings) -> Settings:
+    """llama.cpp takes the shared expert to be as wide as a routed one."""
+    return {"shared_intermediate_size": settings["intermediate_size"]}
+
+
+def _four_streams(_: Settings) -> Settings:
+    """llama.cpp's mHC has no other number."""
+    return {"hc_mult": 4}
+
+
 def _only_indexed_layers(settings: Settings) -> Settings:
     """llama.cpp selects blocks only under flash attention, which rounds the dense layers' keys."""
     return {"layer_types": ["indexed_attention"] * settings["num_hidden_layers"]}
@@ -65,12 +75,12 @@ def _only_indexed_layers(settings: Settings) -> Settings:
 
 _LIMITS: dict[str, list[Callable[[Settings], Settings]]] = {
     "deepseek_v32": [_hadamard_indexer, _unit_mscale],
-    "deepseek_v4": [_hadamard_indexer, _released_strides],
+    "deepseek_v4": [_hadamard_indexer, _released_strides, _four_streams],
     "glm_moe_dsa": [_hadamard_indexer, _latent_epsilon],
-    "glm5_next": [_equal_head_counts],
+    "glm5_next": [_equal_head_counts, _four_streams],
     "gpt_oss": [_truncated_yarn],
     "kimi_linear": [_equal_head_counts, _latent_epsilon],
-    "minimax_m3": [_only_indexed_layers],
+    "minimax_m3": [_only_indexed_layers, _equal_expert_widths],
     "qwen3_next": [_square_states],
     "qwen3_5": [_square_states, _mrope_sections],
     "qwen4": [_square_states, _mrope_sections, _full_width_ngrams],

@@ -22,6 +22,7 @@ from ktrt.backends.hybrid.runner import HybridRunner
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.backends.reference import ReferenceOps
+from ktrt.backends.sequence_algebra import causal, selected_tokens
 from ktrt.models import model_of
 from tiny_models import INT4_PRODUCT, INT8_PRODUCT, INT8_ROUNDING, row_errors
 
@@ -135,46 +136,87 @@ class ForcedOps(ReferenceOps):
         chosen[at] = theirs.long()
         return chosen
 
-    def select_tokens(self, q, k, head_weights, keys, top_k):
-        k = self._forced(f"{keys.name} k", k).half().float()
-        heads = q.unflatten(1, (-1, keys.width))
-        selection, gaps = super().select_tokens(q, k, head_weights, keys, top_k), [0.0]
-        for at in range(len(q)):
-            theirs = torch.from_numpy(self._records[keys.name][at][: min(at + 1, top_k)]).long()
-            left_out = torch.ones(at + 1, dtype=torch.bool).index_fill_(0, theirs, False)
-            assert left_out.sum() == at + 1 - len(theirs), f"{keys.name} repeats a token at {at}"
-            if left_out.any():
-                scores = head_weights[at] @ (heads[at] @ k[: at + 1].T).relu()
-                # Two tokens change places only if one's score is off by half their gap, and the
-                # worst of a row's scores is off by about 3 times their root mean square error.
-                gap = scores[left_out].max() - scores[theirs].min()
-                gaps.append(float(gap.relu() / 2 / 3 / scores.square().mean().sqrt()))
-                selection[at] = theirs
-        self.errors[keys.name] = np.array(gaps)
-        return selection
+    def cached(self, x):
+        return x.half().float()
 
-    def attention(self, q, k, v, state, scale):
+    def select_tokens(self, q, k, head_weights, keys, top_k):
+        k = self._forced(f"{keys.name} k", k)
+        heads, rows = (
+            q.unflatten(1, (-1, keys.width)),
+            self.cached(k)[keys.stride - 1 :: keys.stride],
+        )
+        weights = torch.ones(heads.shape[:2]) if head_weights is None else head_weights
+
+        def scores(at):
+            return weights[at, None] @ (heads[at] @ rows[: (at + 1) // keys.stride].T).relu()
+
+        own = super().select_tokens(q, k, head_weights, keys, top_k)
+        return self._forced_selection(keys.name, own, top_k, scores)
+
+    def select_blocks(self, q, k, keys, top_k, blocks):
+        k = self._forced(f"{keys.name} k", k)
+
+        def scores(at):
+            count = max(0, at + 1 - blocks.lag) // blocks.size
+            products = q[at].view(blocks.heads, -1) @ self.cached(k)[: count * blocks.size].T
+            return products.view(blocks.heads, count, blocks.size).amax(2)
+
+        own = super().select_blocks(q, k, keys, top_k, blocks)
+        return self._forced_selection(keys.name, own, top_k, scores)
+
+    def pool(self, x, gates, bias, state):
+        gates = None if gates is None else self._forced(f"{state.name} gates", gates)
+        return super().pool(self._forced(state.name, x), gates, bias, state)
+
+    def attention(self, q, k, v, state, *rest):
         k, v = self._forced(f"{state.name} k", k), self._forced(f"{state.name} v", v)
-        return super().attention(q, k.half().float(), v.half().float(), state, scale)
+        return super().attention(q, k, v, state, *rest)
+
+    def sparse_attention(self, q, k, v, state, *rest):
+        k, v = self._forced(f"{state.name} k", k), self._forced(f"{state.name} v", v)
+        return super().sparse_attention(q, k, v, state, *rest)
+
+    def pooled_attention(self, q, kv, pooled, how, selection):
+        pooled = how.older and self._forced(how.older.name, pooled)
+        return super().pooled_attention(
+            q, self._forced(how.recent.name, kv), pooled, how, selection
+        )
 
     def latent_attention(self, q, q_rope, latent, k_rope, how, selection):
         """This is absorbed, as in the kernels, since that decides which inputs are rounded."""
-        latent = self._forced(f"{how.cache.name} latent", latent)
-        k_rope = self._forced(f"{how.cache.name} k_rope", k_rope)
-        cache, heads, out = torch.cat([latent, k_rope], 1).half().float(), how.keys.experts, []
-        seen = torch.ones(len(q), len(q), dtype=torch.bool).tril()
+        cache, heads, out = self._forced(f"{how.cache.name} latent", latent), how.keys.experts, []
+        if k_rope is not None:
+            cache = torch.cat([cache, self._forced(f"{how.cache.name} k_rope", k_rope)], 1)
+        cache, seen = self.cached(cache), causal(len(q))
         if selection is not None:
-            seen &= torch.zeros_like(seen).scatter_(1, selection, True)
-        for head, (nope, rope) in enumerate(
-            zip(q.chunk(heads, 1), q_rope.chunk(heads, 1), strict=True)
-        ):
-            scores = torch.cat([self.multiply(nope, how.keys, head), rope], 1) @ cache.T
+            [seen] = selected_tokens(selection, how.blocks)
+        for head, nope in enumerate(q.chunk(heads, 1)):
+            rope = [] if q_rope is None else [q_rope.chunk(heads, 1)[head]]
+            scores = torch.cat([self.multiply(nope, how.keys, head), *rope], 1) @ cache.T
             mixed = (scores * how.scale).masked_fill(~seen, -torch.inf).softmax(1) @ cache
             out.append(self.multiply(mixed[:, : latent.shape[1]], how.values, head))
         return torch.cat(out, 1)
 
     def conv_silu(self, x, weight, state):
         return super().conv_silu(self._forced(state.name, x), weight, state)
+
+    def _forced_selection(self, name, selection, top_k, scores_at):
+        """`scores_at(position)` gives [heads, candidates]."""
+        gaps = [0.0]
+        for at in range(len(selection)):
+            every, recorded = scores_at(at), torch.from_numpy(self._records[name][at]).long()
+            for head, scores in enumerate(every):
+                theirs = recorded[head :: len(every)][: min(len(scores), top_k)]
+                left_out = torch.ones(len(scores), dtype=torch.bool).index_fill_(0, theirs, False)
+                assert left_out.sum() == len(scores) - len(theirs), f"{name} repeats one at {at}"
+                if left_out.any():
+                    # Two change places only if one's score is off by half their gap, and the
+                    # worst of a row's scores is off by about 3 times their root mean square error.
+                    gap = scores[left_out].max() - scores[theirs].min()
+                    gaps.append(float(gap.relu() / 2 / 3 / scores.square().mean().sqrt()))
+                    selection[at, head :: len(every)] = theirs
+        self.errors[name] = np.array(gaps)
+        return selection
 
     def _recorded(self, name):
         """The last sublayer has records only where logits were wanted."""
@@ -184,7 +226,7 @@ class ForcedOps(ReferenceOps):
     def _forced(self, name, own):
         at, theirs = self._recorded(name)
         # A row of a few numbers may be small by chance, so the measure is the usual row's length.
-        usual = own.square().sum(1).mean().sqrt()
+        usual = own.square().sum(1).mean().sqrt() + 1e-30
         self.errors[name] = ((theirs - own[at]).norm(dim=1) / usual).numpy()
         return own.index_put((torch.tensor(at),), theirs)
 
@@ -203,8 +245,8 @@ class Recorder:
         self._patch(Outcome, "__init__", start_with_ops)
         self._keep_values(NativeOps)
         self._keep_values(HybridOps)
-        self._read_values(NativeRunner, lambda runner: runner._ops, lambda rows: rows.array())
-        self._read_values(HybridRunner, lambda runner: runner._latest.ops, _to_array)
+        self._read_values(NativeRunner, lambda runner: [runner._ops])
+        self._read_values(HybridRunner, _hybrid_ops)
 
     def assert_close(self, found, path, tokens, worst, median, int8_inputs=True, slot=None):
         """`found` has the logits of the last tokens. `slot` tells the sequences of a batch apart.
@@ -226,6 +268,8 @@ class Recorder:
             def keeping(ops, *given):
                 out = run(ops, *given)
                 for name, value in named(out, *given).items():
+                    if value is None:
+                        continue
                     outputs_only = (value if ops_class is NativeOps else ops).outputs_only
                     vars(ops).setdefault("kept", []).append((name, value, outputs_only))
                 return out
@@ -238,8 +282,17 @@ class Recorder:
         def select_tokens(out, q, k, head_weights, keys, top_k):
             return {keys.name: out, f"{keys.name} k": k}
 
-        def attention(out, q, k, v, state, scale):
+        def select_blocks(out, q, k, keys, *_):
+            return {keys.name: out, f"{keys.name} k": k}
+
+        def pool(out, x, gates, bias, state):
+            return {state.name: x, f"{state.name} gates": gates}
+
+        def attention(out, q, k, v, state, *_):
             return {f"{state.name} k": k, f"{state.name} v": v}
+
+        def pooled_attention(out, q, kv, pooled, how, selection):
+            return {how.recent.name: kv, how.older and how.older.name: pooled}
 
         def latent_attention(out, q, q_rope, latent, k_rope, how, selection):
             return {f"{how.cache.name} latent": latent, f"{how.cache.name} k_rope": k_rope}
@@ -247,21 +300,24 @@ class Recorder:
         def conv_silu(out, x, weight, state):
             return {state.name: x}
 
-        for named in (choose, select_tokens, attention, latent_attention, conv_silu):
+        selecting = choose, select_tokens, select_blocks
+        for named in (*selecting, pool, attention, pooled_attention, latent_attention, conv_silu):
             wrap(named.__name__, named)
+        wrap("sparse_attention", attention)
 
-    def _read_values(self, runner_class, ops_of, to_array):
+    def _read_values(self, runner_class, ops_of):
         run = runner_class.run
 
         def reading(runner, tokens, spans):
             logits = run(runner, tokens, spans)
-            for name, value, outputs_only in ops_of(runner).kept:
+            kept = (each for ops in ops_of(runner) for each in vars(ops).get("kept", ()))
+            for name, value, outputs_only in kept:
                 places = [
                     (span.slot, span.start + row)
                     for span in spans
                     for row in range(span.length - span.outputs if outputs_only else 0, span.length)
                 ]
-                rows = to_array(value)[: len(places)].copy()
+                rows = _to_array(value)[: len(places)].copy()
                 for (slot, at), row in zip(places, rows, strict=True):
                     self._by_slot[None][name][at] = self._by_slot[slot][name][at] = row
             return logits
@@ -269,5 +325,9 @@ class Recorder:
         self._patch(runner_class, "run", reading)
 
 
-def _to_array(tensor):
-    return tensor.cpu().numpy()
+def _hybrid_ops(runner):
+    return [runner._latest.ops, *(each.ops for each in runner._placed.host.programs.values())]
+
+
+def _to_array(value):
+    return value.cpu().numpy() if isinstance(value, torch.Tensor) else value.array()

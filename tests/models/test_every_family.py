@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import ktconvert
 import llama_cpp
+import released_spelling
 import tiny_models
 from forced_choices import FLOAT32, Recorder, decoded
 from gguf_files import rounded_copy
@@ -32,6 +33,7 @@ from tiny_models import (
 )
 
 FAMILIES = [kind for kind in KINDS if kind not in ("llama3", "llama-linear")]
+RESPELLED = ("gemma4", "deepseek_v4", "kimi_linear", "glm5_next", "minimax_m3")
 TOKENS = random_tokens(200)
 
 # Errors add in squares. MLA's scores pass through four products, and sharp attention doubles
@@ -180,6 +182,19 @@ def older_spelling(config):
         config["num_experts"] = config.pop("num_local_experts")
 
 
+def only_released_spelling(config):
+    config = config.get("text_config", config)
+    if "compress_ratios" in config:
+        del config["rope_parameters"], config["compress_rates"], config["partial_rotary_factor"]
+    if full := config.pop("per_layer_config", {}).get("1"):
+        config["global_head_dim"] = full["head_dim"]
+        config["num_global_key_value_heads"] = full["num_key_value_heads"]
+    elif "mla_use_nope" not in config:  # GLM's release lists its layers too.
+        del config["layer_types"], config["mlp_layer_types"]
+    for key in [key for key in config if key.startswith("linear_") and key != "linear_attn_config"]:
+        del config[key]
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_fused_experts_and_older_configs_give_the_same_pack(tiny, tiny_pack, tmp_path, kind):
     model, usual = tiny(kind)
@@ -188,8 +203,14 @@ def test_fused_experts_and_older_configs_give_the_same_pack(tiny, tiny_pack, tmp
     if kind == "qwen3_5_moe":  # transformers writes it fused either way.
         assert any(name.endswith("gate_up_proj") for name in names[1])
     else:
-        assert (names[0] != names[1]) == (kind not in ("llama", "qwen3", "glm_ocr"))
-    edit_json(fused / "config.json", older_spelling)
+        assert (names[0] != names[1]) == (
+            kind not in ("llama", "qwen3", "glm_ocr", "gpt_oss", "gemma4")
+        )
+    if kind in RESPELLED:
+        fused = released_spelling.copy(fused, tmp_path / "released" / kind)
+        edit_json(fused / "config.json", only_released_spelling)
+    else:
+        edit_json(fused / "config.json", older_spelling)
     pack = ktconvert.convert(fused, output=tmp_path / "pack", parity=False)
     assert contents(pack) == contents(tiny_pack(kind))
 

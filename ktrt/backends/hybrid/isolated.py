@@ -50,7 +50,7 @@ class IsolatedOps(HybridOps):
         """The host's recorded program cannot be given choices, so it is recorded anew."""
         host, part = self._placed.host, on(on_hidden(forward), x.hidden.cpu().numpy())
         result = run_isolated(
-            host.cpu, host.pack, [self._batch.tokens.tolist()], part, self._forced
+            host.cpu, host.pack, [self._batch.tokens.cpu().tolist()], part, self._forced
         )
         return Residual(torch.from_numpy(result.output).to(x.hidden.device), x.selection)
 
