@@ -38,6 +38,10 @@ class Encoding(Enum):
     bf16 = 8
     f32 = 9
     f16 = 10
+    mxfp4 = 11
+    nvfp4 = 12
+    iq4_nl = 13
+    iq4_xs = 14
 
 class Offset(Enum):
     centre = 0

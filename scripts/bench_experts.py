@@ -13,6 +13,8 @@ import click
 import numpy as np
 from harness import Benchmark, table, threads_option
 
+from ktformats.codecs.lookup import LOOKUPS
+from ktformats.errors import InputError
 from ktformats.manifest import Description
 from ktformats.reader import Pack
 from ktformats.storage import Storage
@@ -28,9 +30,11 @@ SHAPES = {  # hidden, expert width, experts
     "Qwen3-30B-A3B": (2048, 768, 128),
     "Qwen3-235B": (4096, 1536, 128),
     "DeepSeek-V3": (7168, 2048, 256),
+    "gpt-oss-120b": (2880, 2880, 128),
 }
 TOKENS = (1, 2, 8, 32, 128, 512, 2048)
-ENCODINGS = ("int8", "int4", *(f"trellis{bits}" for bits in range(2, 7)))
+ENCODINGS = ["int8", "int4", *(f"trellis{bits}" for bits in range(2, 7))]
+ENCODINGS += [codec.encoding for codec in LOOKUPS]
 SECONDS_EACH = 0.5
 rng = np.random.default_rng(0)
 
@@ -45,6 +49,8 @@ def write_layer(folder: Path, gated: Gated, encoding: str) -> Pack:
             "codes": rng.integers(1, 256, shapes["codes"], np.uint8),
             "scales": np.full(shapes.get("scales", 0), 2e-4, np.float32),
             "subscales": rng.integers(-15, 17, shapes.get("subscales", 0), np.int8),
+            # These bytes make a normal float of every type of scale.
+            "groups": rng.integers(100, 104, shapes.get("groups", 0), np.uint8),
         }
         for expert in range(storage.experts):
             writer.write(name, parts, expert)
@@ -96,7 +102,10 @@ def main(
         gated = Gated(gate, up, down, SILU)
         for encoding in encodings or ENCODINGS:
             with tempfile.TemporaryDirectory() as folder:
-                pack = write_layer(Path(folder) / "pack", gated, encoding)
+                try:
+                    pack = write_layer(Path(folder) / "pack", gated, encoding)
+                except InputError:  # Its blocks do not divide these widths.
+                    continue
                 residency.read_ahead(pack, threads, False, lambda _: None)
                 name = f"{model}, {encoding}, {experts} experts"
                 for tokens in counts or TOKENS:

@@ -24,6 +24,7 @@ from ktrt.backends.native.runner import NativeRunner
 from ktrt.backends.reference import ReferenceOps
 from ktrt.backends.sequence_algebra import causal, selected_tokens
 from ktrt.models import model_of
+from spec_reader import LOOKUP_RECORDS
 from tiny_models import INT4_PRODUCT, INT8_PRODUCT, INT8_ROUNDING, row_errors
 
 # Errors add in squares. A layer has seven products, and sharp attention doubles the errors of q
@@ -97,8 +98,8 @@ class DecodedPack:
             x, matrix = x[:, order], matrix[:, order]
         if self.runs_as_bf16(name):
             matrix = torch.from_numpy(matrix).bfloat16().double().numpy()
-        elif entry["encoding"].startswith(("int", "trellis")):
-            run = 32 if entry.get("grouping") else width
+        elif entry["encoding"].startswith(("int", "trellis", *LOOKUP_RECORDS)):
+            run = 32 if entry.get("grouping") or entry["encoding"] in LOOKUP_RECORDS else width
             if entry["layout"] == "kt":  # Each node rounds its own slice.
                 run = width // entry["numa_nodes"] if name.endswith("down") else width
             runs = x.reshape(len(x), -1, run)

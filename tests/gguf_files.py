@@ -109,10 +109,46 @@ def rounded_copy(path, output, kind_of=lambda _: None, edit=lambda keys, arrays:
         if kind is None or values.ndim == 1 or values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             writer.add_tensor(name, values)
         else:
-            data = _q4_k(values) if kind.name == "Q4_K" else gguf.quantize(values, kind)
-            writer.add_tensor(name, data, raw_dtype=kind)
+            writer.add_tensor(name, _rounded(values, kind), raw_dtype=kind)
     _save(writer)
     return output
+
+
+def random_blocks(kind, shape, noise):
+    """Any codes of MXFP4, NVFP4, IQ4_NL or IQ4_XS, with sound scales."""
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = noise.integers(0, 256, (np.prod(shape) // weights, size), np.uint8)
+    if kind.name == "MXFP4":
+        blocks[:, 0] = noise.integers(118, 123, len(blocks))
+    elif kind.name == "NVFP4":
+        blocks[:, :4] = noise.integers(0, 20, (len(blocks), 4))
+    else:
+        scales = noise.normal(0, 5e-4 if kind.name == "IQ4_NL" else 3e-5, (len(blocks), 1))
+        blocks[:, :2] = scales.astype("<f2").view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def _rounded(values, kind):
+    if kind.name in ("NVFP4", "IQ4_NL", "IQ4_XS"):
+        return _nearest_levels(values, kind)
+    return _q4_k(values) if kind.name == "Q4_K" else gguf.quantize(values, kind)
+
+
+def _nearest_levels(values, kind):
+    """The package cannot write these. Here each sub-scale of IQ4_XS is 31."""
+    weights, run = gguf.GGML_QUANT_SIZES[kind][0], 16 if kind.name == "NVFP4" else 32
+    runs = values.reshape(-1, weights // run, run)
+    if kind.name == "NVFP4":
+        levels, steps = gguf.quants.NVFP4.kvalues, np.abs(runs).max(2) / 12
+        heads = gguf.quants.NVFP4.fp32_to_ue4m3(2 * steps)
+    else:
+        levels, steps = gguf.quants.IQ4_NL.kvalues, np.abs(runs).max((1, 2))[:, None] / 113
+        subscales = np.full((len(runs), 6 * (weights > run)), 0xFF, np.uint8)
+        scales = (steps / (31 if weights > run else 1)).astype("<f2")
+        heads = np.hstack([scales.view(np.uint8), subscales])
+    codes = np.abs((runs / steps[..., None])[..., None] - levels).argmin(-1).astype(np.uint8)
+    pairs = codes[..., : run // 2] | codes[..., run // 2 :] << 4
+    return np.hstack([heads, pairs.reshape(len(runs), -1)]).reshape(*values.shape[:-1], -1)
 
 
 def _q4_k(values):

@@ -23,16 +23,41 @@ def entry_of(pack, name):
     return json.loads((pack / "manifest.json").read_text())["tensors"][name]
 
 
-def exact_weights(part, grouping, n, k):
-    records = part("groups").astype(np.uint8)[:, n // 16, k // grouping["inputs"]]
+FIELD_TYPES = {"u8": torch.uint8, "u16": torch.uint16, "u32": torch.uint32, "f32": torch.float}
+FIELD_TYPES |= {"f16": torch.half, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
+LOOKUP_RECORDS = {"mxfp4": 32, "nvfp4": 16, "iq4-nl": 32, "iq4-xs": 256}
+
+
+def record_fields(part, inputs, n, k):
+    records = part("groups").astype(np.uint8)[:, n // 16, k // inputs]
 
     def field(start, kind):
-        size = {"u8": 1, "f16": 2, "bf16": 2, "f32": 4}[kind]
+        size = FIELD_TYPES[kind].itemsize
         places = (start + n % 16 * size)[..., None] + np.arange(size)
         raw = torch.from_numpy(np.take_along_axis(records, places[None], axis=-1).copy())
-        types = {"u8": torch.uint8, "f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float}
-        return raw.view(types[kind])[..., 0].double().numpy()
+        return raw.view(FIELD_TYPES[kind])[..., 0].double().numpy()
 
+    return field
+
+
+def lookup_weights(part, encoding, n, k):
+    field, codes = record_fields(part, LOOKUP_RECORDS[encoding], n, k), nibbles(part, n, k)
+    fp4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * np.where(codes < 8, 1, -1)
+    iq4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+    match encoding:
+        case "mxfp4":
+            return fp4 * 2 ** (field(0, "u8") - 127)
+        case "nvfp4":
+            return fp4 * field(0, "e4m3") * part("scales")[:, n // 16, n % 16]
+        case "iq4-nl":
+            return iq4[codes] * field(0, "f16")
+    j = k % 256 // 32
+    subscale = 16 * (field(32, "u16") // 4**j % 4) + field(64, "u32") // 16**j % 16 - 32
+    return iq4[codes] * field(0, "f16") * subscale
+
+
+def exact_weights(part, grouping, n, k):
+    field = record_fields(part, grouping["inputs"], n, k)
     codes, scale = nibbles(part, n, k), field(0, grouping["scale"])
     rest = 64 if grouping["scale"] == "f32" else 32
     match grouping["offset"]:
@@ -144,8 +169,11 @@ def stored_weights(pack, name):
             return codes * marlin_scales(part("scales"), n, group)
         if entry["layout"] == "panel":
             return part("values")[:, n // 16, k, n % 16]
-        if entry["encoding"] == "int4-exact":
-            stored = exact_weights(part, entry["grouping"], n, k)
+        if entry["encoding"] in ("int4-exact", *LOOKUP_RECORDS):
+            if "grouping" in entry:
+                stored = exact_weights(part, entry["grouping"], n, k)
+            else:
+                stored = lookup_weights(part, entry["encoding"], n, k)
             if entry["rotation"] == "permutation":
                 for matrix, order in zip(stored, part("order").astype(int), strict=True):
                     matrix[:, order] = matrix[:, : len(order)].copy()

@@ -18,7 +18,14 @@ from ktconvert.sources.metadata import (
     read_config,
     read_model,
 )
-from ktconvert.sources.safetensors.quantization import COMPRESSED, Packing, Scaling, read_schemes
+from ktconvert.sources.safetensors.quantization import (
+    COMPRESSED,
+    Fp4,
+    Packing,
+    Scaling,
+    read_schemes,
+)
+from ktformats.codecs.lookup import Lookup
 from ktformats.errors import InputError
 from ktformats.groups import Grouping
 from ktformats.reader import Pack
@@ -41,6 +48,7 @@ class _Held:
     coded: bool = False
     grouping: Grouping | None = None
     permuted: bool = False
+    lookup: type[Lookup] | None = None
 
 
 class _AbsentTensor(Tensor):
@@ -48,7 +56,7 @@ class _AbsentTensor(Tensor):
         self.name, self.path, self.shape, self.kind = name, path, shape, held.kind
         self.nbytes = round(math.prod(shape) * held.bits / 8)
         self.code_bits = held.bits if held.coded else None
-        self.grouping, self.permuted = held.grouping, held.permuted
+        self.grouping, self.permuted, self.lookup = held.grouping, held.permuted, held.lookup
 
     def read(self, start: int, stop: int) -> np.ndarray:
         raise InputError(f"{self.path} has no weights to read. Download them.")
@@ -70,17 +78,22 @@ def from_config(folder: Path) -> tuple[Source, list[str]]:
     if FAMILIES[family].has_tower and not model.tower:
         assumed.append("it has no vision tower")
     packing = max(packings, key=lambda each: (each.bits, -each.group), default=None)
+    fp4 = next((each for each in reversed(schemes) if isinstance(each, Fp4)), None)
     scaling = None
     if packing:
         assumed.append(f"its experts are {packing}, and the rest floats")
     elif config.get("quantization_config"):
         scaling = next((each for each in schemes if isinstance(each, Scaling)), None)
+    if fp4 and not packing:
+        assumed.append(f"its experts are {fp4}, and the rest {'FP8' if scaling else 'floats'}")
     outer = set(model.outer_weights)
 
     def held(weight: Weight) -> _Held:
         # A config's patterns of layers are never run. Floats give the larger pack.
         if packing and weight.role == "expert":
             return _packed(packing, weight.shape[-1], floats)
+        if fp4 and weight.role == "expert" and weight.shape[-1] % fp4.codec.run == 0:
+            return _looked_up(fp4.codec)
         if scaling and weight.role in ("dense", "expert") and weight not in outer:
             return _Held("INT8" if scaling.integer else "FP8", 8, scaling.integer)
         return floats
@@ -94,6 +107,8 @@ def from_pack(pack: Pack) -> Source:
 
     def held(weight: Weight) -> _Held:
         storage = pack.storage(weight.name)
+        if isinstance(codec := storage.codec, Lookup):
+            return _looked_up(type(codec), storage.permuted)
         if storage.codec.keeps_codes:
             bits = storage.codec.bits + 0.5
             return _Held("INT4", bits, True, storage.grouping, storage.permuted)
@@ -104,6 +119,10 @@ def from_pack(pack: Pack) -> Source:
 
 def _float(kind: str) -> _Held:
     return _Held(kind, 32 if kind == "F32" else 16)
+
+
+def _looked_up(codec: type[Lookup], permuted: bool = False) -> _Held:
+    return _Held(codec.kernel.upper(), codec.stored_bits(), True, None, permuted, codec)
 
 
 def _packed(packing: Packing, inputs: int, floats: _Held) -> _Held:

@@ -41,7 +41,7 @@ class Packer:
         if storage.codec.keeps_codes:
             exact = self.source.exact_storage(piece.weight)
             assert exact
-            return storage.codec.keep(self.source.read_codes(*where), exact.codec.grouping)
+            return storage.codec.keep(self.source.read_codes(*where), exact.grouping)
         return encode(self.source.read(*where), storage, errors)
 
 

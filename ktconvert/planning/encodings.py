@@ -209,8 +209,8 @@ def _for_ktransformers(weight: Weight, codec: type[Codec], target: str, nodes: i
 
 def _without_second_error(source: Source, weight: Weight) -> type[Codec]:
     """Rounding a rounded weight adds an error, which is small only in a wider encoding."""
-    if source.exact_storage(weight):
-        return Int4Exact
+    if exact := source.exact_storage(weight):
+        return type(exact.codec)
     return Int4 if (source.code_bits(weight) or 16) < 4 else Int8
 
 

@@ -59,10 +59,10 @@ def advice(source: Source, choices: Choices, files: Files) -> Iterator[str]:
             f"--kt-threadpool-count {choices.numa_nodes}."
         )
     narrow = settable()[target.expert].bits <= 4
-    kept = next((s.encoding for s in storages(files).values() if s.codec.keeps_codes), None)
+    kept = sorted({s.encoding for s in storages(files).values() if s.codec.keeps_codes})
     if not any(map(source.code_bits, source.model.main_weights)):
         if choices.requantize:
-            yield "The source has no integer codes: --requantize is unused."
+            yield "The source has no integer or FP4 codes: --requantize is unused."
     elif choices.size or settable()[target.expert].bits < 4:
         yield from _rounded_twice(source, files)
     elif not narrow and not target.for_ktransformers:
@@ -74,5 +74,5 @@ def advice(source: Source, choices: Choices, files: Files) -> Iterator[str]:
     elif choices.requantize or not target.rotates:
         yield "Rounding again adds an error to the source's own. The parity report shows it."
     else:
-        exact = f"{kept} keeps the source's codes. " if kept else ""
+        exact = f"The source's codes are kept, as {', '.join(kept)}. " if kept else ""
         yield f"{exact}{_REQUANTIZE}"

@@ -144,15 +144,15 @@ class Source:
     def exact_storage(self, weight: Weight) -> Storage | None:
         """The storage that keeps the checkpoint's own codes, if one can."""
         place = self._places[weight.name]
-        [grouping, *others] = {tensor.grouping for tensor in place.tensors}
+        [(grouping, lookup), *others] = {(t.grouping, t.lookup) for t in place.tensors}
         way = place.way
-        if grouping is None or others or way.transposed or way.adjust or way.flattened:
+        if not (grouping or lookup) or others or way.transposed or way.adjust or way.flattened:
             return None
         if (columns := place.columns()) is not None and len(columns) < place.tensors[0].shape[-1]:
             return None
         permuted = place.way.columns or any(tensor.permuted for tensor in place.tensors)
         rotation = "permutation" if permuted else "none"
-        return Storage(weight.shape, Int4Exact.encoding, rotation, "tile", grouping)
+        return Storage(weight.shape, (lookup or Int4Exact).encoding, rotation, "tile", grouping)
 
     def read(self, weight: Weight, expert: int = 0, rows: slice = slice(None)) -> np.ndarray:
         """A float32 vector, or some rows of one matrix. Safe from any thread."""
@@ -174,8 +174,12 @@ class Source:
             wanted = place.rows(expert)[rows]
         first, stop = int(wanted.min()), int(wanted.max()) + 1
         codes = tensor.read_codes(first, stop)
-        assert tensor.grouping
-        if not codes.is_within(_LARGEST_WEIGHT, tensor.grouping):
+        if tensor.lookup:
+            sound = tensor.lookup.is_within(codes, _LARGEST_WEIGHT)
+        else:
+            assert tensor.grouping
+            sound = codes.is_within(_LARGEST_WEIGHT, tensor.grouping)
+        if not sound:
             _read_checked(tensor, first, stop)
         order = np.arange(tensor.shape[-1]) if codes.order is None else codes.order
         if (columns := place.columns()) is not None:

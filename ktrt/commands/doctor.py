@@ -104,6 +104,9 @@ def _check_kernels(name: str) -> str:
         kinds.int8: (128, some(size), scales, None, None, None),
         kinds.int4: (128, some(size // 2), scales, some(size // 32, 0, 17), None, None),
         kinds.int4_exact: (0, some(size // 2), None, some(size * 20 // 256, 1, 60), None, q4_k),
+        kinds.mxfp4: (0, some(size // 2), None, some(size // 32, 118, 122), None, None),
+        kinds.nvfp4: (0, some(size // 2), scales, some(size // 16, 0, 127), None, None),
+        kinds.iq4_xs: (0, some(size // 2), None, some(size // 32, 1, 60), None, None),
         kinds.bf16: (0, halves, None, None, None, None),
     }
     x = noise.standard_normal((max(_STEPS), inputs), np.float32)

@@ -45,9 +45,12 @@ _TARGETS = {
     "BF16": "bf16",
     "FP8": "amxint8",
     "FP8_PERCHANNEL": "amxint8",
+    "MXFP8": "amxint8",
     # From these, amxint4 keeps the codes.
     "GPTQ_INT4": "amxint4",
     "LLAMAFILE": "auto",
+    "MXFP4": "amxint4",
+    "NVFP4": "amxint4",
     "RAWINT4": "amxint4",
 }
 
@@ -91,7 +94,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     model = model or named or weights
     if method := ours.pop("kt_method"):
         ours["target"] = ours["target"] or _TARGETS[method]
-        if method.startswith("FP8"):
+        if "FP8" in method:
             notice(f"--kt-method {method} becomes amxint8: CPUs multiply int8, and not FP8.")
     if weights and Path(weights).resolve() != Path(model).resolve():
         _refuse_kt_kernel_files(Path(weights), model, ours["target"])

@@ -16,6 +16,7 @@ constexpr int kMaxPanels = 4;      // Panels in one matmul call.
 constexpr int kTileInputs = 64;
 constexpr int kInt8TileBytes = 1024;
 constexpr int kGroupInputs = 32;    // Inputs that share an int4 sub-scale.
+constexpr int kShortestRun = 16;    // Inputs that share an NVFP4 scale.
 constexpr int kMaxInputs = 131072;  // 128 * 127 * kMaxInputs fits in int32.
 constexpr int kRowSlack = 16;       // Readable rows that must follow a quantized input, for AMX.
 constexpr int kMaxAttentionRows = 32;
@@ -34,6 +35,10 @@ enum Encoding : int {
   kBf16,
   kF32,
   kF16,
+  kMxfp4,
+  kNvfp4,
+  kIq4Nl,
+  kIq4Xs,
   kEncodingCount
 };
 
@@ -46,15 +51,18 @@ consteval auto per_encoding(auto make) {
 
 // All that code outside the kernels knows of an encoding.
 struct Format {
-  // Floats meet panels that have 16 adjacent outputs for each input. The other two are int8 codes,
+  // Floats meet panels that have 16 adjacent outputs for each input. The others are int8 codes,
   // with a scale for the row or for each kGroupInputs, and meet tiles (formats/SPEC.md).
-  enum Inputs : uint8_t { kFloats, kRowScale, kGroupScales };
+  // kGroupScales has InputGroups, and kRunScales has RunGroups.
+  enum Inputs : uint8_t { kFloats, kRowScale, kGroupScales, kRunScales };
   const char* name;
   int bits;  // For each weight, scales aside.
   Inputs inputs = kFloats;
   int subscale_bytes = 0;  // For each tile.
   bool grouping = false;   // Whether it has the records of a Grouping in place of sub-scales.
   bool offsets = false;    // Whether group offsets must follow its input's codes.
+  bool factors = false;  // Whether each output has a scale, although its inputs are not kRowScale.
+  int record_tiles = 1;  // So many tiles share their sub-scales.
 };
 extern const std::array<Format, kEncodingCount> kFormats;
 
@@ -72,6 +80,22 @@ struct Grouping {
 struct InputGroup {
   float scale, sum;
 };
+
+// Added to a small integer, these bits make the float kCarrier + that integer.
+constexpr float kCarrier = 0x1.8p23f;
+constexpr int32_t kCarrierBits = __builtin_bit_cast(int32_t, kCarrier);
+
+// With Format::kRunScales, one of these follows an input's codes for each kGroupInputs of them.
+struct RunGroup {
+  float scale, less_carrier;  // The second is exactly -kCarrier times the first.
+  int32_t whole, halves[2];   // Offsets, in the form that the table's matmuls want.
+};
+
+// The scale loses two bits, so that its product with kCarrier is exact.
+[[gnu::always_inline]] inline RunGroup run_group(float scale) {
+  scale = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, scale) & ~3u);
+  return {scale, scale * -kCarrier, 0, {}};
+}
 
 struct Panels {
   const uint8_t* data;
@@ -91,7 +115,7 @@ struct Upcoming {
 };
 
 struct Input {
-  const uint8_t* data;  // Floats; or int8 codes, then any group offsets or InputGroups.
+  const uint8_t* data;  // Floats; or int8 codes, then any offsets, InputGroups or RunGroups.
   size_t stride;        // Bytes from one row to the next.
   int rows;
   const float* scales;  // One for each row, or null for 1.
@@ -180,6 +204,7 @@ struct Kernels {
   RowScale (*quantize)(const float* x, int n, int8_t* codes);
   // The same with a scale for each kGroupInputs; kTileInputs divides n.
   void (*quantize_groups)(const float* x, int n, int8_t* codes, InputGroup* groups);
+  void (*quantize_runs)(const float* x, int n, int8_t* codes, RunGroup* groups);
   // One word for each kGroupInputs codes, in the form that this table's int4 matmul wants.
   void (*group_offsets)(const int8_t* codes, int n, int32_t* offsets);
   // Saturates at the largest finite half; 16 divides n.

@@ -13,6 +13,7 @@ consteval Kernels make_kernels(const char* name) {
           rotate,
           quantize,
           quantize_groups,
+          quantize_runs,
           group_offsets,
           to_f16,
           from_f16,

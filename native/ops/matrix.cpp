@@ -7,6 +7,19 @@ namespace kt {
 // An order is checked at load, but its mapped file may be overwritten during a step.
 static uint32_t within(uint32_t input, uint32_t inputs) { return std::min(input, inputs - 1); }
 
+static size_t input_bytes(Format::Inputs kind, bool with_offsets, size_t n) {
+  switch (kind) {
+    case Format::kFloats:
+      return n * sizeof(float);
+    case Format::kRowScale:
+      return n + with_offsets * n / kGroupInputs * sizeof(int32_t);
+    case Format::kGroupScales:
+      return n + n / kGroupInputs * sizeof(InputGroup);
+    default:
+      return n + n / kGroupInputs * sizeof(RunGroup);
+  }
+}
+
 Grouping make_grouping(int inputs, Encoding scale, Grouping::Offset offset) {
   require(inputs > 0 && inputs <= kMaxInputs && inputs % kGroupInputs == 0 &&
               (scale == kF16 || scale == kBf16 || scale == kF32) && offset <= Grouping::kTwoLevel &&
@@ -31,9 +44,12 @@ Matrix::Matrix(Encoding encoding, int experts, int outputs, int inputs, int rota
   require(format().grouping == (grouping.inputs > 0), "a grouping does not fit its encoding");
   panels = divide_up(outputs, kPanelOutputs);
   padded_inputs = tiled() ? int(round_up(inputs, kTileInputs)) : inputs;
-  const bool row_scales = format().inputs == Format::kRowScale;
+  const bool whole_rows = format().inputs == Format::kRowScale;
+  const bool row_scales = whole_rows || format().factors;
+  require(!tiled() || padded_inputs / kTileInputs % format().record_tiles == 0,
+          "an encoding does not fit its matrix");
   require(rotation == 0 ||
-              (row_scales && (rotation == 64 || rotation == 128) && padded_inputs % rotation == 0),
+              (whole_rows && (rotation == 64 || rotation == 128) && padded_inputs % rotation == 0),
           "a rotation does not fit its matrix");
   panel_bytes = size_t(padded_inputs) * format().bits * kPanelOutputs / 8;
   panel_subscale_bytes = format().grouping
@@ -45,7 +61,7 @@ Matrix::Matrix(Encoding encoding, int experts, int outputs, int inputs, int rota
           parts.scales.size() == (row_scales ? all_panels * kPanelOutputs * sizeof(float) : 0) &&
           parts.subscales.size() == all_panels * panel_subscale_bytes &&
           (parts.order.empty() ||
-           (format().grouping && parts.order.size() == size_t(experts) * inputs)) &&
+           (tiled() && !whole_rows && parts.order.size() == size_t(experts) * inputs)) &&
           uintptr_t(parts.scales.data()) % alignof(float) == 0,
       "a part of a matrix has the wrong size");
   require(std::ranges::all_of(parts.order, [&](int32_t k) { return k >= 0 && k < inputs; }),
@@ -99,11 +115,7 @@ PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, i
   int region = kPreparedRegion + 2 * bank;  // Only bank 0 has more than two matrices.
   for (Form& form : forms_) {
     const size_t n = form.padded_inputs;
-    const size_t group_bytes = form.kind == Format::kGroupScales ? sizeof(InputGroup)
-                               : form.with_offsets               ? sizeof(int32_t)
-                                                                 : 0;
-    const size_t bytes =
-        form.kind == Format::kFloats ? n * sizeof(float) : n + n / kGroupInputs * group_bytes;
+    const size_t bytes = input_bytes(form.kind, form.with_offsets, n);
     form.stride = round_up(bytes, 64) | 64;  // An odd number of lines spreads over the cache sets.
     Memory& memory = machine.shared(region++);
     memory.reserve(capacity_ * 8 + (capacity_ + kRowSlack) * form.stride);
@@ -138,6 +150,10 @@ RowScale PreparedRows::prepare(const Form& form, const float* x, int expert, uin
   int8_t* codes = reinterpret_cast<int8_t*>(out);
   if (form.kind == Format::kGroupScales) {
     kernels.quantize_groups(x, n, codes, reinterpret_cast<InputGroup*>(out + n));
+    return {1, 0};
+  }
+  if (form.kind == Format::kRunScales) {
+    kernels.quantize_runs(x, n, codes, reinterpret_cast<RunGroup*>(out + n));
     return {1, 0};
   }
   const RowScale prepared = kernels.quantize(x, n, codes);

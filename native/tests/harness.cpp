@@ -58,14 +58,62 @@ void TestWeights::write_paths(bool extreme) {
   }
 }
 
+// Every exponent of E4M3 occurs. The extreme rows keep to the highest level, or to the lowest.
+void TestWeights::write_levels(bool extreme) {
+  constexpr double kFp4[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+  constexpr double kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                             1,    13,   25,  38,  53,  69,  89,  113};
+  const bool fp4 = encoding == kMxfp4 || encoding == kNvfp4;
+  const int run = encoding == kNvfp4 ? 16 : 32;
+  subscales.resize(values.size() / 1024 * kFormats[encoding].subscale_bytes);
+  const auto put_half = [&](size_t at) {
+    const int negative = random_int(0, 1), exponent = random_int(1, 5), top = random_int(0, 1023);
+    subscales[at] = int8_t(top),
+    subscales[at + 1] = int8_t(negative << 7 | exponent << 2 | top >> 8);
+    return std::ldexp(negative ? -1024 - top : 1024 + top, exponent - 25);
+  };
+  for (int n = 0; n < panels * 16; ++n) {
+    double scale = 0, outer = 0;
+    for (int k = 0; k < inputs; ++k) {
+      const size_t first = size_t(n / 16) * inputs + k, lane = n % 16;
+      if (k % run == 0 && encoding == kMxfp4) {
+        const int exponent = random_int(120, 129);
+        subscales[first / 32 * 16 + lane] = int8_t(exponent);
+        scale = std::ldexp(1, exponent - 127);
+      } else if (k % run == 0 && encoding == kNvfp4) {
+        const int byte = random_int(0, 126);
+        subscales[first / 16 * 16 + lane] = int8_t(byte);
+        scale = byte < 8 ? byte / 8.0 / 64 : std::ldexp(1 + byte % 8 / 8.0, byte / 8 - 7);
+      } else if (k % run == 0 && encoding == kIq4Nl) {
+        scale = put_half(first / 32 * 32 + 2 * lane);
+      } else if (k % run == 0) {
+        const size_t record = first / 256 * 128, j = k % 256 / 32;
+        const int subscale = random_int(0, 63);
+        if (j == 0) outer = put_half(record + 2 * lane);
+        subscales[record + 32 + 2 * lane + j / 4] |= int8_t(subscale / 16 << j % 4 * 2);
+        subscales[record + 64 + 4 * lane + j / 2] |= int8_t(subscale % 16 << j % 2 * 4);
+        scale = outer * (subscale - 32);
+      }
+      const int code = !extreme ? random_int(0, 15) : n % 2 ? 15 : fp4 ? 7 : 0;
+      bytes[first / 8 * 64 + lane * 4 + k % 4] |= code << k / 4 % 2 * 4;
+      values[size_t(n) * inputs + k] = (fp4 ? kFp4 : kIq4)[code] * scale;
+    }
+  }
+  sizes = values;
+}
+
 TestWeights::TestWeights(Encoding encoding, int panels, int inputs, bool extreme)
     : encoding(encoding), panels(panels), inputs(inputs), values(size_t(panels) * 16 * inputs) {
   bytes.resize(values.size() * kFormats[encoding].bits / 8);
-  if (kFormats[encoding].inputs == Format::kRowScale || encoding == kF16) {
+  if (kFormats[encoding].inputs == Format::kRowScale || encoding == kF16 || encoding == kNvfp4) {
     scales = random_floats(panels * 16, 0x1p-9f);
   }
   if (encoding >= kTrellis2 && encoding <= kTrellis6) {
     write_paths(extreme);
+    return;
+  }
+  if (kFormats[encoding].inputs == Format::kRunScales) {
+    write_levels(extreme);
     return;
   }
   if (encoding == kInt4) subscales.resize(values.size() / 32);

@@ -46,11 +46,12 @@ struct TestWeights {
   std::vector<float> scales;
   std::vector<int8_t> subscales;
   Grouping grouping = {};      // kExact takes each kind in turn.
-  std::vector<double> sizes;   // kExact: of the terms that make up each value.
+  std::vector<double> sizes;   // With scales for groups: of the terms that make up each value.
   std::vector<int32_t> order;  // Set it to permute the inputs.
 
  private:
   void scale_by_groups();
+  void write_levels(bool extreme);
   void write_paths(bool extreme);
 };
 

@@ -10,28 +10,35 @@ namespace {
 struct TestInput {
   TestInput(const Kernels& kernels, Encoding encoding, int rows, int inputs, bool extreme)
       : quantized(kFormats[encoding].inputs != Format::kFloats),
-        grouped(kFormats[encoding].inputs == Format::kGroupScales),
-        stride(quantized ? inputs + inputs / (grouped ? 4 : 8) : inputs * 4),
+        grouped(quantized && kFormats[encoding].inputs != Format::kRowScale),
+        stride(quantized ? inputs + inputs / 8 * (grouped ? 5 : 1) : inputs * 4),
         bytes((rows + (quantized ? kRowSlack : 0)) * stride),
         values(random_floats(size_t(rows) * inputs)),
         scales(random_floats(rows)),
         sums(rows) {
     if (!quantized) std::memcpy(bytes.data(), values.data(), bytes.size());
+    const bool runs = kFormats[encoding].inputs == Format::kRunScales;
     for (int m = 0; quantized && m < rows; ++m) {
       int8_t* codes = reinterpret_cast<int8_t*>(&bytes[m * stride]);
       for (int k = 0; k < inputs; ++k) {
         codes[k] = int8_t(!extreme ? random_int(-127, 127) : m % 2 ? 127 : -127);
+        if (runs && k % kGroupInputs == m % kGroupInputs) codes[k] = m % 2 ? 127 : -127;
         values[size_t(m) * inputs + k] = codes[k];
         sums[m] += codes[k];
       }
       kernels.group_offsets(codes, inputs, reinterpret_cast<int32_t*>(codes + inputs));
       for (int first = 0; grouped && first < inputs; first += kGroupInputs) {
-        InputGroup group = {float(random_int(1, 999)), 0};
+        InputGroup group = {float(random_int(1, 99999)), 0};
         for (int k = first; k < first + kGroupInputs; ++k) {
           group.sum += codes[k];
           values[size_t(m) * inputs + k] *= group.scale;
         }
         std::memcpy(codes + inputs + first / kGroupInputs * sizeof group, &group, sizeof group);
+      }
+      // Each group's peak is 127 times its scale, so these codes and scales come back.
+      if (runs) {
+        kernels.quantize_runs(&values[size_t(m) * inputs], inputs, codes,
+                              reinterpret_cast<RunGroup*>(codes + inputs));
       }
     }
   }
@@ -49,6 +56,9 @@ struct TestInput {
 
 void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int inputs,
            bool extreme = false) {
+  if (const int tiles = kFormats[encoding].record_tiles; tiles > 1) {
+    inputs = int(round_up(inputs, tiles * kTileInputs));
+  }
   const TestWeights weights(encoding, panels, inputs, extreme);
   const TestInput input(kernels, encoding, rows, inputs, extreme);
   const size_t width = panels * 16;
@@ -75,7 +85,7 @@ void check(const Kernels& kernels, Encoding encoding, int rows, int panels, int 
       }
       const float scale = (weights.scales.empty() ? 1 : weights.scales[n]) * input.scales[m];
       // Integer sums are exact. A float sum is off by at most one rounding for each operation.
-      const int roundings = input.grouped     ? inputs / kGroupInputs + 6
+      const int roundings = input.grouped ? inputs / (encoding == kNvfp4 ? 16 : kGroupInputs) + 6
                             : input.quantized ? 0
                                               : 2 * inputs + 2;
       const double allowed = roundings * kEpsilon * size * std::abs(scale);
@@ -113,6 +123,10 @@ void test_matmul(const Kernels& kernels) {
     if (!quantized) continue;
     check(kernels, encoding, 145, 3, 17 * 64);  // Across AMX's cache blocks.
     for (int rows : {2, 20, 24}) check(kernels, encoding, rows, 2, 128, true);
+    if (kFormats[encoding].inputs == Format::kRunScales) {  // No integer sum outlasts a run.
+      check(kernels, encoding, 9, 3, 64);
+      continue;
+    }
     for (int rows : {2, 8}) check(kernels, encoding, rows, 1, kMaxInputs, true);
   }
 }

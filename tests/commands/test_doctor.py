@@ -27,7 +27,7 @@ def test_with_no_pack_it_runs_each_kernel(command):
     outcome = command("ktrt", "doctor")
     assert outcome.status == 0
     for name in _native.usable_kernels()[1:]:
-        assert f"ok    {name} kernels: 4 encodings match" in outcome.out
+        assert f"ok    {name} kernels: 7 encodings match" in outcome.out
 
 
 @pytest.mark.parametrize("kind", ["granitemoe", "qwen3_next", "glm_moe_dsa"])

@@ -14,7 +14,7 @@ import tiny_models
 from gguf_files import rounded_copy
 from ktrt import loading, server
 from ktrt.engine.speculation.mtp import MtpDrafter
-from quantized_models import EXPERTS, FORMATS, rewrite
+from quantized_models import EXPERTS, FORMATS, FP4_FORMATS, rewrite
 
 COMMON = """--kt-cpuinfer 2000 --kt-threadpool-count 2 --kt-num-gpu-experts 30
     --kt-gpu-prefill-token-threshold 400 --served-model-name Coder --mem-fraction-static 0.94
@@ -76,13 +76,14 @@ def test_all_from_the_gguf_where_the_model_has_no_weights(launch, tmp_path):
     ("form", "method", "experts", "word"),
     [
         ("int4", "RAWINT4", "int4-exact", "0 GPUs, not the 8"),
+        ("mxfp4-deepseek", "MXFP4", "mxfp4", "0 GPUs, not the 8"),
         ("fp8-block", "FP8", "int8", "amxint8"),
     ],
 )
 def test_one_folder_as_both(launch, tmp_path, form, method, experts, word):
     sizes = {"hidden_size": 96, "moe_intermediate_size": 64, "intermediate_size": 64}
     original = tiny_models.save(tiny_models.build("deepseek_v3", **sizes), tmp_path / "original")
-    rewrite(original, tmp_path / "hf", FORMATS[form], EXPERTS)
+    rewrite(original, tmp_path / "hf", (FORMATS | FP4_FORMATS)[form], EXPERTS)
     line = f"--model hf --kt-weight-path ./hf/ --kt-method {method} --tensor-parallel-size 8"
     notices, _, _, encodings = launch(f"{line} --device auto")
     assert encodings == [experts, "int8"]

@@ -17,7 +17,7 @@ import tiny_models
 from gguf_files import rounded_copy
 from ktconvert import archives
 from ktformats.manifest import VERSION
-from quantized_models import EXPERTS, FORMATS, rewrite
+from quantized_models import EXPERTS, FORMATS, FP4_FORMATS, rewrite
 
 FOLDER = Path(__file__).parent / "packs" / f"v{VERSION}"
 ONE_LAYER = {"num_hidden_layers": 1, "num_local_experts": 3, "num_attention_heads": 2}
@@ -40,6 +40,9 @@ CASES["from-int4-to-marlin"] = "granitemoe", ONE_LAYER, "int4", "marlin"
 CASES["settings"] = "qwen3", {"max_position_embeddings": 256}, "settings", "amxint4"
 CASES["unreported+mtp"] = "deepseek_v32+mtp", {}, None, "amxint8"
 CASES |= {target: ("granitemoe", ONE_LAYER, None, target) for target in ("amxint3", "amxint2")}
+CASES["from-nvfp4"] = "granitemoe", ONE_LAYER, "nvfp4", "amxint4"
+CASES["from-lookups"] = "granitemoe", ONE_LAYER, "lookups", "amxint4"
+LOOKUPS = {"ffn_gate_exps": "MXFP4", "ffn_up_exps": "IQ4_NL", "ffn_down_exps": "IQ4_XS"}
 OVERRIDES = {"amxint3": ["*.experts.down=trellis4"]}  # With it, they hold every trellis code.
 SETTINGS = {"repetition_penalty": 1.05, "max_new_tokens": 5, "stop_strings": ["b"]}
 SETTINGS |= {"sequence_bias": [[[64], 100.0]], "suppress_tokens": [7]}  # 64 is the letter a.
@@ -51,15 +54,16 @@ def source_of(model, form, work):
         tiny_models.edit_json(folder / "config.json", lambda config: config.update(model_type=form))
     elif form == "settings":
         (folder / "generation_config.json").write_text(json.dumps(SETTINGS))
-    elif form in FORMATS:
-        rewrite(folder, folder := work / form, FORMATS[form], EXPERTS)
+    elif rounding := (FORMATS | FP4_FORMATS).get(form):
+        rewrite(folder, folder := work / form, rounding, EXPERTS)
     elif form:
-        kind = GGMLQuantizationType[form]
-        return rounded_copy(
-            llama_cpp.convert(folder),
-            work / "tiny.gguf",
-            lambda name: kind if "_exps" in name else None,
-        )
+
+        def kind_of(name):
+            if "_exps" not in name:
+                return None
+            return GGMLQuantizationType[LOOKUPS[name.split(".")[2]] if form == "lookups" else form]
+
+        return rounded_copy(llama_cpp.convert(folder), work / "tiny.gguf", kind_of)
     return folder
 
 

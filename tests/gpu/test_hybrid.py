@@ -20,8 +20,8 @@ from ktrt.backends.hybrid import devices, host, request
 from ktrt.models.decoder import Decoder
 from ktrt.ops import RECURRENT, Span
 from ktrt.settings import Settings
-from quantized_models import FORMATS, rewrite
-from tiny_models import INT8_ROUNDING, KINDS, random_tokens, row_errors
+from quantized_models import FORMATS, FP4_FORMATS, rewrite
+from tiny_models import INT8_ROUNDING, KINDS, build, random_tokens, row_errors, save
 
 # These bound the median. A float16 is usually off by under 2^-12, and each product on the GPU
 # rounds both its factors. Experts on the CPU round their inputs to int8, in three products.
@@ -97,6 +97,18 @@ def test_every_family_through_the_triton_kernels(
     assert_close(streamed, pack, tokens[:7], HALF)
     found = np.vstack([streamed, runner.run(tokens[7:], [Span(7, 1, 1, [1, 0])])])
     assert_close(found, pack, tokens, CPU_EXPERTS)
+
+
+@pytest.mark.parametrize(("form", "target"), [("mxfp4", "amxint4"), ("nvfp4", "amxint4+marlin")])
+def test_fp4_is_resident_and_streamed(start, assert_close, cpu_rows, tmp_path, form, target):
+    model = build("granitemoe", hidden_size=96, intermediate_size=32, num_hidden_layers=1)
+    rewrite(save(model, tmp_path / "floats"), tmp_path / form, FP4_FORMATS[form])
+    pack = ktconvert.convert(tmp_path / form, target, tmp_path / "pack", parity=False)
+    runner, tokens = start(pack, gpu_prefill_threshold=20, speculative="off"), random_tokens(24)
+    assert Pack(pack).storage("layers.0.experts.up").encoding == form
+    cpu_rows.clear()
+    assert_close(in_chunks(runner, tokens, 24), pack, tokens, HALF)
+    assert not cpu_rows
 
 
 @pytest.mark.parametrize("kind", KINDS)

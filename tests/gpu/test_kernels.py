@@ -13,7 +13,7 @@ from ktrt.backends.gpu import matrix as matrices
 from ktrt.backends.gpu.batch import BatchTable
 from ktrt.backends.gpu.interface import Assignment, Heads
 from ktrt.ops import DeltaState, Span
-from spec_reader import trellis_levels
+from spec_reader import LOOKUP_RECORDS, lookup_weights, trellis_levels
 
 # Rounding to float16 is off by 2^-11 / sqrt(3) at most, in RMS. A product has up to three of them.
 HALF = 2**-11 / np.sqrt(3)
@@ -34,6 +34,17 @@ def sent(array, gpu):
 
 def hadamard(size):
     return (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) / np.sqrt(size)
+
+
+def random_codes(codec, codes, order, noise):
+    shape = len(codes), codes.shape[1] // codec.record_inputs
+    scale = {
+        "mxfp4": noise.integers(118, 129, shape, "u1"),
+        "nvfp4": noise.integers(0, 127, shape, "u1") >> noise.integers(0, 6, (len(codes), 1), "u1"),
+    }.get(codec.encoding, noise.uniform(-0.002, 0.002, shape).astype("f2"))
+    fields = {"scale": scale, "factor": noise.uniform(0.01, 0.02, len(codes)).astype("f4")}
+    fields |= {"high": noise.integers(0, 1 << 16, shape), "low": noise.integers(0, 1 << 32, shape)}
+    return Codes(codes, fields, order)
 
 
 def random_matrix(storage, noise):
@@ -64,7 +75,14 @@ def random_matrix(storage, noise):
         parts = dict(zip(storage.parts, marlin.pack(codes.T, scales.T, codec.bits), strict=True))
         return parts, (centred * spread(scales))[:OUTPUTS, :inputs]
     order = noise.permutation(inputs) if storage.permuted else np.arange(inputs)
-    if grouping := storage.grouping:
+    if storage.encoding in LOOKUP_RECORDS:
+        parts = codec.keep(random_codes(codec, codes.astype("u1"), order, noise), None)
+        stored = lookup_weights(
+            lambda n: parts[n].reshape(1, *storage.parts[n].shape[1:]),
+            storage.encoding,
+            *np.indices(codes.shape),
+        )[0]
+    elif grouping := storage.grouping:
         shape = (height, -(-width // run))
         scale = torch.from_numpy(noise.uniform(0.01, 0.02, shape)).bfloat16()
         low, zero = noise.normal(0, 0.1, shape).astype("f2"), noise.integers(0, 16, shape, "u1")
@@ -115,6 +133,10 @@ STORAGES = {
     "zero, ordered": stack_of(192, "int4-exact", "permutation", "tile", 96, "f32", "zero"),
     "minimum": stack_of(64, "int4-exact", "none", "tile", 64, "f16", "minimum"),
     "two-level": stack_of(512, "int4-exact", "none", "tile", 256, "f16", "two-level"),
+    "mxfp4 and words": stack_of(160, "mxfp4", "none", "tile+marlin"),
+    "nvfp4, ordered": stack_of(176, "nvfp4", "permutation"),
+    "iq4-nl": stack_of(96, "iq4-nl"),
+    "iq4-xs": stack_of(512, "iq4-xs"),
     "bf16": stack_of(100, "bf16", "none", "panel"),
     "f32": stack_of(100, "f32", "none", "panel"),
 }

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import synthetic
 import torch
 from compressed_tensors.compressors.mxfp4.base import MXFP4PackedCompressor
 from compressed_tensors.compressors.mxfp8.base import MXFP8QuantizationCompressor
@@ -43,12 +44,16 @@ def octets(*shape, low=0, high=256):
     return torch.randint(low, high, shape, generator=noise, dtype=torch.uint8)
 
 
+def assembled(folder, shapes):
+    weights = [Weight(name, shape, "dense", (Stored(name),)) for name, shape in shapes.items()]
+    return assemble(find_arrays(folder), SimpleNamespace(weights=weights), read_schemes(folder))
+
+
 def read(folder, config, arrays, shapes):
     """Gives the weights of each tensor in `shapes`, on which both readers must agree."""
     (folder / "config.json").write_text(json.dumps(config))
     save_file(arrays, folder / "model.safetensors")
-    weights = [Weight(name, shape, "dense", (Stored(name),)) for name, shape in shapes.items()]
-    tensors = assemble(find_arrays(folder), SimpleNamespace(weights=weights), read_schemes(folder))
+    tensors = assembled(folder, shapes)
     assert tensors.keys() == shapes.keys()
     found = []
     for name, shape in shapes.items():
@@ -156,6 +161,42 @@ def test_modelopt_mixes_precisions_and_may_list_them_in_its_own_file(tmp_path):
         a, b = read(tmp_path, config, arrays, {"a.weight": (8, 256), "b.weight": (8, 32)})
         assert np.array_equal(a, codes.float() * scales.repeat_interleave(128))
         assert (b == [0.125, 1.5] * 8 + [-0.75, -9] * 8).all()
+
+
+@pytest.mark.parametrize(
+    ("section", "arrays"),
+    [
+        ({"quant_method": "mxfp4"}, ["_blocks U8 64,8,16", "_scales U8 64,8"]),
+        (Fp4("fp8").config(), [".weight I8 64,128", ".scale F8_E8M0 64,8"]),
+        (Bytes().config(), [".weight F8_E4M3 64,256", ".scale F8_E8M0 1,2"]),
+        ({"quant_method": "mxfp8"}, [".weight F8_E4M3 64,256", ".weight_scale_inv U8 64,8"]),
+        (
+            {"quant_algo": "NVFP4"},
+            [
+                ".weight U8 64,128",
+                ".weight_scale F8_E4M3 64,16",
+                ".{weight_scale_2,input_scale} F32 -",
+            ],
+        ),
+        (
+            FP4_FORMATS["nvfp4-compressed"].config(),
+            [
+                ".weight_packed U8 64,128",
+                ".weight_scale F8_E4M3 64,16",
+                ".weight_global_scale F32 1",
+            ],
+        ),
+    ],
+)
+def test_synthetic_weights_keep_their_inputs_magnitude(tmp_path, monkeypatch, section, arrays):
+    lines = [json.dumps({"quantization_config": section}), *(f"a.up_proj{a}" for a in arrays)]
+    (tmp_path / "model.txt").write_text("\n".join(lines))
+    monkeypatch.setitem(synthetic.MODELS, "model", tmp_path / "model.txt")
+    monkeypatch.setattr(synthetic, "_tokenizer", str)
+    folder = synthetic.write("model", tmp_path / "model")
+    [tensor] = assembled(folder, {"a.up_proj.weight": (64, 256)}).values()
+    # A power of two is within √2 of any scale.
+    assert 0.69 < np.sqrt(256 * np.mean(tensor.read(0, 64) ** 2)) < 1.45
 
 
 def with_first_byte(value):

@@ -99,6 +99,15 @@ def test_interleaved_codes_carry_over(tmp_path, name):
         assert {field: values.dtype for field, values in codes.fields.items()} == types
 
 
+@pytest.mark.parametrize("name", ["MXFP4_R8", "IQ4_NL_R4", "IQ4_XS_R8"])
+def test_interleaved_codes_that_index_a_table_carry_over(tmp_path, name):
+    source = open_source(str(model_with(tmp_path / "model.gguf", name)))
+    down, expected = down_of(source), golden(name)[1]
+    codec = source.exact_storage(down).codec
+    for rows in slice(None), slice(3, 10):
+        assert np.array_equal(codec.weights(source.read_codes(down, 0, rows)), expected[rows])
+
+
 @pytest.mark.usefixtures("short_parity")
 @pytest.mark.parametrize(
     ("name", "target", "most_error"),

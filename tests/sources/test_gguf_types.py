@@ -40,6 +40,8 @@ def random_tensor(kind):
         data, values = zip(*made, strict=True)
         return np.frombuffer(b"".join(data), "u1"), values
     data = noise.integers(256, size=(2 * count, size), dtype=np.uint8)
+    if kind.name == "NVFP4":  # Other bytes are no scales, though the package reads them.
+        data[:, :4] %= 0x7F
     with np.errstate(all="ignore"):
         values = gguf.quants.dequantize(data, kind)
     finite = (np.abs(values) < 1e20).all(axis=1)
@@ -91,10 +93,29 @@ def test_the_codes_that_carry_over(tmp_path, name, code_bits, grouping):
         assert {field: values.dtype for field, values in codes.fields.items()} == types
 
 
-def test_a_scale_that_is_not_a_number_is_named(tmp_path):
-    data, _ = random_tensor(Type.Q4_K)
-    data[5, :2] = 0xFF
-    source, down = open_with(tmp_path, Type.Q4_K, data)
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS"])
+def test_codes_that_index_a_table_carry_over(tmp_path, name):
+    data, expected = random_tensor(Type[name])
+    source, down = open_with(tmp_path, Type[name], data)
+    assert source.exact_storage(down).encoding == name.lower().replace("_", "-")
+    for rows in slice(None), slice(5, 6):
+        assert np.array_equal(source.read_again(down, 0, rows), bits(expected).view("f4")[rows])
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "byte"),
+    [
+        ("Q4_K", 5, 0xFF),
+        ("IQ4_XS", 5, 0xFF),
+        ("MXFP4", 40, 0xFF),
+        ("NVFP4", 20, 0x7F),
+        ("NVFP4", 20, 0x88),
+    ],
+)
+def test_a_scale_that_is_not_a_number_is_named(tmp_path, name, block, byte):
+    data, _ = random_tensor(Type[name])
+    data[block, :2] = byte
+    source, down = open_with(tmp_path, Type[name], data)
     for read in (source.read, source.read_codes):
         with pytest.raises(DamagedTensorError, match=rf"{DOWN} holds nan at \[2, 256\]"):
             read(down, 0, slice(None))

@@ -6,10 +6,11 @@ from ktformats.codecs.int4 import Int4
 from ktformats.codecs.int4_exact import Int4Exact
 from ktformats.codecs.int8 import Int8
 from ktformats.codecs.ktransformers import KtInt4, KtInt8
+from ktformats.codecs.lookup import LOOKUPS
 from ktformats.codecs.marlin import MarlinInt4, MarlinInt8
 from ktformats.codecs.trellis import TRELLISES
 
-CODECS: list[type[Codec]] = [*TRELLISES, Int4, Int8, Int4Exact, Bf16, F32, Vector]
+CODECS: list[type[Codec]] = [*TRELLISES, Int4, Int8, Int4Exact, *LOOKUPS, Bf16, F32, Vector]
 CODECS += [MarlinInt4, MarlinInt8, KtInt4, KtInt8]
 
 

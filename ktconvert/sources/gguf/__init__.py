@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ktconvert.sources import metadata
 from ktconvert.sources.checkpoint import Checkpoint, Tensor
+from ktconvert.sources.gguf.factors import apply_factors
 from ktconvert.sources.gguf.header import Header
 from ktconvert.sources.gguf.mmproj import PIXEL_LIMITS, add_tower
 from ktconvert.sources.gguf.original import adopt_original
@@ -67,4 +68,4 @@ def _tensors(header: Header, model: Decoder) -> dict[str, Tensor]:
             squeezed = shape == (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
             if squeezed or tensor.shape == (math.prod(shape[:-1]), shape[-1]):
                 tensor.shape = shape
-    return tensors
+    return apply_factors(tensors, model)

@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from ktconvert.sources.checkpoint import Extent, Tensor, read_array
-from ktconvert.sources.gguf import blocks
+from ktconvert.sources.gguf import blocks, lookups
 from ktformats.groups import Codes
+
+# The scale bytes of a block, and the first value that is no scale. ggml reads those as numbers.
+_FIRST_NAN = {"MXFP4": (1, 0xFF), "NVFP4": (4, 0x7F)}
 
 
 class GgufTensor(Tensor):
@@ -20,6 +23,7 @@ class GgufTensor(Tensor):
         self.nbytes = math.prod(shape[:-1]) * self._row_bytes
         self.code_bits = 8 * self._row_bytes / shape[-1] if block.has_codes else None
         self.grouping = blocks.GROUPINGS.get(block.name)
+        self.lookup = lookups.LOOKUPS.get(block.name)
 
     def extents(self) -> list[Extent]:
         # The K and I types store a tiny block as zeros.
@@ -28,15 +32,25 @@ class GgufTensor(Tensor):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         data, wanted = self._groups(start, stop)
-        return blocks.decode(data, self._block)[wanted]
+        values = blocks.decode(data, self._block)
+        if self.kind in _FIRST_NAN:
+            count, first = _FIRST_NAN[self.kind]
+            scales = data.reshape(-1, self._block.nbytes)[:, :count].ravel()
+            values.reshape(len(scales), -1)[scales >= first] = np.nan
+        return values[wanted]
 
     def read_codes(self, start: int, stop: int) -> Codes:
         data, wanted = self._groups(start, stop)
-        codes = blocks.split_codes(data, self._block)
+        if self.lookup:
+            codes = lookups.split_codes(data, self.lookup, self._block.layout)
+        else:
+            codes = blocks.split_codes(data, self._block)
         return codes if len(data) == stop - start else codes.take(np.arange(len(data))[wanted])
 
     def read_again(self, start: int, stop: int) -> np.ndarray | None:
         """`read` decodes the file's blocks, and this the codes that a pack would keep."""
+        if self.lookup:
+            return self.lookup.weights(self.read_codes(start, stop))
         return self.read_codes(start, stop).decode(self.grouping) if self.grouping else None
 
     def _groups(self, start: int, stop: int) -> tuple[np.ndarray, slice]:

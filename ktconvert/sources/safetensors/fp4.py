@@ -1,9 +1,11 @@
 """Tensors of MXFP4 or NVFP4 codes. Every vendor puts an even column in a byte's low nibble."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from ktconvert.sources.checkpoint import Extent
 from ktconvert.sources.safetensors.arrays import EXPONENT_TYPES, FLOAT_TYPES, ArrayTensor, Parts
 from ktconvert.sources.safetensors.quantization import Fp4
 from ktconvert.sources.safetensors.words import nibbles
@@ -44,6 +46,12 @@ class Fp4Tensor(ArrayTensor):
             and all(each.dtype in FLOAT_TYPES for each in wholes)
             and all(math.prod(each.shape) in (1, math.prod(rows[:-1])) for each in wholes)
         )
+
+    def extents(self) -> list[Extent]:
+        """Small weights round to zero bytes, and so do NVFP4's small scales."""
+        codes, scales = super().extents()
+        rows = replace(codes, shape=(*self.shape[:-1], self.shape[-1] // 2), rounded=True)
+        return [rows, replace(scales, rounded=bool(self._whole))]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.lookup.weights(self.read_codes(start, stop))

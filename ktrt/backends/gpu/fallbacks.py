@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.codecs.lookup import Lookup, Mxfp4, Nvfp4
 from ktformats.codecs.trellis import BLOCK_LINES, RUN, TRELLISES
 from ktrt.backends import torch_ops
 from ktrt.backends.gpu.batch import PAGE_TOKENS, Batch, place_of
@@ -75,15 +76,35 @@ def _decode(matrix: Matrix, tensors: dict[str, Tensor], first: int, stop: int) -
         nibbles = torch.stack([data & 15, data >> 4], dim=2)
         data = nibbles.unflatten(1, (-1, 2, 2)).transpose(2, 3)  # From o h u to h o u.
     codes = data.reshape(inputs // 16, -1, 8, 4, 8, 2, 2).permute(0, 6, 3, 5, 1, 4, 2)
-    weights = codes.reshape(inputs // 16, 16, -1).float().sub_(1 << (bits - 1))
-    groups = torch.arange(inputs // 16, device=data.device) // (matrix.group // 16)
+    codes, tiles = (
+        codes.reshape(inputs // 16, 16, -1),
+        torch.arange(inputs // 16, device=data.device),
+    )
 
-    def spread(name: str) -> Tensor:
+    def spread(name: str, group: int = matrix.group) -> Tensor:
         factors = tensors[name][0, :, first:stop].unflatten(1, (-1, 8, 8)).mT.flatten(1)
-        return factors[groups, None].float()
+        return factors[tiles // (group // 16), None].float()
 
-    weights.mul_(spread("scales"))
+    scales = spread("scales")
+    if matrix.lookup is None:
+        weights = codes.float().sub_(1 << (bits - 1))
+    else:
+        weights = _levels(matrix.lookup, data)[codes.int()]
+    if matrix.lookup is Mxfp4:
+        scales = torch.exp2(scales - 127)
+    elif matrix.lookup is Nvfp4:  # Moved into a float16, whose exponent's bias is larger by 8.
+        scales = (scales * 128).short().view(torch.float16).float() * 256
+    weights.mul_(scales)
+    if matrix.factors is not None:
+        weights.mul_(spread("factors", matrix.factor_group))
     return (weights if matrix.offsets is None else weights.add_(spread("offsets"))).flatten(0, 1)
+
+
+def _levels(codec: type[Lookup], like: Tensor) -> Tensor:
+    """Two levels go as one scalar, since a copy from the host would wait for the device."""
+    pairs = codec.levels.view("<i8").tolist()
+    packed = torch.cat([like.new_full((1,), each, dtype=torch.int64) for each in pairs])
+    return packed.view(torch.float32)
 
 
 def _trellis_indices(words: Tensor, bits: int) -> Tensor:

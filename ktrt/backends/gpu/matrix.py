@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.codecs.lookup import Iq4Nl, Iq4Xs, Lookup
 from ktformats.codecs.trellis import Trellis
 from ktformats.groups import Grouping
 from ktformats.sizes import GROUP_INPUTS, PANEL_OUTPUTS, TILE_INPUTS, round_up
@@ -36,6 +37,8 @@ class Matrix:
     that Marlin gives to several groups: output 8a + c of each 64 is at 8c + a.
 
     With `levels`, the codes are trellis codes, a weight is scale × level, and scales are in order.
+
+    With `lookup`, a weight is level × scale × factor. FP4's scales are still their bytes.
     """
 
     outputs: int
@@ -48,6 +51,8 @@ class Matrix:
     rotation: int = 0  # The size of the input's Hadamard blocks.
     order: Tensor | None = None  # [E, inputs]: row k of the codes meets input order[k].
     levels: Tensor | None = None  # [E, indices]. Words are then [E, K′/32, bits, N′].
+    lookup: type[Lookup] | None = None
+    factors: Tensor | None = None  # [E, 1, N′], or [E, K′/256, N′] for IQ4_XS; ordered as scales.
 
     @property
     def padded_inputs(self) -> int:
@@ -58,6 +63,11 @@ class Matrix:
     @property
     def padded_outputs(self) -> int:
         return (self.words if self.scales is None else self.scales).shape[2]
+
+    @property
+    def factor_group(self) -> int:
+        """The inputs that share a factor."""
+        return 0 if self.factors is None else self.padded_inputs // self.factors.shape[1]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -124,8 +134,11 @@ def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
     if isinstance(codec := storage.codec, Trellis):
         return _of_trellis(codec, parts["codes"], parts["scales"])
     words = parts["words"] if "words" in parts else _words_of_tiles(parts["codes"], bits)
-    offsets = None
-    if storage.grouping and "scales" in parts:
+    offsets = factors = None
+    lookup = type(codec) if isinstance(codec, Lookup) else None
+    if lookup:
+        (scales, factors), group = _lookup_scales(lookup, parts), lookup.run
+    elif storage.grouping and "scales" in parts:
         scales, group = parts["scales"], storage.grouping.inputs
         if scales.shape[1] == 1:  # Marlin orders a single group in another way.
             natural = scales.unflatten(2, (-1, 4, 4, 2)).transpose(3, 4)
@@ -141,8 +154,8 @@ def repack(storage: Storage, parts: Mapping[str, Tensor]) -> Matrix:
     if missing := max(0, -(-16 * words.shape[1] // group) - scales.shape[1]):
         scales = functional.pad(scales, (0, 0, 0, missing))
         offsets = None if offsets is None else functional.pad(offsets, (0, 0, 0, missing))
-    order = parts.get("order")
-    return Matrix(outputs, inputs, bits, words, scales, offsets, group, storage.block, order)
+    stored = words, scales, offsets, group, storage.block, parts.get("order")
+    return Matrix(outputs, inputs, bits, *stored, lookup=lookup, factors=factors)
 
 
 def _of_trellis(codec: Trellis, codes: Tensor, scales: Tensor) -> Matrix:
@@ -188,6 +201,21 @@ def _marlin_order(factors: Tensor) -> Tensor:
     """Turns [E, panels, groups, 16] into [E, groups, N′]."""
     split = _whole_tiles(factors).unflatten(4, (2, 8))
     return split.permute(0, 3, 1, 5, 2, 4).flatten(2).contiguous()
+
+
+def _lookup_scales(
+    codec: type[Lookup], parts: Mapping[str, Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """Gives the scales, and the factors if there are any."""
+    records = parts["groups"]
+    if codec is Iq4Xs:
+        runs = torch.arange(8, dtype=torch.int32, device=records.device)[:, None]
+        high = records[..., None, 32:64].view(torch.int16) >> 2 * runs & 3
+        low = records[..., None, 64:].view(torch.int32) >> 4 * runs & 15
+        subscales = ((high << 4 | low) - 32).to(torch.int8).flatten(2, 3)
+        return _marlin_order(subscales), _marlin_order(records[..., :32].view(torch.float16))
+    scales = _marlin_order(records.view(torch.float16) if codec is Iq4Nl else records)
+    return scales, _marlin_order(parts["scales"][:, :, None]) if "scales" in parts else None
 
 
 def _exact_factors(records: Tensor, grouping: Grouping) -> tuple[Tensor, Tensor | None, int]:

@@ -20,7 +20,7 @@ def mapped_matrix(pack: Pack, name: str, node: int = 0) -> _native.Matrix:
             storage.block,
             parts["codes" if "codes" in parts else "values"],
             parts.get("scales"),
-            parts.get("groups" if grouping else "subscales"),
+            parts.get("groups", parts.get("subscales")),
             parts.get("order"),
             grouping,
         )

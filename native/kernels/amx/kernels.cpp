@@ -19,6 +19,8 @@
   KT_TILE_MOVE("tilestored %%tmm" #tile ", (%0,%1,1)", to, stride)
 #define KT_TILE_ZERO(tile) asm volatile("tilezero %%tmm" #tile::)
 #define KT_TILE_DOT(sums, x, w) asm volatile("tdpbsud %%tmm" #w ", %%tmm" #x ", %%tmm" #sums::)
+#define KT_TILE_DOT_SIGNED(sums, x, w) \
+  asm volatile("tdpbssd %%tmm" #w ", %%tmm" #x ", %%tmm" #sums::)
 #define KT_TILE_DOT_SHARES(sums, x, w) \
   asm volatile("tdpbusd %%tmm" #w ", %%tmm" #x ", %%tmm" #sums::)
 
@@ -41,8 +43,9 @@ struct alignas(64) TileConfig {
 static_assert(sizeof(TileConfig) == 64);
 
 constexpr TileConfig kWholeTiles;
-constexpr TileConfig kGroupTiles = {.row_bytes = {64, 64, 64, 64, 32, 32, 64, 64},
-                                    .rows = {16, 16, 16, 16, 16, 16, 8, 8}};
+template <int kInputs>
+constexpr TileConfig kShortTiles = {.row_bytes = {64, 64, 64, 64, kInputs, kInputs, 64, 64},
+                                    .rows = {16, 16, 16, 16, 16, 16, kInputs / 4, kInputs / 4}};
 
 // The configuration belongs to the thread and other libraries change it, so each call loads it.
 struct TileScope {
@@ -232,10 +235,61 @@ void multiply_group_tiles(const Matmul& job) {
   const int panels = job.weights.count, rows = job.input.rows;
   const size_t steps = size_t(rows + 15) / 16 * panels * job.weights.inputs / kTileInputs;
   SpreadPrefetch ahead = spread(job, panels * job.weights.stride, steps);
-  const TileScope scope(kGroupTiles);
+  const TileScope scope(kShortTiles<kGroupInputs>);
   for (int panel = 0; panel < panels; ++panel) {
     unpack_panel<Codec>(job, panel, job.scratch);
     for (int row = 0; row < rows; row += 16) multiply_groups<Codec>(job, row, panel, ahead);
+  }
+}
+
+// As multiply_groups, for one of two panels whose levels are spread out with their signs.
+template <int kRun>
+__attribute__((noinline)) void multiply_run_tiles(const Matmul& job, const SpreadRun<kRun>* runs,
+                                                  int row, int panel, SpreadPrefetch& ahead) {
+  const int inputs = job.weights.inputs, count = inputs / kRun, side = panel % kSpreadPanels;
+  const size_t x_stride = job.input.stride;
+  const uint8_t* x = job.input.data + row * x_stride;
+  const I32 carrier = splat(kCarrierBits);
+  I32 sums[2][16];
+  F32 totals[16][1] = {};
+  const auto add = [&](int run, const I32* products) KT_ALWAYS {
+    const F32 scale = runs[run].scales[side];
+    const uint8_t* group = x + inputs + run * kRun / kGroupInputs * sizeof(RunGroup);
+    KT_UNROLL for (int r = 0; r < 16; ++r) {
+      totals[r][0] = fma(scale_carried(products[r], group + r * x_stride), scale, totals[r][0]);
+    }
+  };
+  for (int run = 0; run < count; run += 2) {
+    KT_TILE_LOAD(0, &carrier, 0);
+    KT_TILE_LOAD(4, x + run * kRun, x_stride);
+    KT_TILE_LOAD(6, &runs[run].levels[0][side], sizeof *runs->levels);
+    KT_TILE_DOT_SIGNED(0, 4, 6);
+    if (run) add(run - 1, sums[1]);
+    KT_TILE_STORE(0, sums[0], 64);
+    KT_TILE_LOAD(1, &carrier, 0);
+    KT_TILE_LOAD(5, x + (run + 1) * kRun, x_stride);
+    KT_TILE_LOAD(7, &runs[run + 1].levels[0][side], sizeof *runs->levels);
+    KT_TILE_DOT_SIGNED(1, 5, 7);
+    add(run, sums[0]);
+    KT_TILE_STORE(1, sums[1], 64);
+    ahead.step();
+  }
+  add(count - 1, sums[1]);
+  for (int r = 0; r < smaller(16, job.input.rows - row); ++r) {
+    finish_row(job, row + r, panel * kPanelOutputs, totals[r]);
+  }
+}
+
+template <class Codec>
+void multiply_level_tiles(const Matmul& job) {
+  const int panels = job.weights.count, rows = job.input.rows;
+  const size_t steps = size_t(rows + 15) / 16 * panels * job.weights.inputs / (2 * Codec::kRun);
+  SpreadPrefetch ahead = spread(job, panels * job.weights.stride, steps);
+  const TileScope scope(kShortTiles<Codec::kRun>);
+  const SpreadRun<Codec::kRun>* runs = nullptr;
+  for (int panel = 0; panel < panels; ++panel) {
+    if (panel % kSpreadPanels == 0) runs = spread_runs<Codec, 0>(job, panel, {ahead.at, 0});
+    for (int row = 0; row < rows; row += 16) multiply_run_tiles(job, runs, row, panel, ahead);
   }
 }
 
@@ -245,6 +299,8 @@ void amx_matmul(const Matmul& job) {
     if (job.input.rows >= kAmxFromRows) return multiply_tiles<Codec>(job);
   } else if constexpr (Codec::kFormat.inputs == Format::kGroupScales) {
     if (job.input.rows >= kGroupsFromRows) return multiply_group_tiles<Codec>(job);
+  } else if constexpr (Codec::kFormat.inputs == Format::kRunScales) {
+    if (job.input.rows >= kGroupsFromRows) return multiply_level_tiles<Codec>(job);
   }
   matmul<Codec>(job);
 }

@@ -33,6 +33,10 @@ KT_INLINE I32 dot(I32 sum, Weights weights, I32 x) {
   return sum;
 }
 
+KT_INLINE I32 dot_levels(I32 sum, I32 levels, I32 x) {
+  return dot(sum, {_mm256_abs_epi8(__m256i(levels)), __m256i(levels)}, x);
+}
+
 using Partials = U16;
 
 KT_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 x) {

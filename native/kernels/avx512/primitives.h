@@ -48,6 +48,7 @@ KT_INLINE I32 dot(I32 sum, Weights weights, I32 x) {
 
 using Partials = U32;  // The lanes in which dot_nibbles() adds.
 KT_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 x) { return dot(partial, codes, x); }
+KT_INLINE I32 dot_levels(I32 sum, I32 levels, I32 x) { return dot(sum, levels, x); }
 
 // A group's sum fits in the low half of its lane, so one word product scales and adds it.
 KT_INLINE I32 add_group(I32 total, I32 partial, I32 subscale) {

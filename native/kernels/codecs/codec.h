@@ -5,6 +5,7 @@
 //   kRowScale     `unpack`, which writes one tile as int8 codes + 128, unless it is stored so.
 //                 An optional `Direct` kernel takes the rows that are too few to pay for that.
 //   kGroupScales  `unpack`, to unsigned codes; and the members that vector/matmul_groups.h names.
+//   kRunScales    `kLevels`, `kLargest`, `kRun` and `scales`, as in lookup.h.
 #pragma once
 
 #include "kernels/kernels.h"

@@ -11,6 +11,13 @@ namespace kt {
 namespace {
 
 template <class Codec>
+float run_scale(const Panels& weights, int n, int k) {
+  const size_t panel_bytes = weights.inputs / kTileInputs * Codec::kFormat.subscale_bytes;
+  const auto* records = reinterpret_cast<const uint8_t*>(weights.subscales) + n / 16 * panel_bytes;
+  return Codec::scale(records, k / Codec::kRun, n % 16);
+}
+
+template <class Codec>
 float dot(const Panels& weights, int n, const uint8_t* x) {
   const auto integer_sum = [&](int first, int count) {
     int32_t sum = 0;
@@ -27,6 +34,12 @@ float dot(const Panels& weights, int n, const uint8_t* x) {
       const float sum = integer_sum(first, kGroupInputs);
       total = std::fma(std::fma(sum, scale, base * input.sum), input.scale, total);
     }
+  } else if constexpr (Codec::kFormat.inputs == Format::kRunScales) {
+    for (int first = 0; first < weights.inputs; first += Codec::kRun) {
+      const auto input = element<RunGroup>(x + weights.inputs, first / kGroupInputs);
+      const float sum = integer_sum(first, Codec::kRun) * input.scale;
+      total = std::fma(sum, run_scale<Codec>(weights, n, first), total);
+    }
   } else {
     for (int k = 0; k < weights.inputs; ++k) {
       total += element<float>(x, k) * Codec::code(weights, n, k);
@@ -37,7 +50,9 @@ float dot(const Panels& weights, int n, const uint8_t* x) {
 
 template <class Codec>
 float weight(const Panels& weights, int n, int k) {
-  const float code = Codec::code(weights, n, k);
+  float code = Codec::code(weights, n, k);
+  if constexpr (Codec::kFormat.inputs == Format::kRunScales)
+    code *= run_scale<Codec>(weights, n, k);
   if constexpr (Codec::kFormat.inputs == Format::kGroupScales) {
     const auto [scale, base] = Codec::terms(weights, n, k);
     return std::fma(scale, code, base);
@@ -91,6 +106,12 @@ void quantize_groups(const float* x, int n, int8_t* codes, InputGroup* groups) {
   for (int at = 0; at < n; at += kGroupInputs) {
     const RowScale group = quantize(x + at, kGroupInputs, codes + at);
     *groups++ = {group.scale, float(group.sum)};
+  }
+}
+
+void quantize_runs(const float* x, int n, int8_t* codes, RunGroup* groups) {
+  for (int at = 0; at < n; at += kGroupInputs) {
+    *groups++ = run_group(quantize(x + at, kGroupInputs, codes + at).scale);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "kernels/vector/matmul_float.h"
 #include "kernels/vector/matmul_groups.h"
 #include "kernels/vector/matmul_int8.h"
+#include "kernels/vector/matmul_runs.h"
 #include "kernels/vector/measure.h"
 #include "kernels/vector/rows.h"
 
@@ -18,6 +19,8 @@ void matmul(const Matmul& job) {
     run_blocks<FloatKernel<Codec>>(job, job.weights.inputs * FloatKernel<Codec>::kLineBytes);
   } else if constexpr (Codec::kFormat.inputs == Format::kGroupScales) {
     run_blocks<GroupKernel<Codec>>(job, job.weights.stride);
+  } else if constexpr (Codec::kFormat.inputs == Format::kRunScales) {
+    multiply_levels<Codec>(job);
   } else {
     if constexpr (requires { typename Codec::Direct; }) {
       using Direct = Codec::Direct;

@@ -155,7 +155,9 @@ KT_INLINE void run_pass(const Pass& pass, int rows) {
       }
     }
     if (pass.narrow) return run_panels<Kernel, kRows, 1>(pass, 0);
-    run_panels<Kernel, kRows, kPanels>(pass, 0);
+    // Each further shape of block takes time to compile.
+    constexpr bool kPanelByPanel = requires { Kernel::kPanelByPanel; };
+    run_panels<Kernel, kRows, kPanelByPanel ? 1 : kPanels>(pass, 0);
   } else if constexpr (kRows > 1) {
     run_pass<Kernel, kRows - 1>(pass, rows);
   }

@@ -22,6 +22,7 @@ from ktconvert.sources.gguf.ik.nonlinear import (
     with_byte_subscales,
 )
 from ktformats.bfloat16 import widen_bf16
+from ktformats.groups import Codes
 
 _TWICE_FP4 = Levels((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 
@@ -34,10 +35,13 @@ def _five_bits(block: Fields) -> np.ndarray:
     return reorder(join(unpack(block["low"], 4, 4), unpack(block["high"], 1, 4), 4), NIBBLE_PLACES)
 
 
-def _six_bit_scales(block: Fields) -> np.ndarray:
+def _six_bit_subscales(block: Fields) -> np.ndarray:
     low, high = block["sub_low"], block["sub_high"]
-    subscales = join(unpack(low, 4, low.shape[1]), unpack(high, 2, high.shape[1]), 4)
-    return block["scale"] * centred(subscales, 32)
+    return join(unpack(low, 4, low.shape[1]), unpack(high, 2, high.shape[1]), 4)
+
+
+def _six_bit_scales(block: Fields) -> np.ndarray:
+    return block["scale"] * centred(_six_bit_subscales(block), 32)
 
 
 def _iq2_k(block: Fields) -> np.ndarray:
@@ -84,6 +88,21 @@ def _mxfp4(block: Fields) -> np.ndarray:
 
 def _bf16(block: Fields) -> np.ndarray:
     return widen_bf16(block["pair"].view("<u2"))
+
+
+def split_codes(data: np.ndarray, layout: Layout) -> Codes:
+    """Takes the bytes [rows, row] of whole groups of MXFP4_R8, IQ4_NL_R4 or IQ4_XS_R8."""
+    rows, block = len(data), layout.split(data)
+    if layout.name == "MXFP4_R8":
+        codes, fields = unpack(block["low"], 4, 16), {"scale": block["exponent"]}
+    elif layout.name == "IQ4_NL_R4":
+        codes, fields = interleaved_nibbles(block["low"]), {"scale": block["scale"].astype("<f2")}
+    else:
+        codes, fields = unpack(block["low"], 4, 4), {"scale": block["scale"].astype("<f2")}
+        subscales, runs = _six_bit_subscales(block).reshape(-1, 8), np.arange(8, dtype="<u4")
+        fields["high"] = (subscales >> 4 << 2 * runs).sum(axis=1, dtype="<u2")
+        fields["low"] = ((subscales & 15) << 4 * runs).sum(axis=1, dtype="<u4")
+    return Codes(codes.reshape(rows, -1), {k: v.reshape(rows, -1) for k, v in fields.items()})
 
 
 _K = (F16_SCALE, Field("raised", 2))

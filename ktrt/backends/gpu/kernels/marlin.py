@@ -6,7 +6,8 @@ scales are adjacent too. So tiles are [tile, lane, a] here, and codes never move
 
 A few rows go one by one in float32. More go through the tensor cores, with weights rounded to
 float16 and sums in float32. The inputs are split where too few programs would run.
-Trellis codes go the same two ways, and trellis.py decodes them.
+Trellis codes go the same two ways, and trellis.py decodes them. So do codes that stand for
+levels, with lookup.py.
 """
 
 import triton
@@ -14,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ktrt.backends.gpu.interface import Assignment, Rounded, block_rows
-from ktrt.backends.gpu.kernels import trellis
+from ktrt.backends.gpu.kernels import lookup, trellis
 from ktrt.backends.gpu.kernels.launch import BUSY_PROGRAMS, blocks_of
 from ktrt.backends.gpu.matrix import TILE_OUTPUTS, Matrix
 
@@ -47,7 +48,8 @@ def _load_words(words, tile, live, OUTPUTS: tl.constexpr, BITS: tl.constexpr):
 @triton.jit
 def _load_factors(factors, tile, live, OUTPUTS: tl.constexpr, GROUP: tl.constexpr):
     first = factors + tile // (GROUP // 16) * OUTPUTS + tl.arange(0, 32)[None, :, None] // 4 * 8
-    return _load_eight(first, live).to(tl.float32)
+    loaded = _load_eight(first, live)
+    return lookup.fp4_scales(loaded, GROUP) if loaded.dtype == tl.uint8 else loaded.to(tl.float32)
 
 
 @triton.jit
@@ -58,6 +60,17 @@ def _centred(words, SHIFT: tl.constexpr, BITS: tl.constexpr):
     return bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - SHIFT) + 2.0 ** (BITS - 1))
 
 
+@triton.jit
+def _levels(words, SHIFT: tl.constexpr, BITS: tl.constexpr, LEVELS: tl.constexpr):
+    if LEVELS == lookup.FP4:
+        levels = lookup.fp4_levels(words >> SHIFT)
+    elif LEVELS == lookup.IQ4:
+        levels = _centred(lookup.iq4_bytes(words >> SHIFT), 0, 8)
+    else:
+        levels = _centred(words, SHIFT, BITS)
+    return levels
+
+
 @triton.jit(do_not_specialize=["steps"])
 def _vector_kernel(
     x,
@@ -65,6 +78,7 @@ def _vector_kernel(
     words,
     scales,
     offsets,
+    factors,
     slots,
     out,
     steps,
@@ -73,7 +87,9 @@ def _vector_kernel(
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
+    FACTOR_GROUP: tl.constexpr,
     BITS: tl.constexpr,
+    LEVELS: tl.constexpr,
     FAN: tl.constexpr,
     TILES: tl.constexpr,
 ):
@@ -88,6 +104,8 @@ def _vector_kernel(
             return
         words += slot * (INPUTS // 32 * OUTPUTS * BITS)
         factors_at += slot * (GROUPS * OUTPUTS)
+        if factors is not None:
+            factors += slot * (INPUTS // FACTOR_GROUP * OUTPUTS)
     words += column * (32 * BITS)
     x += row // FAN * INPUTS + tl.arange(0, 32)[None, :, None] % 4 * 2
     x += tl.arange(0, 2)[None, None, :]
@@ -101,9 +119,12 @@ def _vector_kernel(
         odd = even >> 16
         x0, x1 = tl.split(tl.load(x + tile * 16, live, 0.0).to(tl.float32))
         x8, x9 = tl.split(tl.load(x + tile * 16 + 8, live, 0.0).to(tl.float32))
-        part = _centred(even, 0, BITS) * x0[:, :, None] + _centred(odd, 0, BITS) * x1[:, :, None]
-        part += _centred(even, BITS, BITS) * x8[:, :, None]
-        part += _centred(odd, BITS, BITS) * x9[:, :, None]
+        part = _levels(even, 0, BITS, LEVELS) * x0[:, :, None]
+        part += _levels(odd, 0, BITS, LEVELS) * x1[:, :, None]
+        part += _levels(even, BITS, BITS, LEVELS) * x8[:, :, None]
+        part += _levels(odd, BITS, BITS, LEVELS) * x9[:, :, None]
+        if factors is not None and FACTOR_GROUP < INPUTS:
+            part *= _load_factors(factors + column * 64, tile, live, OUTPUTS, FACTOR_GROUP)
         if SCALED_LAST:
             sums += part
         else:
@@ -113,9 +134,11 @@ def _vector_kernel(
             sums += offset * (x0 + x1 + x8 + x9)[:, :, None]
 
     total = tl.sum(tl.reshape(tl.sum(sums, 0), [8, 4, 8]), 1)  # [c, a]
+    places = tl.arange(0, 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
     if SCALED_LAST:
-        places = tl.arange(0, 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
         total *= tl.load(scales + factors_at + places).to(tl.float32)
+    if factors is not None and FACTOR_GROUP == INPUTS:
+        total *= tl.load(factors + column * 64 + places).to(tl.float32)
     tl.store(out, total * tl.load(x_scales + row // FAN), n < WIDTH)
 
 
@@ -124,19 +147,25 @@ def _decode_block(
     words,
     scales,
     offsets,
+    factors,
     factors_at,
     first,
     OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr,
+    FACTOR_GROUP: tl.constexpr,
     BITS: tl.constexpr,
+    LEVELS: tl.constexpr,
 ):
     """Returns float16 [64 inputs, 64 outputs]."""
     tile = first // 16 + tl.arange(0, 4)[:, None, None]
     live = tile >= 0
     loaded = _load_words(words, tile, live, OUTPUTS, BITS)
     both = tl.join(loaded, loaded >> 16)
-    values = tl.join(_centred(both, 0, BITS), _centred(both, BITS, BITS))  # [tile, lane, a, o, u]
-    values *= _load_factors(scales + factors_at, tile, live, OUTPUTS, GROUP)[:, :, :, None, None]
+    values = tl.join(_levels(both, 0, BITS, LEVELS), _levels(both, BITS, BITS, LEVELS))
+    scale = _load_factors(scales + factors_at, tile, live, OUTPUTS, GROUP)
+    if factors is not None:
+        scale *= _load_factors(factors, tile, live, OUTPUTS, FACTOR_GROUP)
+    values *= scale[:, :, :, None, None]  # [tile, lane, a, o, u]
     if offsets is not None:
         offset = _load_factors(offsets + factors_at, tile, live, OUTPUTS, GROUP)
         values += offset[:, :, :, None, None]
@@ -151,6 +180,7 @@ def _block_kernel(
     words,
     scales,
     offsets,
+    factors,
     levels,
     order,
     blocks,
@@ -162,7 +192,9 @@ def _block_kernel(
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
+    FACTOR_GROUP: tl.constexpr,
     BITS: tl.constexpr,
+    LEVELS: tl.constexpr,
     FAN: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -177,9 +209,13 @@ def _block_kernel(
         row = tl.load(order + start + tl.arange(0, ROWS), live, 0)
         words += slot * (INPUTS * OUTPUTS if BITS > 8 else INPUTS // 32 * OUTPUTS * BITS)
         factors_at += slot * (GROUPS * OUTPUTS)
+        if factors is not None:
+            factors += slot * (INPUTS // FACTOR_GROUP * OUTPUTS)
     else:
         row = block * ROWS + tl.arange(0, ROWS)
         live = row < rows
+    if factors is not None:
+        factors += column * 64
     k, n = tl.arange(0, 64), column * 64 + tl.arange(0, 64)
     x += (row // FAN * INPUTS)[:, None] + k[None, :]
 
@@ -199,11 +235,14 @@ def _block_kernel(
                 words + column * (32 * BITS),
                 scales,
                 offsets,
+                factors,
                 factors_at,
                 first,
                 OUTPUTS,
                 GROUP,
+                FACTOR_GROUP,
                 BITS,
+                LEVELS,
             )
         sums = tl.dot(tl.load(x + first, live[:, None], 0.0), weights, sums)
     if levels is not None:
@@ -219,14 +258,16 @@ def multiply(
     rows = len(assignment.slots if assignment else x.values)
     rows_each = assignment.rows_each if assignment else rows
     columns = matrix.padded_outputs // TILE_OUTPUTS
-    operands = (*x, matrix.words, matrix.scales, matrix.offsets)
+    operands = (*x, matrix.words, matrix.scales, matrix.offsets, matrix.factors)
     sizes = {
         "WIDTH": matrix.outputs,
         "OUTPUTS": matrix.padded_outputs,
         "INPUTS": matrix.padded_inputs,
         "GROUP": matrix.group,
         "GROUPS": 0 if matrix.scales is None else matrix.scales.shape[1],
+        "FACTOR_GROUP": matrix.factor_group,
         "BITS": matrix.bits,
+        "LEVELS": lookup.levels_of(matrix),
         "FAN": rows // len(x.values),
     }
     if rows_each <= _VECTOR_ROWS and matrix.scales is not None:
@@ -239,9 +280,9 @@ def multiply(
                 *operands, slots, parts, steps, **sizes, TILES=_VECTOR_TILES
             )
         else:
-            del sizes["GROUP"], sizes["GROUPS"]
+            del sizes["GROUP"], sizes["GROUPS"], sizes["FACTOR_GROUP"], sizes["LEVELS"]
             trellis.vector_kernel[columns, splits, rows](
-                *operands[:-1], matrix.levels, slots, parts, steps, **sizes, BLOCKS=step // 32
+                *operands[:-2], matrix.levels, slots, parts, steps, **sizes, BLOCKS=step // 32
             )
     else:
         size = block_rows(rows_each)
