@@ -16,9 +16,13 @@ i, the embedding of token i + 1, and the model's hidden state after its final no
 For DeepSeek, GLM and GLM-OCR, vLLM differs from SGLang in two ways, and we follow SGLang. It zeroes
 the embedding at position 0. And it makes a further draft from the layer's output before that
 layer's final norm, where SGLang takes it after. For Qwen3-Next the two agree.
+
+GLM-5.3 has the same wiring, and its layer has one stream (vLLM's glm5next/nvidia/mtp.py).
+`StreamsMtp` follows vLLM's qwen4_exp/nvidia/mtp.py for Qwen3.8, and DeepSeek's model.py for V4.
 """
 
 import copy
+import re
 
 import torch
 import transformers
@@ -26,37 +30,102 @@ from torch import nn
 from transformers.modeling_layers import MtpModel
 
 IN_TRANSFORMERS = ("deepseek_v3", "glm4_moe")
+WITH_STREAMS = ("qwen4_exp_text", "deepseek_v4")
 
 _QWEN = {
     "enorm.": "mtp.pre_fc_norm_embedding.",
     "hnorm.": "mtp.pre_fc_norm_hidden.",
     "eh_proj.": "mtp.fc.",
+    "e_proj.": "mtp.fc_embedding.",
+    "h_proj.": "mtp.fc_hidden.",
     "body.": "mtp.",
+}
+_DEEPSEEK_V4 = {
+    r"^(body\.(layers\.0\.)?)?": "mtp.0.",
+    r"hc_head\.hc_": "hc_head_",
+    r"(attn|ffn)_hc\.": r"hc_\1_",
+    "self_attn": "attn",
+    "mlp": "ffn",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "sinks": "attn_sink",
+    "q_a_norm": "q_norm",
+    "e_score_correction_bias": "bias",
+    r"(q_[ab]|o_[ab]|kv)_proj": r"w\1",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
 }
 
 
-class Mtp(nn.Module):
+def layer_for(model):
     """`tiny_models.build` makes it the model's `mtp`, so that they train and save together."""
+    config = copy.deepcopy(model.config.get_text_config())
+    config.num_hidden_layers, config.first_k_dense_replace, config.ple_layer_ids = 1, 0, []
+    for key in ("layer_types", "mlp_layer_types", "indexer_types"):
+        if getattr(config, key, None):  # The last of a tiny model's is full, and has experts.
+            setattr(config, key, getattr(config, key)[-1:])
+    if config.model_type == "deepseek_v4":
+        config.layer_types = ["sliding_attention"]
+    body = transformers.AutoModel.from_config(config, experts_implementation="eager")
+    body.embed_tokens = None
+    if config.model_type == "glm5_next_text":
+        body.config.hc_mult = 1
+        body.layers[0].attn_hc = body.layers[0].ffn_hc = _PlainResidual()
+    return StreamsMtp(body) if config.model_type in WITH_STREAMS else Mtp(body)
 
-    def __init__(self, model):
+
+class _PlainResidual(nn.Module):
+    """A hyper-connection of one stream, whose weights are all one."""
+
+    def forward(self, streams):
+        ones = torch.ones_like(streams[..., :1])
+        return ones[..., 0], ones, streams[:, :, 0]
+
+
+class Mtp(nn.Module):
+    def __init__(self, body):
         super().__init__()
-        config = copy.deepcopy(model.config.get_text_config())
-        config.num_hidden_layers, config.first_k_dense_replace = 1, 0
-        for key in ("layer_types", "mlp_layer_types", "indexer_types"):
-            if getattr(config, key, None):  # The last of a tiny model's is full, and has experts.
-                setattr(config, key, getattr(config, key)[-1:])
-        self.body = transformers.AutoModel.from_config(config, experts_implementation="eager")
-        self.body.embed_tokens = None
-        norm, width = type(self.body.norm), config.hidden_size
-        self.enorm, self.hnorm = (norm(width, config.rms_norm_eps) for _ in range(2))
+        self.body, norm, width = body, type(body.norm), body.config.hidden_size
+        self.enorm, self.hnorm = (norm(width, body.config.rms_norm_eps) for _ in range(2))
         self.eh_proj = nn.Linear(2 * width, width, bias=False)
 
     def forward(self, features, next_embeddings, positions=None):
-        """Its own features, for the model's head. All are [batch, tokens, width]."""
+        """Gives the input of the model's head, and the features for a further draft.
+
+        All are [batch, tokens, width]."""
         joined = torch.cat([self.enorm(next_embeddings), self.hnorm(features)], dim=-1)
-        return self.body(
-            inputs_embeds=self.eh_proj(joined), position_ids=positions, use_cache=False
-        ).last_hidden_state
+        return _outputs(self.body, inputs_embeds=self.eh_proj(joined), position_ids=positions)
+
+
+class StreamsMtp(nn.Module):
+    """Its features are the streams. Each is projected, and gets the same projected embedding."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, width, eps = body, body.config.hidden_size, body.config.rms_norm_eps
+        self.is_qwen = body.config.model_type.startswith("qwen")
+        # Qwen's norm is over all streams together. llama.cpp takes it over each.
+        norm = type(body.hyper_connection_mixer.hc_norm if self.is_qwen else body.norm)
+        self.enorm = norm(width, eps=eps)
+        self.hnorm = norm(width * (body.config.hc_count if self.is_qwen else 1), eps=eps)
+        self.e_proj, self.h_proj = (nn.Linear(width, width, bias=False) for _ in range(2))
+
+    def forward(self, features, next_embeddings, positions=None):
+        normed = self.hnorm(features.unflatten(2, (-1, len(self.hnorm.weight))))
+        streams = self.h_proj(normed.view(*features.shape[:2], -1, self.h_proj.in_features))
+        streams = streams + self.e_proj(self.enorm(next_embeddings))[:, :, None]
+        given = streams.flatten(2) if self.is_qwen else streams
+        with self.body.layers[0].register_forward_pre_hook(lambda _, x: (given, *x[1:])):
+            return _outputs(self.body, inputs_embeds=next_embeddings, position_ids=positions)
+
+
+def _outputs(body, **inputs):
+    """Gives the input of the head, and the features that an MTP layer takes."""
+    streams = []
+    with body.layers[-1].register_forward_hook(lambda *seen: streams.append(seen[-1])):
+        normed = body(**inputs, use_cache=False).last_hidden_state
+    return normed, streams[0].flatten(2) if body.config.model_type in WITH_STREAMS else normed
 
 
 def inputs_of(model, tokens, **images):
@@ -70,15 +139,14 @@ def inputs_of(model, tokens, **images):
         rows = torch.cat(model.model.get_image_features(**images).pooler_output)
         embeddings = embeddings.masked_scatter(pictured[..., None], rows)
         positions, _ = model.model.get_rope_index(tokens, pictured.int(), grids)
-    features = model.get_decoder()(
-        inputs_embeds=embeddings, position_ids=positions, use_cache=False
-    ).last_hidden_state
+    given = {"inputs_embeds": embeddings} if images else {"input_ids": tokens}
+    _, features = _outputs(model.get_decoder(), **given, position_ids=positions)
     return features[:, :-1], embeddings[:, 1:], positions[..., :-1] if images else None
 
 
 def training_logits(model, tokens):
     """[batch, count - 1, vocabulary], with gradients. Row i guesses token i + 2."""
-    return model.lm_head(model.mtp(*inputs_of(model, tokens)))
+    return model.lm_head(model.mtp(*inputs_of(model, tokens))[0])
 
 
 @torch.no_grad()
@@ -89,7 +157,8 @@ def logits(model, tokens, **images):
         positions = torch.arange(1, len(tokens))[None]
         own = _as_transformers(model).forward_layer(0, features, positions, None, None, embeddings)
     else:
-        own = copy.deepcopy(model.mtp).double()(features.double(), embeddings.double(), positions)
+        layer = copy.deepcopy(model.mtp).double()
+        own, _ = layer(features.double(), embeddings.double(), positions)
     return (own[0].double() @ model.lm_head.weight.double().T).numpy()
 
 
@@ -98,6 +167,11 @@ def stored(model):
     config = model.config.get_text_config()
     if config.model_type.startswith("qwen"):
         return _with_separate_experts(_renamed(model.mtp, _QWEN))
+    if config.model_type == "deepseek_v4":
+        tensors = _with_separate_experts(dict(model.mtp.state_dict()))
+        for old, new in _DEEPSEEK_V4.items():
+            tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+        return tensors
     wrapper = "language_model." if config is not model.config else ""
     layer = f"model.{wrapper}layers.{config.num_hidden_layers}."
     names = {"body.layers.0.": layer, "body.norm.": f"{layer}shared_head.norm.", "": layer}

@@ -232,6 +232,8 @@ UNUSED_TOWERS = {
         "num_attention_heads": 2,
     },
 }
+# The same algebra under another name, which few tests need to run again.
+SUBCLASSES = {"qwen4_moe": ("qwen4_moe_text", QWEN4)}
 # No page or segment divides a window.
 SLIDING = {"use_sliding_window": True}
 WINDOW_KINDS = {
@@ -245,6 +247,7 @@ WINDOW_KINDS = {
 MTP_KINDS = [
     f"{kind}+mtp" for kind in ("deepseek_v3", "deepseek_v32", "glm4_moe", "qwen3_next", "glm_ocr")
 ]
+MTP_KINDS += [f"{kind}+mtp" for kind in ("qwen4_exp", "deepseek_v4", "glm5_next")]
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -266,9 +269,9 @@ INT4_PRODUCT = 2.3 / 8 / np.sqrt(12)  # The peak of 32 is about 2.3 sigma.
 def build(kind, **changes):
     """Norms, biases and routers are random too, and attention is sharp, so that a slip shows.
 
-    A kind that ends in +mtp has an `mtp_layers.Mtp` as its `mtp`, and is otherwise the same.
+    A kind that ends in +mtp has an MTP layer as its `mtp`, and is otherwise the same.
     """
-    family, settings = (KINDS | WINDOW_KINDS)[kind.removesuffix("+mtp")]
+    family, settings = (KINDS | WINDOW_KINDS | SUBCLASSES)[kind.removesuffix("+mtp")]
     settings = json.loads(json.dumps(COMMON | settings | changes))
     if kind.endswith("+mtp") and not family.startswith("qwen"):  # Qwen's configs do not declare it.
         settings["num_nextn_predict_layers"] = 1
@@ -285,7 +288,7 @@ def build(kind, **changes):
     noise = torch.Generator().manual_seed(0)
     _randomize(model, noise)
     if kind.endswith("+mtp"):
-        model.mtp = mtp_layers.Mtp(model)
+        model.mtp = mtp_layers.layer_for(model)
         _randomize(model.mtp, noise)
     return model.eval()
 

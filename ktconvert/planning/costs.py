@@ -69,7 +69,7 @@ def estimate(
     if calibration_tokens or parity_tokens:
         shared += _TORCH_BYTES
         outputs = max(
-            sum(weight.shape[-2] for weight in sublayer.weights if len(weight.shape) > 1)
+            sum(w.shape[-2] for w in sublayer.weights if len(w.shape) > 1 and w.role != "table")
             for layer in layers
             for sublayer in layer.sublayers
         )

@@ -66,7 +66,7 @@ def always_drafting(monkeypatch):
     monkeypatch.setattr("ktrt.engine.speculation.auto.AutoPlanner._mtp_pays", lambda *_: True)
 
 
-@pytest.mark.parametrize("kind", ["glm4_moe+mtp", "qwen3_next+mtp"])
+@pytest.mark.parametrize("kind", ["glm4_moe+mtp", "qwen3_next+mtp", *MTP_KINDS[-3:]])
 def test_auto_has_the_same_logits_also_after_a_restart(
     load, tiny, tiny_pack, guesses, always_drafting, tmp_path, kind
 ):
@@ -99,23 +99,30 @@ def test_a_layer_that_sat_out_steps_sees_only_what_it_read(
     read = [*range(64), *range(128, 200), *range(220, 230)]
     with torch.no_grad():
         features, embeddings, _ = mtp_layers.inputs_of(model, torch.tensor([[*prompt, first]]))
-        expected = model.lm_head(model.mtp(features[:, read], embeddings[:, read])[0, -1:]).numpy()
+        normed, _ = model.mtp(features[:, read], embeddings[:, read])
+        expected = model.lm_head(normed[0, -1:]).numpy()
     assert guesses[0][0] == len(read) - 1
     assert row_errors(guesses[0][2][None], expected) < 2 * HALF
 
 
-def test_a_second_draft_is_made_from_the_layers_own_features(load, tiny, tiny_pack, guesses):
-    model, prompt = tiny("glm4_moe+mtp")[0], random_tokens(9)
-    engine = load(tiny_pack("glm4_moe+mtp", "bf16"), speculative="mtp")
+@pytest.mark.parametrize("kind", ["glm4_moe+mtp", *MTP_KINDS[-3:]])
+def test_further_drafts_are_made_from_the_layers_own_features(load, tiny, tiny_pack, guesses, kind):
+    """The drafts complete an indexer's group, beyond what it keeps and what a window holds."""
+    model, prompt = tiny(kind)[0], random_tokens(78)
+    engine = load(tiny_pack(kind, "bf16"), speculative="mtp")
     first = submit(engine, prompt, 5)[1]()[0].id
     with torch.no_grad():
         features, embeddings, _ = mtp_layers.inputs_of(model, torch.tensor([[*prompt, first]]))
-        own = model.mtp(features, embeddings)[:, -1:]
-        guessed = model.get_input_embeddings()(model.lm_head(own).argmax(2))
-        own = model.mtp(torch.cat([features, own], 1), torch.cat([embeddings, guessed], 1))
-        expected = model.lm_head(own[0, -1:]).numpy()
-    assert guesses[1][:2] == (9, True)
-    assert row_errors(guesses[1][2][None], expected) < 2 * HALF
+        for depth in range(3):
+            normed, own = (each[:, -1:] for each in model.mtp(features, embeddings))
+            expected = model.lm_head(normed)
+            assert guesses[depth][:2] == (77 + depth, depth > 0)
+            assert row_errors(guesses[depth][2][None], expected[0].numpy()) < 2 * HALF
+            guessed = model.get_input_embeddings()(expected.argmax(2))
+            features, embeddings = (
+                torch.cat([features, own], 1),
+                torch.cat([embeddings, guessed], 1),
+            )
 
 
 @pytest.mark.parametrize("chunk", [6, 512])  # One ends just before an image.

@@ -24,18 +24,31 @@ from ktrt.models import model_of
 from ktrt.ops import FULL, RECURRENT, Gated, Routing, Span, Weight
 from tiny_models import random_tokens
 
-COMPANIONS = ("weight_scale_inv", "weight_scale", "weight_shape")
+COMPANIONS = re.compile(r"(weight_scale(_inv)?|weight_shape|_proj_scales|(?<!router)\.scale)$")
+HASHING = "layer_multipliers|ngram_heads_"
+# A pack repeats a scale for all that it multiplies, and puts zeros between a dilated kernel's taps.
+WIDENED = {"layer_scalar": 2816, "hc_head_scale": 4, "hc_attn_scale": 24, "hc_ffn_scale": 24}
+WIDENED |= {"ple.conv1d.weight": 10 * 10240}
+
+
+def values_in(name, array):
+    """Codes of four bits are stored eight to a word, or two to a byte."""
+    if name.endswith(tuple(WIDENED)):
+        return next(count for end, count in WIDENED.items() if name.endswith(end))
+    each = 8 if "packed" in name else 2 if array.dtype in ("U8", "I8") else 1
+    return each * math.prod(array.shape)
 
 
 @pytest.mark.parametrize("model", synthetic.MODELS)
 def test_a_dry_run_accounts_for_every_tensor(command, tmp_path, model):
     config, arrays = synthetic.described(model)
     layers = config.get("text_config", config)["num_hidden_layers"]
-    towers = "" if model == "GLM-OCR" else "|visual|vision|projector"
-    unused = re.compile(rf"\.layers\.{layers}\.(embed_tokens|shared_head\.head)|inv_freq{towers}")
-    weights = {name: array for name, array in arrays.items() if not name.endswith(COMPANIONS)}
+    copies = rf"\.layers\.{layers}\.(embed_tokens|shared_head\.head)"
+    towers = [] if model == "GLM-OCR" else ["visual|vision|projector|patch_merge_mlp"]
+    drafter = ["^mtp"] * ("dspark_block_size" in config)
+    unused = re.compile("|".join([copies, "inv_freq", HASHING, *towers, *drafter]))
+    weights = {name: array for name, array in arrays.items() if not COMPANIONS.search(name)}
     needed = {name: array for name, array in weights.items() if not unused.search(name)}
-    parameters = sum(math.prod(a.shape) * (8 if "packed" in n else 1) for n, a in needed.items())
 
     synthetic.write(model, tmp_path / "model", filled=False)
     outcome = command("ktconvert", "model", "--to", "amxint4", "--dry-run", "--max-memory", "64G")
@@ -44,9 +57,12 @@ def test_a_dry_run_accounts_for_every_tensor(command, tmp_path, model):
     def numbers(pattern):
         return [int(text.replace(",", "")) for text in re.findall(pattern, outcome.out)]
 
-    assert numbers(r"([\d,]+) converted") == [len(needed)]
+    further_shards = max(0, sum(".shard_" in name for name in needed) - 1)
+    assert numbers(r"([\d,]+) converted") == [len(needed) - further_shards]
     assert sum(numbers(r"; ([\d,]+) of")) == len(weights) - len(needed)
-    assert sum(numbers(r"([\d,]+) weights")) == parameters
+    assert sum(numbers(r"([\d,]+) weights")) == sum(map(values_in, needed, needed.values()))
+    assert ("DSpark, which this version does not run" in outcome.out) == bool(drafter)
+    assert ("vision tower left out" in outcome.out) == bool(towers and "text_config" in config)
 
 
 def test_a_source_tensor_longer_than_4_gib(tmp_path):

@@ -4,6 +4,7 @@ Each fault is made in our model alone. A new family needs a row in CASES.
 """
 
 import functools
+import math
 import shutil
 from collections import namedtuple
 from dataclasses import replace
@@ -18,17 +19,20 @@ import llama_cpp
 import mtp_layers
 import tiny_models
 from ktconvert.sources import open_source
-from ktrt.backends import reference
+from ktrt.backends import reference, sequence_algebra
 from ktrt.backends.reference import ReferenceOps
 from ktrt.models import FAMILIES
-from ktrt.models.blocks import Attention, DeltaNet, LatentAttention, Moe
+from ktrt.models.blocks import Attention, DeltaNet, Kda, LatentAttention, Moe
 from ktrt.models.decoder import Decoder
+from ktrt.models.rope import plain_rope
 from ktrt.models.vision import Stage
-from ktrt.ops import FINAL_NORM
+from ktrt.ops import FINAL_NORM, MTP_INPUT
 from tiny_models import KINDS, MTP_KINDS, WINDOW_KINDS, YARN, edit_json, random_tokens, row_errors
 
 BOUND = 1e-4  # As for the float backend in test_families.py.
 TOKENS = random_tokens(96)  # More than an indexer keeps, or a window holds.
+# Two of DeepSeek-V4's longest groups, and Qwen's EOS, after which its n-grams start again.
+LONG_TOKENS = [*TOKENS[:50], tiny_models.COMMON["eos_token_id"], *random_tokens(210, seed=1)]
 COORDINATES = np.random.default_rng(0).integers(20, size=(len(TOKENS), 3))
 GRID = 2, 3
 
@@ -60,8 +64,12 @@ class Ours:
 
 
 # Each of these runs one part of transformers' model, and the same part of ours.
-def text_logits(model):
-    return tiny_models.logits(model, TOKENS), lambda ours: ours.model(ReferenceOps(ours, [TOKENS]))
+def text_logits(model, tokens=TOKENS):
+    return tiny_models.logits(model, tokens), lambda ours: ours.model(ReferenceOps(ours, [tokens]))
+
+
+long_logits = functools.partial(text_logits, tokens=LONG_TOKENS)
+logits_past_eos = functools.partial(text_logits, tokens=LONG_TOKENS[: len(TOKENS)])
 
 
 def mrope_logits(model):
@@ -75,7 +83,7 @@ def mrope_logits(model):
 def mtp_logits(model):
     def run(ours):
         ours.model(ReferenceOps(ours, [TOKENS]), (seen := {}).__setitem__)
-        hidden = seen[FINAL_NORM][:-1]
+        hidden = seen.get(MTP_INPUT, seen[FINAL_NORM])[:-1]
         return ours.model.mtp(ReferenceOps(ours, [TOKENS[1:]], previous_hidden=hidden))
 
     return mtp_layers.logits(model, TOKENS), run
@@ -134,30 +142,52 @@ def operation(name, broken):
     return code(ReferenceOps, name, lambda ops, *x: broken(functools.partial(sound, ops), *x))
 
 
+def argument(name, index, change):
+    def broken(run, *given):
+        return run(*given[:index], change(given[index]), *given[index + 1 :])
+
+    return operation(name, broken)
+
+
+def field(name, index, **changes):
+    """Changes what describes the operation, which is one of its arguments."""
+    return argument(name, index, lambda old: replace(old, **changes))
+
+
+def function(name, other):
+    return argument("apply", 1, lambda old: other if old == name else old)
+
+
+def norm(pattern, broken):
+    """`broken` is as for an `operation`. The pattern "" is for the norms that have no gains."""
+
+    def some_broken(run, x, weight, eps, length=0):
+        given = x, weight, eps, length
+        return (
+            broken(run, *given)
+            if fnmatchcase(weight.name if weight else "", pattern)
+            else run(*given)
+        )
+
+    return operation("rms_norm", some_broken)
+
+
 def skipped_norm(pattern):
-    return operation(
-        "rms_norm", lambda run, x, w, eps: x if fnmatchcase(w.name, pattern) else run(x, w, eps)
-    )
+    return norm(pattern, lambda run, x, *_: x)
 
 
 def norm_eps(pattern, wrong):
-    return operation(
-        "rms_norm", lambda run, x, w, eps: run(x, w, wrong if fnmatchcase(w.name, pattern) else eps)
-    )
+    return norm(pattern, lambda run, x, weight, _, length: run(x, weight, wrong, length))
 
 
 def norm_over(pattern, length):
     """The norm keeps its gain, and takes its mean over runs of another length, or whole rows."""
 
-    def broken(ops, x, weight, eps):
-        if not fnmatchcase(weight.name, pattern):
-            return sound(ops, x, weight, eps)
-        runs = x.unflatten(1, (-1, length or x.shape[1]))
-        unit = functional.rms_norm(runs, runs.shape[2:], eps=eps).view(len(x), -1, *weight.shape)
-        return (unit * ops.vector(weight)).flatten(1)
+    def broken(run, x, weight, eps, _):
+        gains = run(torch.ones_like(x), weight, 0)
+        return gains * run(x, None, eps, length or x.shape[1])
 
-    sound = ReferenceOps.rms_norm
-    return code(ReferenceOps, "rms_norm", broken)
+    return norm(pattern, broken)
 
 
 def blocks(kind, **changes):
@@ -186,11 +216,58 @@ def window(change):
     return blocks(Attention, cache=resized)
 
 
-def indexer_argument(index, change):
-    def broken(run, *given):
-        return run(*given[:index], change(given[index]), *given[index + 1 :])
+def activation(**changes):
+    return argument_of(reference, "activate", lambda how, *x: (replace(how, **changes), *x))
 
-    return operation("select_tokens", broken)
+
+def argument_of(module, name, change):
+    sound = getattr(module, name)
+    return code(module, name, lambda *given: sound(*change(*given)))
+
+
+def unclamped(routed):
+    def broken(run, x, gated, routing):
+        if bool(routing) == routed:
+            gated = replace(gated, activation=replace(gated.activation, limit=math.inf))
+        return run(x, gated, routing)
+
+    return operation("experts", broken)
+
+
+def one_decay_for_each_head(run, *given):
+    logs = run(*given)
+    return logs.mean(2, keepdim=True).expand_as(logs)
+
+
+def undilated(taps):
+    """Moves the four taps, which are three tokens apart, to the four latest tokens."""
+    return np.pad(taps.reshape(10, -1)[::3], ((6, 0), (0, 0))).ravel()
+
+
+def without_overlap(x, logits, state):
+    own = (rows[:, state.width :] if state.overlap else rows for rows in (x, logits))
+    return *(rows.contiguous() for rows in own), replace(state, overlap=False)
+
+
+def first_heads_choice(run, q, k, keys, top_k, how):
+    chosen = run(q, k, keys, top_k, how).unflatten(1, (-1, how.heads))
+    return chosen[..., :1].expand_as(chosen).flatten(1)
+
+
+def no_sinks(pattern):
+    return weights(pattern, lambda sinks: sinks - 100)
+
+
+def uniform(pattern):
+    return weights(pattern, np.ones_like)
+
+
+def not_plus_one(*patterns):
+    return {f"{each} not plus one": weights(each, lambda gain: gain - 1) for each in patterns}
+
+
+def skipped_norms(*patterns):
+    return {f"no {each}": skipped_norm(each) for each in patterns}
 
 
 def head_from_embedding(ours):
@@ -321,7 +398,7 @@ YARN_BLEND = {
 INDEXER = {
     "no selection": setting(index_topk=len(TOKENS)),
     "one token more": setting(index_topk=71),
-    "no head weights": indexer_argument(2, torch.ones_like),
+    "no head weights": argument("select_tokens", 2, torch.ones_like),
     "no ReLU": code(torch.Tensor, "relu_", lambda x: x),
     "no indexer norm": skipped_norm("*.indexer.k_norm"),
     "indexer norm not centred": operation("centre", lambda run, x: x),
@@ -380,9 +457,142 @@ MTP = {
 }
 MTP_EXPERTS = MTP | {"no routed experts": zeroed("mtp.experts.down")}
 MTP_INDEXER = MTP_EXPERTS | {"no indexer bias": zeroed("mtp.*.indexer.k_bias")}
-MTP_QWEN = MTP_EXPERTS | {
-    f"{name} not plus one": weights(f"mtp.{name}", lambda gain: gain - 1)
-    for name in ("embedding_norm", "features_norm", "norm")
+MTP_NORMS_LESS_ONE = not_plus_one("mtp.embedding_norm", "mtp.features_norm")
+MTP_QWEN = MTP_EXPERTS | MTP_NORMS_LESS_ONE | not_plus_one("mtp.norm")
+MTP_STREAMS = {
+    "projections swapped": lambda ours: ours.model.mtp.projections.reverse(),
+    "no attention": MTP["no attention"],
+    **skipped_norms("mtp.embedding_norm", "mtp.features_norm"),
+}
+CLAMPS = {"routed experts not clamped": unclamped(True), "other MLPs not clamped": unclamped(False)}
+CLAMPED_SWIGLU = {
+    "routed experts not clamped": unclamped(True),
+    "no alpha": activation(alpha=1.0),
+    "up not plus one": activation(offset=0.0),
+}
+GEMMA4 = {
+    "no soft-cap": setting(final_logit_softcapping=None),
+    "no layer_scalar": uniform("*.gains"),
+    "embedding not scaled": argument("embed", 1, lambda _: 1.0),
+    "no per-expert scale": router(expert_scales=None),
+    "no router scale": weights("*.router_norm", lambda gain: np.full_like(gain, 72**-0.5)),
+    "router not scaled by the width": weights("*.router_norm", lambda gain: gain * 72**0.5),
+    "no value norm": skipped_norm(""),
+    "scores scaled": blocks(Attention, scale=12**-0.5),
+    "RoPE not proportional": code(
+        "ktrt.models.gemma4.read_rope", lambda _, dim: plain_rope(1e6, dim // 4)
+    ),
+    "RoPE over the whole head": code(
+        "ktrt.models.gemma4.read_rope", lambda _, dim: plain_rope(1e6, dim)
+    ),
+    "one theta": code("ktrt.models.gemma4.plain_rope", lambda _, dim: plain_rope(1e6, dim)),
+    "SiLU": activation(function="silu"),
+    "exact GELU": activation(function="gelu"),
+    "no dense MLP": zeroed("*.mlp.down"),
+    **skipped_norms("*.attention_out_norm", "*.mlp_norm", "*.mlp_out_norm", "*.dense_out_norm"),
+    **skipped_norms("*.experts.norm", "*.experts.out_norm", "*.[qk]_norm"),
+    **WINDOW,
+    **TIED,
+}
+NGRAMS = {
+    "no n-grams": zeroed("*.ngrams.table"),
+    "n-grams cross the EOS": field("embed_ngrams", 0, end_token=TOKENS[0]),
+    "multipliers oldest first": argument(
+        "embed_ngrams", 0, lambda old: replace(old, multipliers=old.multipliers[::-1])
+    ),
+    "no dilation": weights("*.ngrams.taps", undilated),
+    "no convolution of n-grams": zeroed("*.ngrams.taps"),
+    "no signed root": function("signed_sqrt", "tanh"),
+    "n-grams not gated": zeroed("*.ngrams.key"),
+    **skipped_norms("*.key_norm", "*.query_norm", "*.conv_norm"),
+}
+QWEN4 = {
+    "streams normed together": norm_over("*.hc_*.norm", None),
+    "even reading": zeroed("*.hc_*.up"),
+    "even writing": zeroed("*.hc_*.inject"),
+    "even last mixer": zeroed("mixer.up"),
+    "DeltaNet's gate SiLU": setting(output_gate_type="silu"),
+    "no selection": setting(indexer_budget=len(TOKENS)),
+    "one group more": setting(indexer_budget=72),
+    "groups of two": setting(indexer_compress_ratio=2),
+    "keys rotated at their group's end": rope(lambda old: replace(old, lag=0)),
+    "no ReLU": INDEXER["no ReLU"],
+    **skipped_norms("*.indexer.q_norm", "*.indexer.k_norm"),
+    **not_plus_one("*.hc_*.norm", "*.indexer.?_norm", "*.ngrams.*_norm"),
+    **NGRAMS,
+}
+MHC = {
+    "one Sinkhorn round": setting(hc_sinkhorn_iters=1),
+    "mixing not transposed": operation("_sinkhorn", lambda run, *given: run(*given).mT),
+    "constant shares": zeroed("*.hc_*.fn"),
+    "no hc scale": uniform("*.hc_*.scale"),
+    "no hc base": zeroed("*.hc_*.base"),
+    "hc_eps ignored": setting(hc_eps=1e-2),
+}
+DEEPSEEK_V4 = {
+    "no sinks": no_sinks("*.sinks"),
+    "window one wider": setting(sliding_window=38),
+    "no selection": setting(index_topk=len(TOKENS)),
+    "one row more": setting(index_topk=18),
+    "no head weights": INDEXER["no head weights"],
+    "no overlap": argument_of(sequence_algebra, "pooled", without_overlap),
+    "no position bias": zeroed("*.attention.compressor.position_bias"),
+    "no indexer's position bias": zeroed("*.indexer.compressor.position_bias"),
+    "even pooling": zeroed("*.attention.compressor.gate"),
+    "rows rotated at their group's end": rope(lambda old: replace(old, lag=0)),
+    "no inverse RoPE": operation(
+        "rope", lambda run, x, how, dim: x if how.frequencies[0] < 0 else run(x, how, dim)
+    ),
+    "RoPE at the head's start": rope(lambda old: replace(old, trailing=False)),
+    "one theta": code("ktrt.models.deepseek_v4.plain_rope", lambda _, dim: plain_rope(300, dim)),
+    "YaRN's scale": rope(lambda old: replace(old, scale=1.2)),
+    "YaRN's frequencies ignored": YARN_BLEND["YaRN's frequencies ignored"],
+    "queries not normed": norm("", lambda run, x, *how: x if how[2] == 20 else run(x, *how)),
+    "no hash routing": router(table=None),
+    "sigmoid scoring": router(scoring="sigmoid"),
+    "no router bias": router(bias=None),
+    "no routed scale": router(scale=1.0),
+    "constant last shares": zeroed("hc_head.fn"),
+    **skipped_norms("*.q_a_norm", "*.kv_norm", "*.attention.compressor.norm"),
+    **skipped_norms("*.indexer.compressor.norm"),
+    **CLAMPS,
+    **MHC,
+}
+KDA = {
+    "one decay for each head": operation("log_decays", one_decay_for_each_head),
+    "constant decay": zeroed("*.f_b"),
+    "no dt_bias": zeroed("*.decay_bias"),
+    "A_log not exponentiated": DELTANET["A_log not exponentiated"],
+    "constant output gate": zeroed("*.g_b"),
+    "constant beta": zeroed("*.attention.b"),
+    "convolutions swapped": blocks(Kda, taps=lambda old: old[::-1]),
+    "no KDA norm": skipped_norm("*.attention.norm"),
+}
+GLM5_NEXT = {
+    "no lower bound": field("log_decays", 3, lower_bound=0.0),
+    "another lower bound": setting(linear_lower_bound=-4.0),
+    "no selection": setting(index_topk=len(TOKENS)),
+    "one pool more": setting(index_topk=72),
+    "even pooling": zeroed("*.indexer.gate"),
+    "no position bias": zeroed("*.indexer.position_bias"),
+    "first stream for the mean": operation("mean_of_streams", lambda _, x, width: x[:, :width]),
+    "one decay for each head": KDA["one decay for each head"],
+    **CLAMPS,
+    **MHC,
+}
+MINIMAX_M3 = {
+    "no selection": setting(index_topk_blocks=6),
+    "one block more": setting(index_topk_blocks=5),
+    "two local blocks": setting(index_local_blocks=2),
+    "one choice for all heads": operation("select_blocks", first_heads_choice),
+    "blocks by their mean": code(torch.Tensor, "amax", torch.mean),
+    "no routed scale": router(scale=1.0),
+    **skipped_norms("*.indexer.k_norm"),
+    **not_plus_one("*.indexer.?_norm", "*.attention.?_norm", "*.mlp_norm", "norm"),
+    **CLAMPS,
+    **CLAMPED_SWIGLU,
+    **PARTIAL_ROPE,
+    **SHARED,
 }
 TOWER = {
     "no patch bias": zeroed("vision.patches_bias"),
@@ -478,6 +688,44 @@ CASES = {
         },
         part=mrope_logits,
     ),
+    # The released limit of 7 is beyond a tiny model's values.
+    "gpt_oss": Case(
+        "gpt_oss",
+        {
+            "no sinks": no_sinks("*.sinks"),
+            "all layers slide": window(lambda _: 37),
+            "YaRN truncated": rope_setting(truncate=True),
+            **biases("*.attention", "qkvo"),
+            **biases("*.experts", ("router", "gate", "up", "down")),
+            **CLAMPED_SWIGLU,
+            **YARN_SCALE,
+            **NORMALIZED,
+            **WINDOW,
+        },
+        {"swiglu_limit": 1.5},
+    ),
+    "gemma4": Case("gemma4", GEMMA4),
+    "qwen4_exp": Case("qwen4_exp", QWEN4, part=logits_past_eos),
+    "deepseek_v4": Case("deepseek_v4", DEEPSEEK_V4),
+    "deepseek_v4 long": Case(
+        "deepseek_v4",
+        {
+            "no long groups": zeroed("layers.2.*.compressor.norm"),
+            "no position bias in long groups": zeroed("layers.2.*.position_bias"),
+        },
+        part=long_logits,
+    ),
+    "kimi_linear": Case(
+        "kimi_linear",
+        {
+            "a lower bound": field("log_decays", 3, lower_bound=-5.0),
+            "no shared part of the keys": zeroed("*.k_rope"),
+            "MLA rotates": blocks(LatentAttention, rope=plain_rope(1e4, 8)),
+            **KDA,
+        },
+    ),
+    "glm5_next": Case("glm5_next", GLM5_NEXT),
+    "minimax_m3": Case("minimax_m3", MINIMAX_M3, {"swiglu_limit": 1.5}),
     "mixtral-window": Case("mixtral-window", WINDOW),
     "qwen3-window": Case("qwen3-window", WINDOW | {"all layers slide": window(lambda _: 70)}),
     "qwen3_moe-window": Case("qwen3_moe-window", WINDOW),
@@ -486,6 +734,27 @@ CASES = {
     "glm4_moe+mtp": Case("glm4_moe+mtp", MTP_EXPERTS, part=mtp_logits),
     "qwen3_next+mtp": Case("qwen3_next+mtp", MTP_QWEN, part=mtp_logits),
     "glm_ocr+mtp": Case("glm_ocr+mtp", MTP, part=mtp_logits),
+    "qwen4_exp+mtp": Case(
+        "qwen4_exp+mtp",
+        {"each stream normed alone": norm_over("mtp.features_norm", 72)}
+        | {"even last mixer": zeroed("mtp.mixer.up")}
+        | MTP_STREAMS
+        | MTP_NORMS_LESS_ONE,
+        part=mtp_logits,
+    ),
+    "deepseek_v4+mtp": Case(
+        "deepseek_v4+mtp",
+        {"streams normed together": norm_over("mtp.features_norm", None)}
+        | {"constant last shares": zeroed("mtp.hc_head.fn")}
+        | MTP_STREAMS,
+        part=mtp_logits,
+    ),
+    "glm5_next+mtp": Case(
+        "glm5_next+mtp",
+        {"no position bias": zeroed("mtp.*.position_bias")}
+        | skipped_norms("mtp.embedding_norm", "mtp.features_norm", "mtp.norm"),
+        part=mtp_logits,
+    ),
     "tower": Case("glm_ocr", TOWER, part=image_rows),
     # llama.cpp's converter reorders the rows of these families.
     "granitemoe gguf": Case("granitemoe", INTERLEAVED, gguf=True),
@@ -549,6 +818,44 @@ CASES = {
         },
         {"rms_norm_eps": 0.1, "norm_topk_prob": False, "mlp_only_layers": [0]},
     ),
+    "gemma4 dense": Case(
+        "gemma4",
+        skipped_norms("*.mlp_norm") | {"values from keys": zeroed("layers.1.attention.v")},
+        {"enable_moe_block": False, "attention_k_eq_v": False, "final_logit_softcapping": None},
+    ),
+    "qwen4_moe": Case("qwen4_moe", {"no n-grams": NGRAMS["no n-grams"]}),
+    "qwen4_exp unusual": Case(
+        "qwen4_exp",
+        {"no second n-grams": zeroed("layers.1.ngrams.table")} | EPS,
+        {"ple_layer_ids": [1, 2], "ngram_size": 4, "ple_embed_dim": 42, "rms_norm_eps": 0.1}
+        | {"num_hidden_layers": 3, "layer_types": [*["linear_attention"] * 2, "indexed_attention"]},
+        logits_past_eos,
+    ),
+    "deepseek_v4 unusual": Case(
+        "deepseek_v4",
+        {"no long groups": zeroed("layers.2.*.compressor.norm")} | EPS,
+        {"compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 24}}
+        | {"rms_norm_eps": 0.1, "hc_eps": 0.01},
+    ),
+    "glm5_next unusual": Case(
+        "glm5_next",
+        {
+            "a lower bound": setting(linear_lower_bound=-5.0),
+            "selection not shared": blocks(LatentAttention, reuses_selection=False),
+            "MLA's own eps": norm_eps("*_a_norm", 1e-6),
+        },
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", *["indexed_attention"] * 2],
+            "mlp_layer_types": ["dense", "sparse", "sparse"],
+            "indexer_types": ["full", "full", "shared"],
+            "linear_lower_bound": None,
+            "rms_norm_eps": 0.1,
+        },
+    ),
+    "minimax_m3 unusual": Case(
+        "minimax_m3", {"one local block": setting(index_local_blocks=1)}, {"index_local_blocks": 2}
+    ),
     "tower unusual": Case(
         "glm_ocr",
         {
@@ -601,5 +908,6 @@ def test_a_broken_feature_fails(worst_error, case, fault):
 
 def test_every_family_has_its_cases():
     assert {*KINDS, *WINDOW_KINDS, *MTP_KINDS} <= CASES.keys()
-    assert FAMILIES.keys() - CASES.keys() == {"kimi_k2"}
+    assert FAMILIES.keys() - CASES.keys() == {"kimi_k2", "minimax_m3_vl"}
+    assert KINDS["minimax_m3"][0] == "minimax_m3_vl"
     assert FAMILIES["kimi_k2"] is FAMILIES["deepseek_v3"]
