@@ -69,6 +69,10 @@ class Weight:
     def experts(self) -> int:
         return self.shape[0] if len(self.shape) == 3 else 1
 
+    @property
+    def multiplied(self) -> bool:
+        return self.role not in ("vector", "table")
+
     def row_blocks(self) -> list[slice]:
         """Cuts one matrix into runs of whole panels that are small enough to hold as floats."""
         outputs, inputs = self.shape[-2:]

@@ -25,6 +25,13 @@ SLICES = {  # Layers of each kind, and enough experts to overflow any cache.
     "Qwen3.5-35B-A3B": (range(8), 48),
     "Qwen3-8B": ([0, 1, 2], None),
     "Mixtral-8x7B": ([0, 1], 4),
+    "gpt-oss-120b": (range(4), 16),
+    "Gemma-4-26B-A4B": (range(6), 32),
+    "Qwen3.8-Flash-Next": (range(8), 48),
+    "DeepSeek-V4-Flash": ([2, 3, 4, 5], 16),
+    "Kimi-Linear-48B-A3B": (range(1, 9), 32),
+    "GLM-5.3-Flash": ([3, 4, 5, 6], 16),
+    "MiniMax-M3": ([3, 4], 12),
 }
 
 

@@ -12,8 +12,10 @@ from ktrt.backends.native.caches import PAGE_TOKENS, group_bytes
 from ktrt.models.blocks import Block
 from ktrt.models.blocks.attention import Attention
 from ktrt.models.blocks.latent import LatentAttention
+from ktrt.models.blocks.pooling import PooledAttention
+from ktrt.models.blocks.sparse import SparseAttention
 from ktrt.models.layer import Sublayer
-from ktrt.ops import RECURRENT, DeltaState, Gated, State, Weight
+from ktrt.ops import RECURRENT, DeltaState, Gated, RowState, State, Weight
 
 PROMPT_TOKENS, _NEW_TOKENS = 512, 64  # `ktrt bench`'s defaults.
 
@@ -57,16 +59,18 @@ class _Step:
     def _sublayer(self, layer: int, sublayer: Sublayer, rows: int) -> float:
         routed = sublayer.block.routed
         stacks = routed.matrices if routed else []
-        matrices = (w for w in sublayer.weights if len(w.shape) > 1 and w not in stacks)
+        matrices = (w for w in sublayer.weights if w.multiplied and w not in stacks)
         return (
             (_GPU_SUBLAYER_SECONDS if self._serving.gpu else _SUBLAYER_SECONDS)
-            + sum(self._multiply(weight, rows) for weight in matrices)
+            + sum(self._multiply(weight, rows, sublayer.block.on_host) for weight in matrices)
             + sum(self._attend(*each) for each in self._attention(sublayer.block))
             + (self._routed(layer, routed, rows) if routed else 0)
         )
 
-    def _multiply(self, weight: Weight, rows: int) -> float:
-        return self._main.multiply(self._serving.pack.storage(weight.name), weight.experts, rows)
+    def _multiply(self, weight: Weight, rows: int, on_host: bool = False) -> float:
+        return (self._cpu if on_host else self._main).multiply(
+            self._serving.pack.storage(weight.name), weight.experts, rows
+        )
 
     def _routed(self, layer: int, stacks: Gated, rows: int) -> float:
         """The GPU's experts run beside the CPU's."""
@@ -91,7 +95,21 @@ class _Step:
     def _attention(self, block: Block) -> Iterator[tuple[State, float, int]]:
         """Gives each state, the positions that a token meets, and the operations for each."""
         cached = self._cached
-        if isinstance(block, Attention):
+        if isinstance(block, SparseAttention):
+            own = block.indexer
+            kept = own.top_k * own.blocks.size + own.blocks.lag + own.blocks.size / 2
+            yield block.cache, min(cached, kept), 4 * block.output.shape[-1]
+            yield own.keys, cached / own.keys.stride, 2 * own.in_proj[0].shape[0]
+        elif isinstance(block, PooledAttention):
+            pooled = block.how
+            operations = 4 * pooled.sinks.shape[0] * pooled.recent.width
+            yield pooled.recent, min(cached, pooled.window), operations
+            if older := pooled.older:
+                yield older, min(cached / older.stride, block.selects or cached), operations
+            if older and block.selects:
+                index_q = next(w for w in block.weights if w.name.endswith("indexer.q"))
+                yield block.compressors[1].rows, cached / older.stride, 2 * index_q.shape[0]
+        elif isinstance(block, Attention):
             window = block.cache.kind.window or cached
             yield block.cache, min(cached, window), 4 * block.output.shape[-1]
         elif isinstance(block, LatentAttention):
@@ -100,9 +118,11 @@ class _Step:
             width = how.cache.width + rank
             if self._tokens >= _EXPANDING_TOKENS and not sparse and not self._serving.gpu:
                 width = nope_dim + block.rope_dim + how.values.shape[1]
-            yield how.cache, min(cached, self._selected) if sparse else cached, 2 * heads * width
+            kept = self._selected * how.blocks.size if sparse else cached
+            yield how.cache, min(cached, kept), 2 * heads * width
             if block.indexer:
-                yield block.indexer.keys, cached, 2 * block.indexer.q.shape[0]
+                keys = block.indexer.keys
+                yield keys, cached / keys.stride, 2 * block.indexer.q.shape[0]
         else:
             for state in (each for each in block.states if isinstance(each, DeltaState)):
                 yield state, 1, 8 * state.heads * state.key_dim * state.value_dim
@@ -111,6 +131,7 @@ class _Step:
         kv_dtype, recurrent = self._serving.kv_dtype, state.kind == RECURRENT
         block = group_bytes([state], kv_dtype)[state.kind]
         # A recurrent state is written back too.
-        nbytes = 2 * block if recurrent else positions * block / PAGE_TOKENS
+        rows = -(-PAGE_TOKENS // state.stride) if isinstance(state, RowState) else PAGE_TOKENS
+        nbytes = 2 * block if recurrent else positions * block / rows
         integer = kv_dtype == "int8" and not recurrent
         return self._main.attend(nbytes, self._tokens * positions * operations, integer)

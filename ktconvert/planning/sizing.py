@@ -117,7 +117,8 @@ def _sensitivity(model: Decoder, measured: Mapping[str, float]) -> Callable[[Wei
         alike.setdefault(re.sub(r"^layers\.\d+\.", "mtp.", name), []).append(value)
 
     def of(weight: Weight) -> float | None:
-        if ".indexer." in weight.name or weight.name.endswith("projection"):
+        # A short text would not show what the pooled rows matter in a long one.
+        if re.search(r"\.(indexer|compressor)\.|projection$", weight.name):
             return None
         if not measured:
             used = math.prod(weight.shape) * model.share_used(weight)

@@ -32,7 +32,18 @@ class Noisy(ReferenceOps):
         return self._routes.setdefault(self._routed, super().choose(scores, router))
 
 
-@pytest.mark.parametrize("kind", ["granitemoe", "llama", "deepseek_v32", "qwen3_next", "glm_ocr"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "granitemoe",
+        "llama",
+        "deepseek_v32",
+        "qwen3_next",
+        "glm_ocr",
+        "deepseek_v4",
+        "kimi_linear",
+    ],
+)
 def test_it_predicts_the_divergence_that_noise_causes(tiny, tmp_path, monkeypatch, kind):
     source, routes = open_source(str(tiny(kind)[1])), {}
     # Plain noise has no feedback to make up for it.
@@ -45,6 +56,9 @@ def test_it_predicts_the_divergence_that_noise_causes(tiny, tmp_path, monkeypatc
 
     exact, ratios = logs(None), {}
     for name, predicted in measured.items():
+        if not predicted:  # No sequence is as long as a group of 128.
+            assert torch.equal(logs(name), exact)
+            continue
         divergence = float((exact.exp() * (exact - logs(name))).sum(1).mean())
         ratios[name] = predicted * NOISE**2 / divergence
     matrices = {w.name for w in source.model.main_weights if w.role in ("dense", "expert")}

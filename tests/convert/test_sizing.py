@@ -82,7 +82,19 @@ def test_more_room_gives_a_more_accurate_pack_within_it(command, wide, tmp_path,
     assert divergences[0] > 2 * divergences[1] > 2 * divergences[2]
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v32+mtp", "qwen3_next+mtp", "glm_ocr+mtp", "llama"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "deepseek_v32+mtp",
+        "qwen3_next+mtp",
+        "glm_ocr+mtp",
+        "llama",
+        "qwen4_exp",
+        "gemma4",
+        "glm5_next",
+        "minimax_m3",
+    ],
+)
 def test_the_least_size_is_named_and_holds_the_whole_folder(
     command, tiny, tmp_path, short_parity, kind
 ):

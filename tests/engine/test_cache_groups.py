@@ -12,11 +12,11 @@ from ktrt.kv_cache.group import Capacity
 from ktrt.kv_cache.kinds import fitted, prefix_cache_blocks
 from ktrt.kv_cache.manager import CacheManager
 from ktrt.kv_cache.tier import DiskTier
-from ktrt.ops import FULL, RECURRENT, CacheKind
+from ktrt.ops import FULL, RECURRENT, TAIL, CacheKind
 
 PAGE = 4
 WINDOW = CacheKind("window", 6)
-KINDS = [FULL, RECURRENT, WINDOW, CacheKind("window", 1), CacheKind("window", 9)]
+KINDS = [FULL, RECURRENT, WINDOW, TAIL, CacheKind("window", 1), CacheKind("window", 9)]
 
 
 class Histories:
@@ -51,6 +51,7 @@ class Histories:
     def read(self, tokens, span):
         for kind, table in span.pages.items():
             oldest = max(0, span.start + 1 - kind.window) if kind.window else 0
+            oldest = span.start // PAGE * PAGE if kind == TAIL else oldest
             for at in range(oldest, span.start + span.length):
                 assert self.blocks[kind, table[at // PAGE]][at % PAGE] == tokens[: at + 1]
 

@@ -30,7 +30,9 @@ def replies(engine, prompts):
     return [wait() for wait in [submit(engine, prompt, 6)[1] for prompt in prompts]]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_next", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen4_exp", "deepseek_v32", "deepseek_v4", "minimax_m3"]
+)
 def test_a_nan_for_one_token_fails_its_request_alone_and_is_never_cached(
     start, tiny_pack, monkeypatch, kind
 ):

@@ -58,7 +58,11 @@ def restart(load, tiny_pack, tmp_path):
         ("granitemoe", {"kv_cache_dtype": "int8"}),
         ("glm_moe_dsa", {}),
         ("qwen3-window", {}),
-        ("qwen3_next", {}),
+        ("qwen4_exp", {}),
+        ("deepseek_v4", {}),
+        ("glm5_next", {}),
+        ("minimax_m3", {}),
+        ("gemma4", {}),
         ("qwen3_next+mtp", {"speculative": "mtp"}),
     ],
 )

@@ -19,7 +19,7 @@ from ktrt.engine.scheduler import Sequence
 from ktrt.engine.speculation.costs import Costs
 from ktrt.engine.speculation.ngram import NgramDrafter
 from ktrt.engine.speculation.planner import Planner
-from ktrt.ops import FULL, RECURRENT
+from ktrt.ops import FULL, RECURRENT, CacheKind
 from tiny_models import random_tokens
 
 
@@ -54,12 +54,15 @@ def two_turns(engine):
     return [*turns, (prompt, submit(engine, prompt, 20, logprobs=2)[1]())]
 
 
-@pytest.mark.parametrize("kind", ["granitemoe", "glm_moe_dsa", "qwen3_next"])
+@pytest.mark.parametrize(
+    "kind", ["granitemoe", "glm_moe_dsa", "qwen4_exp", "deepseek_v4", "glm5_next"]
+)
 @pytest.mark.parametrize(("pages", "batch_tokens"), [(32, 256), (4, 16)])
 def test_replies_and_logprobs_are_the_same_to_the_bit(start, kind, pages, batch_tokens):
-    if kind == "qwen3_next" and pages == 4:
+    if kind == "qwen4_exp" and pages == 4:
         batch_tokens = 7  # Then its prompts, and what is preempted, go by single steps too.
-    sizes = {"cache": {FULL: 32, RECURRENT: 8}, "pages": pages, "batch_tokens": batch_tokens}
+    keep = {FULL: 32, RECURRENT: 8} | {CacheKind("window", size): 32 for size in (37, 128)}
+    sizes = {"cache": keep, "pages": pages, "batch_tokens": batch_tokens}
     expected = two_turns(start(kind, **sizes))
     oracle = Oracle([prompt + tokens_of(events) for prompt, events in expected])
     engine = start(kind, planner=Planner(oracle, 9, FreeDrafts()), **sizes)

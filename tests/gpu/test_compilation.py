@@ -15,7 +15,7 @@ from ktrt.backends.gpu import kernels
 from ktrt.backends.gpu.batch import BatchTable
 from ktrt.backends.gpu.interface import Assignment, Heads
 from ktrt.backends.gpu.matrix import PART_TYPES, repack
-from ktrt.ops import DeltaState, Span
+from ktrt.ops import Blocks, DeltaState, Span
 
 # Bytes for one block, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -53,19 +53,25 @@ def attention(rows, count, heads, top_k=0):
     kernels.attend(q, cache, heads, 0.1, batch_of(rows), selected)
 
 
-def indexer(rows):
+def indexer(rows, stride=1, heads=64):
     cache = empty(64, 128, dtype=torch.float16)
-    kernels.index_scores(empty(rows, 8192), empty(rows, 64), cache, batch_of(rows), slice(0, rows))
+    q, weights = empty(rows, 128 * heads), empty(rows, heads) if heads > 1 else None
+    kernels.index_scores(q, weights, cache, stride, batch_of(rows), slice(0, rows))
 
 
 def convolution(rows):
     kernels.conv_silu(empty(rows, 8192), empty(4, 8192), empty(2, 3, 8192), batch_of(rows))
 
 
-def delta_rule(rows):
+def delta_rule(rows, channels=1):
     shape, gates = DeltaState("Qwen3-Next", 16, 32, 128, 128), empty(rows, 32)
     kernels.delta_rule(
-        empty(rows, 8192), gates, gates, empty(2, 32, 128, 128), shape, batch_of(rows)
+        empty(rows, 8192),
+        empty(rows, 32, channels),
+        gates,
+        empty(2, 32, 128, 128),
+        shape,
+        batch_of(rows),
     )
 
 
@@ -89,7 +95,14 @@ CASES = {
     "window": (attention, PREFILL, 64, Heads(8, 64, 512, window=128)),
     "latent prefill": (attention, PREFILL, 128, Heads(1, 512, extra=64)),
     "selected": (attention, DECODE, 128, Heads(1, 512, extra=64), 2048),
+    "wide heads prefill": (attention, PREFILL, 16, Heads(2, 512, 1024)),
+    "selected blocks": (attention, DECODE, 64, Heads(4, 128, 512, blocks=Blocks(128, 1, 4)), 60),
+    "pooled prefill": (attention, PREFILL, 64, Heads(1, 512, stride=128)),
     "indexer": (indexer, DECODE),
+    "pooled indexer": (indexer, DECODE, 4),
+    "one head's indexer": (indexer, DECODE, 1, 1),
+    "kda": (delta_rule, PREFILL, 128),
+    "sinkhorn": (kernels.sinkhorn, empty(1, 4, 4), 20, 1e-6),
     "convolution": (convolution, PREFILL),
     "delta rule": (delta_rule, PREFILL),
 }

@@ -94,7 +94,9 @@ def test_every_family_through_the_triton_kernels(
     runner = start(pack, kernels, count=2, skip_checks=slow, speculative="off", **sizes)
     assert "Warning" not in capsys.readouterr().err
     streamed = in_chunks(runner, tokens, 7)
-    assert_close(streamed, pack, tokens[:7], HALF)
+    assert_close(
+        streamed, pack, tokens[:7], CPU_EXPERTS if kind == "qwen4_exp" else HALF
+    )  # N-grams.
     found = np.vstack([streamed, runner.run(tokens[7:], [Span(7, 1, 1, [1, 0])])])
     assert_close(found, pack, tokens, CPU_EXPERTS)
 

@@ -12,7 +12,7 @@ from ktformats.storage import Storage
 from ktrt.backends.gpu import matrix as matrices
 from ktrt.backends.gpu.batch import BatchTable
 from ktrt.backends.gpu.interface import Assignment, Heads
-from ktrt.ops import DeltaState, Span
+from ktrt.ops import Blocks, DeltaState, Span
 from spec_reader import LOOKUP_RECORDS, lookup_weights, trellis_levels
 
 # Rounding to float16 is off by 2^-11 / sqrt(3) at most, in RMS. A product has up to three of them.
@@ -241,13 +241,17 @@ def batch_of(spans, gpu):
     return table.view(sent(integers, gpu))
 
 
-def random_cache(spans, width, noise):
+def random_cache(spans, width, noise, stride=1):
     """What no sequence has reached is NaN. Also each row's context."""
-    cache, contexts = np.full((6 * 64, width), np.nan, "f2"), []
+    each = -(-64 // stride)
+    cache, contexts = np.full((6 * each, width), np.nan, "f2"), []
     for span in spans:
-        places = [span.pages[at // 64] * 64 + at % 64 for at in range(span.start + span.length)]
+        ends = range(stride - 1, span.start + span.length, stride)
+        places = [span.pages[at // 64] * each + at % 64 // stride for at in ends]
         cache[places] = noise.standard_normal((len(places), width))
-        contexts += [cache[places[: span.start + 1 + i]].astype("f8") for i in range(span.length)]
+        contexts += [
+            cache[places[: (span.start + 1 + i) // stride]].astype("f8") for i in range(span.length)
+        ]
     return cache, contexts
 
 
@@ -260,47 +264,83 @@ def random_cache(spans, width, noise):
         (3, Heads(1, 36, extra=8), 70),
         (10, Heads(2, 20, values_at=40, window=9), 0),
         (10, Heads(2, 20, values_at=40, window=67), 0),
+        (3, Heads(1, 36, blocks=Blocks(4)), 9),
+        (6, Heads(2, 20, values_at=40, blocks=Blocks(16, 17, 2)), 3),
+        (3, Heads(1, 36, stride=3), 20),
+        (3, Heads(1, 36, stride=128), 0),
     ],
-    ids=["grouped", "latent", "selected", "short window", "long window"],
+    ids=[
+        "grouped",
+        "latent",
+        "selected",
+        "short window",
+        "long window",
+        "groups",
+        "blocks",
+        "pooled",
+        "few pooled",
+    ],
 )
 def test_attention(gpu, each_kernels, spans, count, heads, top_k):
     noise, dim, key_dim = np.random.default_rng(4), heads.dim, heads.dim + heads.extra
-    cache, contexts = random_cache(spans, heads.values_at + heads.count * key_dim, noise)
+    cache, contexts = random_cache(
+        spans, heads.values_at + heads.count * key_dim, noise, heads.stride
+    )
     q, scale = noise.standard_normal((len(contexts), count, key_dim)) * 1e5, 2e-5 / np.sqrt(key_dim)
-    selected, expected = np.zeros((len(q), top_k), np.int64), np.zeros((len(q), count, dim))
-    for row, context in enumerate(contexts):
-        if top_k:
-            picks = noise.permutation(len(context))[:top_k]
-            selected[row, : len(picks)], context = picks, context[picks]
-        context = context[-heads.window :]
-        for head in range(count):
-            first = head // (count // heads.count) * dim
-            weights = np.exp(context[:, first : first + key_dim] @ q[row, head] * scale)
-            values = context[:, heads.values_at + first :][:, :dim]
+    (size, lag, choices), logs = dataclasses.astuple(heads.blocks), np.zeros((len(q), count))
+    selected = np.zeros((len(q), top_k, choices), np.int64)
+    expected = np.zeros((len(q), count, dim))
+    for row, whole in enumerate(contexts):
+        candidates, seen = max(0, len(whole) - lag) // size, [whole[-heads.window :]] * choices
+        for choice in range(choices if top_k else 0):
+            picks = noise.permutation(candidates)[:top_k]
+            selected[row, : len(picks), choice] = picks
+            chosen = whole[(picks[:, None] * size + np.arange(size)).ravel()]
+            seen[choice] = np.vstack([chosen, whole[candidates * size :]])
+        for head in range(count if len(whole) else 0):
+            own = head // (count // heads.count)
+            context = seen[own % choices]
+            weights = np.exp(context[:, own * dim :][:, :key_dim] @ q[row, head] * scale)
+            values = context[:, heads.values_at + own * dim :][:, :dim]
             expected[row, head] = weights @ values / weights.sum()
+            logs[row, head] = np.log(weights.sum())
     if heads.window:
         cache[5 * 64 : 6 * 64] = np.nan  # The first sequence has freed this page.
-    picked = sent(selected, gpu) if top_k else None
-    found = each_kernels.attend(
+    picked = sent(selected.reshape(len(q), -1), gpu) if top_k else None
+    found, found_logs = each_kernels.attend(
         sent(q, gpu), sent(cache, gpu), heads, scale, batch_of(spans, gpu), picked
     )
-    assert error(found, expected) < 4 * HALF  # Scores of size 2 double the queries' rounding.
+    # Scores of size 2 double the queries' rounding. A row with no keys must count for nothing.
+    some, found_logs = np.array([len(each) > 0 for each in contexts]), found_logs.cpu()[..., 0]
+    assert error(found.cpu()[some], expected[some]) < 4 * HALF
+    assert error(found_logs[some], logs[some]) < 4 * HALF
+    assert found.cpu().isfinite().all()
+    assert (found_logs[~some] < -1e20).all()
 
 
 @STEPS
-def test_index_scores(gpu, each_kernels, spans):
+@pytest.mark.parametrize("stride", [1, 4])
+def test_index_scores(gpu, each_kernels, spans, stride):
     noise = np.random.default_rng(5)
-    cache, contexts = random_cache(spans, 12, noise)
+    cache, contexts = random_cache(spans, 12, noise, stride)
     q, head_weights = (
         noise.standard_normal((len(contexts), 5, 12)),
         noise.random((len(contexts), 5)),
     )
     given = (sent(each, gpu) for each in (q.reshape(len(q), -1), head_weights, cache))
-    found = each_kernels.index_scores(*given, batch_of(spans, gpu), slice(1, len(q))).cpu()
+    found = each_kernels.index_scores(*given, stride, batch_of(spans, gpu), slice(1, len(q))).cpu()
     for row, scores in enumerate(found, 1):
         expected = head_weights[row] @ np.maximum(q[row] @ contexts[row].T, 0)
         assert error(scores[None, : len(expected)], expected[None]) < 3 * HALF
         assert (scores[len(expected) :] == -np.inf).all()
+
+
+def test_sinkhorn(gpu, each_kernels):
+    logits = 3 * np.random.default_rng(8).standard_normal((5, 3, 3))
+    expected = np.exp(logits) / np.exp(logits).sum(2, keepdims=True) + 0.01
+    for axis in (1, 2, 1, 2, 1):
+        expected /= expected.sum(axis, keepdims=True) + 0.01
+    assert error(each_kernels.sinkhorn(sent(logits, gpu), 3, 0.01), expected) < 1e-6
 
 
 def each_sequence(spans, states):
@@ -332,11 +372,12 @@ def test_convolution(gpu, each_kernels, spans):
 
 
 @RECURRENT_STEPS
-def test_delta_rule(gpu, each_kernels, spans):
+@pytest.mark.parametrize("channels", [1, 12])
+def test_delta_rule(gpu, each_kernels, spans, channels):
     noise, rows = np.random.default_rng(7), sum(span.length for span in spans)
     shape = DeltaState("memory", key_heads=2, heads=4, key_dim=12, value_dim=20)
     mixed, states = noise.standard_normal((rows, 128)), noise.standard_normal((4, 4, 12, 20))
-    decays, beta = noise.uniform(0.5, 1, (2, rows, 4))
+    decays, beta = (noise.uniform(0.5, 1, each) for each in ((rows, 4, channels), (rows, 4)))
     states[0] = np.nan
     held, expected = sent(states, gpu), np.zeros((rows, 4, 20))
     given = (sent(each, gpu) for each in (mixed, decays, beta))
@@ -346,7 +387,7 @@ def test_delta_rule(gpu, each_kernels, spans):
             q, k = (
                 x / np.sqrt(x @ x + 1e-6) for x in mixed[row, :48].reshape(2, 2, 12)[:, head // 2]
             )
-            memory *= decays[row, head]
+            memory *= decays[row, head, :, None]
             v = mixed[row, 48:].reshape(4, 20)[head]
             memory += np.outer(k, beta[row, head] * (v - k @ memory))
             expected[row, head] = q @ memory / np.sqrt(12)

@@ -95,7 +95,7 @@ def test_reordered_rows_and_columns_keep_their_codes(command, tmp_path, short_pa
 @pytest.mark.parametrize("kv_dtype", ["f16", "int8"])
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_whole_chunked_decoded_and_batched_all_agree(tiny_pack, kind, kv_dtype):
-    recurrent = "linear_attention" in KINDS[kind][1].get("layer_types", ())
+    recurrent = "linear_num_key_heads" in KINDS[kind][1]
     pack, own_pages = Pack(tiny_pack(kind, "bf16" if recurrent else "amxint4")), [7, 2, 5, 1]
 
     def logits(chunks, threads, beside):
@@ -122,7 +122,9 @@ def test_whole_chunked_decoded_and_batched_all_agree(tiny_pack, kind, kv_dtype):
 
 
 @pytest.mark.parametrize("kernels", _native.usable_kernels())
-@pytest.mark.parametrize("kind", ["glm_moe_dsa", "qwen3_next", "minimax_m2"])
+@pytest.mark.parametrize(
+    "kind", ["glm_moe_dsa", "qwen4_exp", "minimax_m3", "deepseek_v4", "glm5_next", "gpt_oss"]
+)
 def test_decoding_matches_at_every_position_on_every_kernel(tiny_pack, monkeypatch, kind, kernels):
     recorder, pack = Recorder(monkeypatch), Pack(tiny_pack(kind, "bf16"))
     runner = NativeRunner(Device(2, kernels=kernels), pack, model_of(pack), 64, 2)

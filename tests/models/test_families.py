@@ -10,6 +10,7 @@ import ktrt
 import tiny_models
 from forced_choices import FLOAT32, INT8_FLIPS, Recorder, decoded
 from ktconvert.sources import open_source
+from ktformats.reader import Pack
 from ktrt.backends.reference import ReferenceOps
 from real_models import GRANITE, SMOLLM, name_and_revision
 from tiny_models import INT4_PRODUCT, INT8_ROUNDING, KINDS, edit_json, random_tokens, row_errors
@@ -56,10 +57,14 @@ def test_a_pack_holds_the_weights_of_transformers_within_their_rounding(tiny, ti
     exact = decoded(tiny_pack(kind, "bf16"))
     assert row_errors(exact.logits(TOKENS), tiny_models.logits(tiny(kind)[0], TOKENS)).max() < 1e-4
     for path in (tiny_pack(kind, "amxint8"), tiny_pack(kind, "amxint4")):
-        pack = decoded(path)
+        pack, storage = decoded(path), Pack(path).storage
         for name in (weight.name for weight in exact.model.main_weights):
             expected, bound = exact.weights(name), WEIGHT_BOUNDS[pack.entry(name)["encoding"]]
             squared_error = np.square(pack.weights(name) - expected).sum()
+            # A last block that is half padding or more repeats its values, and so their errors.
+            inputs, block = expected.shape[-1], storage(name).block
+            if block and inputs % block and block % (inputs % block) == 0:
+                bound *= (-(-inputs // block) * block / inputs) ** 0.5
             assert squared_error <= bound**2 * np.square(expected).sum(), name
 
 

@@ -27,7 +27,7 @@ def test_a_stage_waits_for_its_busiest_node(tiny_pack):
     assert predicted - serial == pytest.approx(2 * panel_bytes / 2 + 3e-6, rel=1e-12)
 
 
-@pytest.mark.parametrize("kind", ["granitemoe", "deepseek_v32", "qwen3_next", "mixtral-window"])
+@pytest.mark.parametrize("kind", ["granitemoe", "deepseek_v32", "qwen4_exp", "deepseek_v4"])
 def test_each_kind_of_cache_is_simulated_at_depth(command, tiny_pack, kind):
     def simulate(depth):
         flags = "--simulate-cores", 96, "--simulate-nodes", 2, "--simulate-read-rate", 0.1

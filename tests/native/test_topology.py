@@ -109,7 +109,7 @@ def test_each_node_owns_an_even_slice_of_every_expert(tmp_path, nodes, width):
 
 @pytest.mark.parametrize(
     ("kind", "target"),
-    [("deepseek_v32+mtp", "amxint4"), ("qwen3_next", "bf16"), ("llama", "marlin")],
+    [("deepseek_v32+mtp", "amxint4"), ("qwen4_exp", "bf16"), ("llama", "marlin")],
 )
 def test_two_nodes_run_from_copies_and_say_that_one_got_none(
     tmp_path, tiny_pack, monkeypatch, capsys, kind, target
