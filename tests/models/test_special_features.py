@@ -286,15 +286,6 @@ def indexer_without_rope(ours):
     operation("rope", lambda run, x, how, dim: x if dim == width else run(x, how, dim))(ours)
 
 
-def gate_of_sigmoid(ours):
-    """SiLU is the gate times its sigmoid, the only product of a tensor with its own sigmoid."""
-
-    def broken(run, x, y):
-        return y if x.shape == y.shape and torch.equal(x.sigmoid(), y) else run(x, y)
-
-    operation("times", broken)(ours)
-
-
 def biased_weights(run, x, how):
     routing = run(x, how)
     picked = routing.scores.gather(1, routing.chosen)
@@ -417,7 +408,7 @@ DELTANET = {
     "no L2 norm": code(reference, "_unit_heads", unnormalized_heads),
     "queries not scaled": operation("delta_rule", lambda run, *x: run(*x) * 20**0.5),
     "value heads tiled": code(reference, "_unit_heads", tiled_heads),
-    "DeltaNet's gate a sigmoid": gate_of_sigmoid,
+    "DeltaNet's gate a sigmoid": function("silu", "sigmoid"),
     "no DeltaNet norm": skipped_norm("*.attention.norm"),
     "DeltaNet's norm plus one": weights("*.attention.norm", lambda gain: gain + 1),
 }
@@ -474,7 +465,7 @@ GEMMA4 = {
     "no soft-cap": setting(final_logit_softcapping=None),
     "no layer_scalar": uniform("*.gains"),
     "embedding not scaled": argument("embed", 1, lambda _: 1.0),
-    "no per-expert scale": router(expert_scales=None),
+    "no per-expert scale": uniform("*.experts.scales"),
     "no router scale": weights("*.router_norm", lambda gain: np.full_like(gain, 72**-0.5)),
     "router not scaled by the width": weights("*.router_norm", lambda gain: gain * 72**0.5),
     "no value norm": skipped_norm(""),
@@ -585,13 +576,13 @@ MINIMAX_M3 = {
     "one block more": setting(index_topk_blocks=5),
     "two local blocks": setting(index_local_blocks=2),
     "one choice for all heads": operation("select_blocks", first_heads_choice),
-    "blocks by their mean": code(torch.Tensor, "amax", torch.mean),
+    "blocks by their mean": code(torch.Tensor, "amax", torch.Tensor.mean),
     "no routed scale": router(scale=1.0),
+    "RoPE's frequencies of the whole head": PARTIAL_ROPE["frequencies of the whole head"],
     **skipped_norms("*.indexer.k_norm"),
     **not_plus_one("*.indexer.?_norm", "*.attention.?_norm", "*.mlp_norm", "norm"),
     **CLAMPS,
     **CLAMPED_SWIGLU,
-    **PARTIAL_ROPE,
     **SHARED,
 }
 TOWER = {
@@ -608,8 +599,8 @@ TOWER = {
     "no downsample bias": zeroed("vision.merger.downsample_bias"),
     "merger's norm not centred": operation("centre", lambda run, x: x),
     "no merger norm bias": zeroed("vision.merger.norm_bias"),
-    "no GELU": operation("gelu", lambda run, x: x),
-    "GELU by tanh": operation("gelu", lambda run, x: functional.gelu(x, approximate="tanh")),
+    "no GELU": operation("apply", lambda run, x, _: x),
+    "GELU by tanh": operation("apply", lambda run, x, _: functional.gelu(x, approximate="tanh")),
     **biases("vision.*.attention", "qkvo"),
     **biases("vision.*.mlp", ("gate", "up", "down")),
     **qk_norms(None),
