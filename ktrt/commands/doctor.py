@@ -124,7 +124,7 @@ def _product(kernels: str, matrix: _native.Matrix, x: np.ndarray, outputs: int) 
     rows, program = len(x), _native.Program(Device(kernels=kernels).machine, len(x))
     given, out = _native.Tensor(rows, x.shape[1], False), _native.Tensor(rows, outputs, False)
     given.array()[:] = x
-    program.linear("doctor", given, [matrix], [out])
+    program.linear("doctor", given, [matrix], False, [out])
     program.run([0] * rows, [(0, rows, 0, [], 0, ())])
     return out.array()
 

@@ -10,6 +10,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import ktconvert
 import ktrt
@@ -129,6 +130,42 @@ def test_every_matrix_of_a_latent_model_may_be_fp4(tmp_path, monkeypatch, tokens
         recorder.assert_close(model.logits(ids), pack, ids, INT8_FLIPS + 2 * median, median)
 
 
+@pytest.mark.parametrize("form", ["nvfp4", "nvfp4-compressed"])
+def test_nvfp4_means_what_it_does_to_llama_cpps_converter(tmp_path, form):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 128, "intermediate_size": 64}
+    floats = tiny_models.save(tiny_models.build("qwen3_moe", **sizes), tmp_path / "floats")
+    rewrite(floats, tmp_path / "model", FP4_FORMATS[form], EXPERTS)
+    ours, theirs = (
+        open_source(str(path))
+        for path in (tmp_path / "model", llama_cpp.convert(tmp_path / "model"))
+    )
+    for weight in experts_of(tmp_path / "model"):
+        assert theirs.kind(weight) == "NVFP4"
+        for expert in range(weight.experts):
+            assert np.array_equal(ours.read(weight, expert), theirs.read(weight, expert))
+
+
+def test_gpt_oss_keeps_the_codes_of_its_alternating_rows(tmp_path):
+    model = tiny_models.build("gpt_oss", hidden_size=96, intermediate_size=32)
+    folder, stem = tiny_models.save(model, tmp_path / "model"), "model.layers.1.mlp.experts."
+    form, written = FP4_FORMATS["mxfp4"], {}
+
+    def quantize(arrays):
+        for name in [name for name in arrays if name.endswith(("gate_up_proj", "down_proj"))]:
+            written.update(form.encode(name, arrays.pop(name).mT.contiguous(), None)[0])
+        arrays.update(written)
+
+    edit_arrays(folder, quantize)
+    tiny_models.edit_json(
+        folder / "config.json", lambda c: c.update(quantization_config=form.config())
+    )
+    pack = ktconvert.convert(folder, "auto", tmp_path / "pack", parity=False)
+    blocks, scales = (written[f"{stem}gate_up_proj_{part}"] for part in ("blocks", "scales"))
+    both = convert_moe_packed_tensors(blocks, scales).double().mT
+    for which, expected in ("gate", both[:, 0::2]), ("up", both[:, 1::2]):
+        assert np.array_equal(spec_reader.weights(pack, f"layers.1.experts.{which}"), expected)
+
+
 def test_a_ggufs_factors_must_be_one_for_each_matrix(write_gguf, tmp_path):
     source = write_gguf(tmp_path / "model.gguf", {"ffn_down_exps.scale": FACTORS[:2]})
     refusal(source, "ffn_down_exps.scale is F32 [2]", "one float for each matrix")
@@ -178,7 +215,7 @@ def test_any_blocks_multiply_as_their_weights_do(name, outputs, blocks, rows, pe
         program = _native.Program(Device(1, kernels=kernels).machine, rows)
         source, out = (_native.Tensor(rows, width, False) for width in (inputs, outputs))
         source.array()[:, order] = x
-        program.linear("product", source, [stored], [out])
+        program.linear("product", source, [stored], False, [out])
         program.run([0] * rows, [(0, rows, 0, [], 0, ())])
         allowed = (inputs / 16 + 3) * 2**-24 * (np.abs(x) @ np.abs(weights.T))
         assert (np.abs(out.array() - x @ weights.T) <= allowed).all()
