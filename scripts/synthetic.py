@@ -30,10 +30,17 @@ _NVFP4_SCALE = 128
 _SCALES = re.compile(r"(.+?)(?:_scales|\.scale|\.weight_scale(?:_inv)?)")
 _WHOLE_SCALES = re.compile(r"(.+)\.weight_(?:scale_2|(global)_scale)")
 _CODES = ("_blocks", ".weight_packed", ".weight", ".shard_0.weight")
-_PER_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "attn_type_list")
+_PER_LAYER = (
+    "layer_types",
+    "mlp_layer_types",
+    "indexer_types",
+    "attn_type_list",
+    "compress_ratios",
+    "moe_layer_freq",
+)
 _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 _ONE_FOR_EACH_EXPERT = re.compile(
-    r"\.gate\.weight$|correction_bias$|experts\.\w+_proj(_blocks|_scales|_bias)?$"
+    r"\.gate\.(weight|bias)$|router\.(?!scale)|correction_bias$|experts\.\w+_proj(_blocks|_scales|_bias)?$"
 )
 
 
@@ -115,8 +122,7 @@ def _slice(
             continue
         if experts and expert and int(expert[0]) >= experts:
             continue
-        routes = re.search(r"\.gate\.bias$|router\.(?!scale)", name)
-        if experts and (routes or _ONE_FOR_EACH_EXPERT.search(name)):
+        if experts and _ONE_FOR_EACH_EXPERT.search(name):
             array = Array(array.dtype, (experts, *array.shape[1:]))
         if "ngram_embedding.shard" in name:
             rows = -(-sum(_ngram_sizes(config)) // config["split_ngram_parts"])
@@ -135,7 +141,7 @@ def _slice_config(config: dict[str, Any], layers: Sequence[int], experts: int | 
         every, kinds = config["full_attention_interval"], ("full_attention", "linear_attention")
         config["layer_types"] = [kinds[bool((i + 1) % every)] for i in range(max(layers) + 1)]
     sparse, linear = (config.get(f"{k}_config", {}) for k in ("sparse_attention", "linear_attn"))
-    listed = [(config, key) for key in (*_PER_LAYER, "compress_ratios", "moe_layer_freq")]
+    listed = [(config, key) for key in _PER_LAYER]
     for section, key in listed + [(sparse, key) for key in sparse]:
         if isinstance(section.get(key), list):
             section[key] = [section[key][i] for i in layers]
@@ -200,7 +206,9 @@ def _values(
     if constant is not None:
         yield _stored(np.full(count, constant, np.float32), array.dtype).tobytes()
         return
-    pool = _pool(array.dtype, 1.0 if "embed" in name else size)
+    # Gemma multiplies its embedding by the root of its width, and has no other head.
+    unit = "embed" in name and not any(each.endswith("layer_scalar") for each in arrays)
+    pool = _pool(array.dtype, 1.0 if unit else size)
     for first in range(0, count, _POOL // 2):
         start = int(noise.integers(_POOL // 2))
         yield pool[start : start + min(_POOL // 2, count - first)].tobytes()

@@ -31,15 +31,15 @@ _SETTINGS_FILES = (CONFIG_FILE, "generation_config.json", "tokenizer_config.json
 def export(path: Path, output: Path | None, threads: int | None, replace: bool) -> Path:
     pack, threads = Pack(path), usable_threads(threads)
     description, model = pack.description, model_of(pack)
+    if description.family not in SPELLINGS:
+        raise InputError(
+            f"A {description.family} model cannot be exported yet. Serve it with ktrt."
+        )
     layouts = {pack.storage(weight.name).layout for weight in model.main_weights}
     if layouts - {"plain", "panel"} != {"marlin"}:
         raise InputError(
             f"{path} was made with --to {description.target}, and has no codes that "
             "compressed-tensors can hold. Convert its source with --to marlin or marlin8."
-        )
-    if description.family not in SPELLINGS:
-        raise InputError(
-            f"A {description.family} model cannot be exported yet. Serve it with ktrt."
         )
     refuse_if_failed(pack.report() or {}, path)
     output = output or Path(f"{path.resolve().name}-compressed-tensors")

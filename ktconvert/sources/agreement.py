@@ -14,7 +14,13 @@ from ktrt.models.spellings import CONTEXT
 # A GGUF holds float32, and llama.cpp computes Llama 3's RoPE factors in it, over several steps.
 _TOLERANCE = 1e-5
 # The first is compared by its effect, and the others by the weights that follow from them.
-_COMPARED_OTHERWISE = ("rope_parameters", "tie_word_embeddings", "num_nextn_predict_layers")
+_COMPARED_OTHERWISE = (
+    "rope_parameters",
+    "tie_word_embeddings",
+    "num_nextn_predict_layers",
+    "ngram_table_rows",
+    "make_ngram_vocab_size_divisible_by",
+)
 # These tell of parts that either may lack, or of how images are prepared.
 _OPTIONAL = (HAS_MTP, "vision_config", "image_token_id", "image_processor")
 # The same weights are published, and run, with several lengths of context.

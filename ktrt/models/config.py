@@ -16,7 +16,7 @@ _MAX_LAYERS = 1024
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e30
+    return type(value) in (int, float) and 1e-30 < value < 1e30
 
 
 class Config:

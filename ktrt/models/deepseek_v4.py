@@ -18,6 +18,7 @@ from ktrt.models.layer import Layer, hyper_connected, transformer_layer
 from ktrt.models.mtp import Spelling
 from ktrt.models.names import Names
 from ktrt.models.rope import plain_rope, read_rope
+from ktrt.models.spellings import rope_key
 from ktrt.models.window import SLIDING
 from ktrt.ops import Activation, Stored
 
@@ -43,24 +44,15 @@ def _experts(config: Config, names: Names, by_token: bool) -> Moe:
         return table
 
     if by_token:
-        way, in_gguf = (
-            Stored(n, shape, adjust=checked) for n in ("gate.tid2eid", "ffn_gate_tid2eid.weight")
-        )
+        spellings = "gate.tid2eid", "ffn_gate_tid2eid.weight"
+        way, in_gguf = (Stored(each, shape, adjust=checked) for each in spellings)
         table = names.weight("by_token", (shape[0] * shape[1],), "vector", way, gguf=[in_gguf])
         router = replace(router, table=table)
     else:
         router = replace(router, bias=router_bias(names, count))
-    width, clamped = (
-        config.size("moe_intermediate_size"),
-        Activation(limit=config.number("swiglu_limit")),
-    )
-    shared = Mlp(
-        config,
-        names.within("shared", "shared_experts"),
-        width,
-        gguf_suffix="_shexp",
-        activation=clamped,
-    )
+    width, own = config.size("moe_intermediate_size"), names.within("shared", "shared_experts")
+    clamped = Activation(limit=config.number("swiglu_limit"))
+    shared = Mlp(config, own, width, gguf_suffix="_shexp", activation=clamped)
     return Moe(config, names, width, router, shared, activation=clamped)
 
 
@@ -107,7 +99,7 @@ def respell(config: Config) -> dict[str, Any]:
         settings["layer_types"] = _layer_types(config, "compress_ratios", config.layer_count())
     rates = config.renamed(**{_SPARSE: "compress_rate_csa", _HEAVY: "compress_rate_hca"})
     settings["compress_rates"] = config.section("compress_rates").given | rates
-    key = "rope_scaling" if config.given.get("rope_scaling") else "rope_parameters"
+    key = rope_key(config)
     rope, share = config.section(key), config.number("partial_rotary_factor", 0, allow_zero=True)
     scaled = rope.given
     if rope.has("main") and rope.has("compress"):

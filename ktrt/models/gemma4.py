@@ -13,10 +13,16 @@ from ktrt.models.layer import Layer, Sublayer
 from ktrt.models.names import Names
 from ktrt.models.rope import plain_rope, read_rope
 from ktrt.models.window import SLIDING, short_window
-from ktrt.ops import Activation, Ops, Stored, Value
+from ktrt.ops import Activation, Ops, Stored, Value, Weight
 
 _KINDS = ["full_attention", SLIDING]
 _GELU = Activation("gelu_tanh")
+
+
+def _layer_kinds(config: Config) -> list[str]:
+    kinds = config.per_layer("layer_types", _KINDS, lambda i: _KINDS[bool((i + 1) % 6)])
+    kinds[-1] = _KINDS[0]  # As transformers and llama.cpp's converter make it.
+    return kinds
 
 
 class _Branches(Block):
@@ -24,33 +30,27 @@ class _Branches(Block):
 
     def __init__(self, config: Config, names: Names, dense_norm: Norm, dense: Mlp) -> None:
         own = replace(names, pack=f"{names.pack}experts.")
+
+        def norm(name: str, place: str, branch: int) -> Norm:
+            stored = f"{place}_feedforward_layernorm_{branch}"
+            return Norm(config, own, name, stored, [f"{place}_ffw_norm_{branch}"])
+
+        def unscaled(name: str) -> Stored:
+            return Stored(name, adjust=lambda gains: gains * hidden**-0.5)
+
         router = softmax_router(config, own, True, "router.proj.weight")
-        count, hidden = router.weight.shape
+        (count, hidden), width = router.weight.shape, config.size("moe_intermediate_size")
         in_gguf = ["ffn_down_exps.scale"]
         scales = own.weight("scales", (count,), "vector", "router.per_expert_scale", gguf=in_gguf)
-        self.router, width = (
-            replace(router, expert_scales=scales),
-            config.size("moe_intermediate_size"),
-        )
+        self.router = replace(router, expert_scales=scales)
         self._moe = Moe(config, own, width, self.router, activation=_GELU)
-        way, in_file = (
-            Stored(n, adjust=lambda w: w * hidden**-0.5)
-            for n in ("router.scale", "ffn_gate_inp.scale")
-        )
+        way, in_file = unscaled("router.scale"), unscaled("ffn_gate_inp.scale")
         self._gains = own.weight("router_norm", (hidden,), "vector", way, gguf=[in_file])
         self._dense, self.routed = dense, self._moe.routed
-        self._norms = [
-            dense_norm,
-            Norm(
-                config, own, "dense_out_norm", "post_feedforward_layernorm_1", ["post_ffw_norm_1"]
-            ),
-            Norm(config, own, "norm", "pre_feedforward_layernorm_2", ["pre_ffw_norm_2"]),
-            Norm(config, own, "out_norm", "post_feedforward_layernorm_2", ["post_ffw_norm_2"]),
-        ]
-        self.weights = [
-            self._gains,
-            *(w for b in (self._moe, dense, *self._norms) for w in b.weights),
-        ]
+        self._norms = [dense_norm, norm("dense_out_norm", "post", 1)]
+        self._norms += [norm("norm", "pre", 2), norm("out_norm", "post", 2)]
+        blocks = self._moe, dense, *self._norms
+        self.weights = [self._gains, *(weight for block in blocks for weight in block.weights)]
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
         dense_in, dense_out, routed_in, routed_out = self._norms
@@ -67,51 +67,41 @@ def _attention(config: Config, names: Names, slides: bool) -> Attention:
         dim = config.size("head_dim", limit=4096)
         heads = KvHeads(count, dim, plain_rope(config.number("rope_local_base_freq"), dim // 2 * 2))
     else:
-        dim, count = (
-            config.size("global_head_dim", limit=4096),
-            config.size("num_global_key_value_heads", count),
-        )
+        dim = config.size("global_head_dim", limit=4096)
+        count = config.size("num_global_key_value_heads", count)
         heads = KvHeads(count, dim, read_rope(config, dim), own_values)
     window = short_window(config) * slides
     return Attention(config, names, 1.0, "head", window=window, unit_values=True, own=heads)
 
 
+def _layer_scalar(names: Names, hidden: int) -> Weight:
+    spellings = "layer_scalar", "layer_output_scale.weight"
+    way, in_gguf = (Stored(each, (1,), lambda one: one.repeat(hidden)) for each in spellings)
+    return names.weight("gains", (hidden,), "vector", way, gguf=[in_gguf])
+
+
 def build(config: Config) -> Decoder:
     hidden, routed = config.size("hidden_size"), config.flag("enable_moe_block", False)
-    kinds = config.per_layer("layer_types", _KINDS, lambda i: _KINDS[bool((i + 1) % 6)])
-    kinds[-1] = _KINDS[0]  # As transformers and llama.cpp's converter make it.
+    slides = [kind == SLIDING for kind in _layer_kinds(config)]
 
     def layer(names: Names, index: int) -> Layer:
         def norm(name: str, stored: str, gguf: str) -> Norm:
             return Norm(config, names, name, f"{stored}_layernorm", [f"{gguf}_norm"])
 
-        attention = _attention(
-            config, names.within("attention", "self_attn"), kinds[index] == SLIDING
-        )
+        attention = _attention(config, names.within("attention", "self_attn"), slides[index])
+        before = norm("attention_norm", "input", "attn")
+        after = norm("attention_out_norm", "post_attention", "post_attention")
+        first = Sublayer(names.pack, "attention", before, attention, post_norm=after)
+
         own, width = names.within("mlp", "mlp"), config.size("intermediate_size")
         dense = Mlp(config, own, width, "dense" if routed else "expert", activation=_GELU)
         before = norm("mlp_norm", "pre_feedforward", "ffn")
-        way, in_gguf = (
-            Stored(n, (1,), lambda w: w.repeat(hidden))
-            for n in ("layer_scalar", "layer_output_scale.weight")
-        )
-        return Layer(
-            Sublayer(
-                names.pack,
-                "attention",
-                norm("attention_norm", "input", "attn"),
-                attention,
-                post_norm=norm("attention_out_norm", "post_attention", "post_attention"),
-            ),
-            Sublayer(
-                names.pack,
-                "experts",
-                None if routed else before,
-                _Branches(config, names, before, dense) if routed else dense,
-                post_norm=norm("mlp_out_norm", "post_feedforward", "post_ffw"),
-                gains=names.weight("gains", (hidden,), "vector", way, gguf=[in_gguf]),
-            ),
-        )
+        after = norm("mlp_out_norm", "post_feedforward", "post_ffw")
+        gains = _layer_scalar(names, hidden)
+        second = Sublayer(names.pack, "experts", before, dense, post_norm=after, gains=gains)
+        if routed:
+            second = replace(second, norm=None, block=_Branches(config, names, before, dense))
+        return Layer(first, second)
 
     cap = config.number("final_logit_softcapping", 0, allow_zero=True)
     return Decoder(config, layer, hidden**0.5, logit_cap=cap)
@@ -136,15 +126,11 @@ def respell(config: Config) -> dict[str, Any]:
 
 def _full_layers(config: Config) -> dict[str, Any]:
     """transformers saves the sizes of the full layers' heads once for each of them."""
-    kinds = config.per_layer("layer_types", _KINDS, lambda i: _KINDS[bool((i + 1) % 6)])
-    given = {
-        key.lstrip("0") or "0": own for key, own in config.section("per_layer_config").given.items()
-    }
-    full = given.get(str(len(kinds) - 1), {})
-    alike = all(
-        given.get(str(i), {}) == ({} if kind == SLIDING else full)
-        for i, kind in enumerate(kinds[:-1])
-    )
+    kinds, saved = _layer_kinds(config), config.section("per_layer_config").given
+    given = {key.lstrip("0") or "0": own for key, own in saved.items()}
+    layers = [given.get(str(index), {}) for index in range(len(kinds))]
+    full = layers[-1]
+    alike = layers == [{} if kind == SLIDING else full for kind in kinds]
     if not alike or not isinstance(full, dict) or full.keys() - {"head_dim", "num_key_value_heads"}:
         raise config.error(
             "per_layer_config may only give all full layers one size and number of heads"
@@ -154,10 +140,9 @@ def _full_layers(config: Config) -> dict[str, Any]:
 
 
 def from_gguf(keys: GgufKeys) -> dict[str, Any]:
-    slides, heads = (
-        keys.layer_flags("attention.sliding_window_pattern"),
-        keys.layer_counts("attention.head_count_kv"),
-    )
+    slides = keys.layer_flags("attention.sliding_window_pattern")
+    heads = keys.layer_counts("attention.head_count_kv")
+    own_values = keys.layers_with("attn_v.weight")[-1] or keys.layers_with("attn_qkv.weight")[-1]
     dim = keys.size("attention.key_length_swa")
     for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
         keys.choice(key, dim)
@@ -168,11 +153,8 @@ def from_gguf(keys: GgufKeys) -> dict[str, Any]:
         "global_head_dim": keys.size("attention.key_length"),
         "num_key_value_heads": heads[slides.index(True) if any(slides) else -1],
         "num_global_key_value_heads": heads[-1],
-        "attention_k_eq_v": not keys.layers_with("attn_v.weight")[-1]
-        and not keys.width("attn_qkv.weight"),
-        "rope_local_base_freq": keys.number(
-            "rope.freq_base_swa", _DEFAULTS["rope_local_base_freq"]
-        ),
+        "attention_k_eq_v": not own_values,
+        "rope_local_base_freq": keys.number("rope.freq_base_swa", 10000.0),
         "enable_moe_block": bool(keys.width("ffn_gate_inp.weight")),
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0, allow_zero=True),
         "num_kv_shared_layers": keys.count("attention.shared_kv_layers"),

@@ -71,17 +71,12 @@ def from_gguf(keys: GgufKeys) -> dict[str, Any]:
     own = kimi_linear.mixers_from_gguf(keys, Published(None, 1, 1, normalize=False), _INDEXED)
     if keys.has(key := "attention.indexer.types"):
         own["indexer_types"] = ["full" if each else "shared" for each in keys.layer_flags(key)]
-    return (
-        own
-        | deepseek_v4.hyper_connections_from_gguf(keys)
-        | {
-            "linear_lower_bound": keys.negative("kda.gate_lower_bound"),
-            "index_kpool": keys.size("attention.indexer.kpool"),
-            "index_kpool_always_select_tail": keys.flag(
-                "attention.indexer.kpool_select_tail", True
-            ),
-        }
-    )
+    own |= deepseek_v4.hyper_connections_from_gguf(keys)
+    return own | {
+        "linear_lower_bound": keys.negative("kda.gate_lower_bound"),
+        "index_kpool": keys.size("attention.indexer.kpool"),
+        "index_kpool_always_select_tail": keys.flag("attention.indexer.kpool_select_tail", True),
+    }
 
 
 _DEFAULTS = deepseek_v3.DEFAULTS | {

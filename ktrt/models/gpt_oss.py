@@ -14,6 +14,7 @@ from ktrt.models.window import layer_windows
 from ktrt.ops import Activation, Pick, Stored, Weight
 
 CLAMPED = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+OMITTED_CLAMP = {key: Omitted(key, value) for key, value in CLAMPED.items()}  # No GGUF has them.
 
 
 def activation(config: Config) -> Activation:
@@ -36,10 +37,8 @@ def _stored(name: str, shape: tuple[int, ...]) -> list[Stored]:
 
 
 def _experts(config: Config, names: Names) -> Moe:
-    router, width = (
-        softmax_router(config, names, True, "router.weight"),
-        config.size("intermediate_size"),
-    )
+    router = softmax_router(config, names, True, "router.weight")
+    width, clamped = config.size("intermediate_size"), activation(config)
     count, hidden = router.weight.shape
 
     def bias(name: str, outputs: int) -> Weight:
@@ -52,9 +51,7 @@ def _experts(config: Config, names: Names) -> Moe:
     own = names.weight("router_bias", (count,), "vector", "router.bias", gguf=["ffn_gate_inp.bias"])
     biases = bias("gate", width), bias("up", width), bias("down", hidden)
     router = replace(router, logit_bias=own)
-    return Moe(
-        config, names, width, router, activation=activation(config), stored=_stored, biases=biases
-    )
+    return Moe(config, names, width, router, activation=clamped, stored=_stored, biases=biases)
 
 
 def build(config: Config) -> Decoder:
@@ -63,9 +60,8 @@ def build(config: Config) -> Decoder:
     def layer(names: Names, index: int) -> Layer:
         own = names.within("attention", "self_attn")
         attention = Attention(config, own, window=windows[index], sinks=True)
-        return transformer_layer(
-            config, names, attention, _experts(config, names.within("experts", "mlp"))
-        )
+        experts = _experts(config, names.within("experts", "mlp"))
+        return transformer_layer(config, names, attention, experts)
 
     return Decoder(config, layer)
 
@@ -79,10 +75,9 @@ def respell(config: Config) -> dict[str, Any]:
 
 def from_gguf(keys: GgufKeys) -> dict[str, Any]:
     keys.choice("expert_gating_func", 0, 3)  # Not set, or the softmax of the chosen.
-    settings: dict[str, Any] = {key: Omitted(key, value) for key, value in CLAMPED.items()}
-    if keys.given.get("rope.scaling.type") == "yarn" and not keys.has(
-        key := "rope.scaling.yarn_truncate"
-    ):
+    settings: dict[str, Any] = dict(OMITTED_CLAMP)
+    key = "rope.scaling.yarn_truncate"
+    if keys.given.get("rope.scaling.type") == "yarn" and not keys.has(key):
         settings["rope_parameters"] = {"truncate": Omitted(key, False)}
     return settings | {"sliding_window": keys.size("attention.sliding_window", 128, MAX_CONTEXT)}
 

@@ -42,12 +42,11 @@ def respell(config: Config) -> dict[str, Any]:
         num_experts_per_tok="num_experts_per_token",
         n_shared_experts="num_shared_experts",
     )
+    if config.given.get("moe_renormalize", True) is None:  # To transformers, that is false.
+        settings["norm_topk_prob"] = False
     linear = config.section("linear_attn_config")
-    if (
-        linear.has("full_attn_layers")
-        and linear.has("kda_layers")
-        and not config.has("layer_types")
-    ):
+    listed = linear.has("full_attn_layers") and linear.has("kda_layers")
+    if listed and not config.has("layer_types"):
         full, numbers = linear.indices("full_attn_layers"), list(range(1, config.layer_count() + 1))
         if sorted(full + linear.indices("kda_layers")) != numbers:
             raise config.error("full_attn_layers and kda_layers must name each layer once, from 1")
@@ -58,14 +57,10 @@ def respell(config: Config) -> dict[str, Any]:
 def mixers_from_gguf(keys: GgufKeys, model: Published, other: str) -> dict[str, Any]:
     """The layers that are not KDA are of the `other` kind."""
     dim, rope_dim = keys.size("kda.head_dim"), keys.count("rope.dimension_count")
-    rope = {
-        "rope_theta": keys.number("rope.freq_base", 10000.0),
-        "partial_rotary_factor": 1.0,
-    }  # Unused.
+    unused = {"rope_theta": keys.number("rope.freq_base", 10000.0), "partial_rotary_factor": 1.0}
+    kv_heads = keys.layer_counts("attention.head_count_kv")
     return deepseek_v3.experts_from_gguf(keys, model) | {
-        "layer_types": [
-            other if heads else LINEAR for heads in keys.layer_counts("attention.head_count_kv")
-        ],
+        "layer_types": [other if count else LINEAR for count in kv_heads],
         "linear_head_dim": dim,
         "linear_num_heads": keys.width("ssm_dt.bias") // dim,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
@@ -76,7 +71,7 @@ def mixers_from_gguf(keys: GgufKeys, model: Published, other: str) -> dict[str, 
         "qk_rope_head_dim": rope_dim,
         "v_head_dim": keys.size("attention.value_length_mla"),
         "attention_bias": False,
-        "rope_parameters": rope,
+        "rope_parameters": unused,
     }
 
 

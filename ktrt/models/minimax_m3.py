@@ -1,5 +1,6 @@
 """MiniMax-M3: attention over selected blocks, a shared expert, and gpt-oss's clamped SwiGLU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ktrt.models import gpt_oss, minimax_m2
@@ -8,49 +9,39 @@ from ktrt.models.blocks.sparse import MaxIndexer, SparseAttention
 from ktrt.models.config import Config
 from ktrt.models.decoder import Decoder
 from ktrt.models.family import Family
-from ktrt.models.gguf_keys import GgufKeys, Omitted
+from ktrt.models.gguf_keys import GgufKeys
 from ktrt.models.layer import Layer, transformer_layer
 from ktrt.models.names import Names
+from ktrt.models.spellings import rope_key
 
 _KINDS = ["full_attention", "indexed_attention"]
+_MLPS = ["dense", "sparse"]
+
+
+def _experts(config: Config, names: Names) -> Moe:
+    clamped, own = gpt_oss.activation(config), names.within("shared", "shared_experts")
+    width, shared_width = map(config.size, ("intermediate_size", "shared_intermediate_size"))
+    shared = Mlp(config, own, shared_width, gguf_suffix="_shexp", activation=clamped)
+    return Moe(config, names, width, sigmoid_router(config, names), shared, activation=clamped)
 
 
 def build(config: Config) -> Decoder:
     kinds = config.per_layer("layer_types", _KINDS, lambda _: _KINDS[0])
-    routed, clamped = config.routed_layers(lambda _: True), gpt_oss.activation(config)
+    routed = config.routed_layers(lambda _: True)
 
     def mlp(names: Names, index: int) -> Block:
-        if not routed[index]:
-            return Mlp(
-                config,
-                names.within("mlp", "mlp"),
-                config.size("dense_intermediate_size"),
-                activation=clamped,
-            )
-        own, width = (
-            names.within("experts", "block_sparse_moe", "mlp"),
-            config.size("shared_intermediate_size"),
-        )
-        shared = Mlp(
-            config,
-            own.within("shared", "shared_experts"),
-            width,
-            gguf_suffix="_shexp",
-            activation=clamped,
-        )
-        router = sigmoid_router(config, own)
-        return Moe(
-            config, own, config.size("intermediate_size"), router, shared, activation=clamped
-        )
+        if routed[index]:
+            return _experts(config, names.within("experts", "block_sparse_moe", "mlp"))
+        width, clamped = config.size("dense_intermediate_size"), gpt_oss.activation(config)
+        return Mlp(config, names.within("mlp", "mlp"), width, activation=clamped)
 
     def layer(names: Names, index: int) -> Layer:
         own = names.within("attention", "self_attn")
         if kinds[index] == _KINDS[0]:
             attention = Attention(config, own, norm="head")
         else:
-            attention = SparseAttention(
-                config, own, MaxIndexer(config, names.within("attention.indexer", "self_attn"))
-            )
+            indexer = MaxIndexer(config, names.within("attention.indexer", "self_attn"))
+            attention = SparseAttention(config, own, indexer)
         return transformer_layer(config, names, attention, mlp(names, index))
 
     return Decoder(config, layer, norms_less_one=True)
@@ -60,7 +51,7 @@ def respell(config: Config) -> dict[str, Any]:
     sparse = config.section("sparse_attention_config")
     for key, implemented in _SPARSE_FIXED.items():
         sparse.require(key, implemented)
-    settings = minimax_m2.respell(config) | sparse.renamed(
+    settings = sparse.renamed(
         index_n_heads="sparse_num_index_heads",
         index_head_dim="sparse_index_dim",
         index_block_size="sparse_block_size",
@@ -68,15 +59,27 @@ def respell(config: Config) -> dict[str, Any]:
         index_local_blocks="sparse_local_block",
     )
     if sparse.has("sparse_attention_freq") and not config.has("layer_types"):
-        settings["layer_types"] = [
-            _KINDS[bool(each)] for each in sparse.indices("sparse_attention_freq")
-        ]
+        settings["layer_types"] = _named(sparse.indices("sparse_attention_freq"), _KINDS)
     if config.has("moe_layer_freq") and not config.has("mlp_layer_types"):
-        settings["mlp_layer_types"] = [
-            "sparse" if each else "dense" for each in config.indices("moe_layer_freq")
-        ]
+        settings["mlp_layer_types"] = _named(config.indices("moe_layer_freq"), _MLPS)
+    _require_rotary_factor(config)
     config.choice("hidden_act", "swigluoai", "silu")
     return settings | {"hidden_act": "silu"}
+
+
+def _named(flags: Sequence[int], kinds: list[str]) -> list[str]:
+    return [kinds[bool(each)] for each in flags]
+
+
+def _require_rotary_factor(config: Config) -> None:
+    """Given only `rotary_dim`, transformers rotates all of a head, unlike for MiniMax-M2."""
+    key, dim = rope_key(config), config.size("head_dim")
+    stated = any(each.has("partial_rotary_factor") for each in (config, config.section(key)))
+    if not stated and (rotated := config.size("rotary_dim", dim)) != dim:
+        raise config.error(
+            f"rotary_dim = {rotated} needs partial_rotary_factor = {rotated / dim}, "
+            f"beside it or in {key}"
+        )
 
 
 def from_gguf(keys: GgufKeys) -> dict[str, Any]:
@@ -90,14 +93,10 @@ def from_gguf(keys: GgufKeys) -> dict[str, Any]:
             "it has no indexer, without which MiniMax-M3 answers worse. Older converters left it "
             "out: give a newer GGUF, or the safetensors"
         )
-    settings = minimax_m2.from_gguf(keys) | {
-        key: Omitted(key, v) for key, v in gpt_oss.CLAMPED.items()
-    }
+    settings = minimax_m2.from_gguf(keys) | gpt_oss.OMITTED_CLAMP
     return settings | {
-        "layer_types": [_KINDS[each] for each in indexed],
-        "mlp_layer_types": [
-            "sparse" if each else "dense" for each in keys.layers_with("ffn_gate_inp.weight")
-        ],
+        "layer_types": _named(indexed, _KINDS),
+        "mlp_layer_types": _named(keys.layers_with("ffn_gate_inp.weight"), _MLPS),
         "intermediate_size": keys.width("ffn_down_exps.weight"),
         "dense_intermediate_size": keys.width("ffn_down.weight"),
         "shared_intermediate_size": keys.width("ffn_down_shexp.weight"),

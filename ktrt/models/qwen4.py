@@ -41,9 +41,8 @@ def build(config: Config) -> Decoder:
     def layer(names: Names, index: int) -> Layer:
         def connected(kind: str, block: Block, stored: str, gguf: str) -> Sublayer:
             own = names.within(f"hc_{gguf}", f"{stored}_hyper_connection")
-            return Sublayer(
-                names.pack, kind, None, block, connection=GatedResidual(config, own, f"hc_{gguf}")
-            )
+            connection = GatedResidual(config, own, f"hc_{gguf}")
+            return Sublayer(names.pack, kind, None, block, connection=connection)
 
         mixer: Block
         if kinds[index : index + 1] == [_LINEAR]:  # The MTP layer comes after the last.
@@ -51,9 +50,8 @@ def build(config: Config) -> Decoder:
             mixer = DeltaNet(config, names.within("attention", "linear_attn"), True, gate)
         else:
             own = names.within("attention", "self_attn")
-            mixer = SparseAttention(
-                config, own, MeanIndexer(config, own.within("indexer", "indexer")), gated=True
-            )
+            indexer = MeanIndexer(config, own.within("indexer", "indexer"))
+            mixer = SparseAttention(config, own, indexer, gated=True)
         experts = qwen3_next.experts(config, names.within("experts", "mlp"))
         sublayers = [
             connected("attention", mixer, "attn", "attn"),
@@ -85,6 +83,7 @@ def from_gguf(keys: GgufKeys) -> dict[str, Any]:
     ratios = set(keys.layer_counts("attention.compress_ratios")) - {0}
     if len(ratios) > 1:
         raise keys.error("attention.compress_ratios must be the same in all layers of attention")
+    published = Omitted("attention.compress_ratios", 4, "Qwen3.8-Flash-Next")
     settings = qwen3_next.from_gguf(keys) | {
         "output_gate_type": Omitted("output_gate_type", "sigmoid"),
         "hc_count": keys.size("hyper_connection.count"),
@@ -92,9 +91,7 @@ def from_gguf(keys: GgufKeys) -> dict[str, Any]:
         "indexer_n_heads": keys.size("attention.indexer.head_count"),
         "indexer_head_dim": keys.size("attention.indexer.key_length"),
         "indexer_budget": keys.size("attention.indexer.top_k"),
-        "indexer_compress_ratio": ratios.pop()
-        if ratios
-        else Omitted("attention.compress_ratios", 4, "Qwen3.8-Flash-Next"),
+        "indexer_compress_ratio": ratios.pop() if ratios else published,
         "ple_layer_ids": [index + 1 for index in keys.indices("ple.layers")],
     }
     if not settings["ple_layer_ids"]:

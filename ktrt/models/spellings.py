@@ -39,9 +39,13 @@ def overridden(config: Config) -> list[str]:
     ]
 
 
+def rope_key(config: Config) -> str:
+    return "rope_scaling" if config.given.get("rope_scaling") else "rope_parameters"
+
+
 def _rope(config: Config) -> dict[str, Any]:
     """Reads RoPE's settings with the precedence of transformers."""
-    key = "rope_scaling" if config.given.get("rope_scaling") else "rope_parameters"
+    key = rope_key(config)
     section = config.section(key)
     rope = {name: value for name, value in section.given.items() if value is not None}
     for name, value in rope.items():

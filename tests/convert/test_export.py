@@ -24,6 +24,8 @@ from tiny_models import KINDS, random_tokens, row_errors
 
 TOKENS = random_tokens(100)
 PLAINLY = {"calibration": "none", "parity": False}
+UNEXPORTED = {"glm_ocr", "gpt_oss", "gemma4", "qwen4_exp", "qwen4_moe", "deepseek_v4"}
+UNEXPORTED |= {"kimi_linear", "glm5_next", "minimax_m3", "minimax_m3_vl"}
 
 
 def make_source(kind, folder):
@@ -96,7 +98,7 @@ def assert_gives_our_logits(folder, pack):
 @pytest.mark.parametrize(
     ("kind", "target"),
     [
-        *((kind, "marlin") for kind in KINDS if kind != "glm_ocr"),
+        *((kind, "marlin") for kind in KINDS if kind not in UNEXPORTED),
         ("llama", "marlin8"),
         ("qwen3_moe", "marlin8"),
     ],
@@ -117,8 +119,9 @@ def test_transformers_gives_our_logits(tmp_path, kind, target):
     assert_gives_our_logits(decompressed(folder) if kind == "granitemoe" else folder, pack)
 
 
-def test_every_text_family_has_a_spelling():
-    assert SPELLINGS.keys() == {name for name, family in FAMILIES.items() if not family.has_tower}
+def test_each_family_has_a_spelling_or_is_refused_whatever_its_target(refused, tiny_pack):
+    assert SPELLINGS.keys() == FAMILIES.keys() - UNEXPORTED
+    refused(["ktconvert", "export", tiny_pack("gpt_oss")], "gpt_oss", "cannot be exported")
 
 
 def test_a_ggufs_pack_in_many_shards_with_its_text_files(tmp_path, monkeypatch):

@@ -65,6 +65,27 @@ def test_a_dry_run_accounts_for_every_tensor(command, tmp_path, model):
     assert ("vision tower left out" in outcome.out) == bool(towers and "text_config" in config)
 
 
+@pytest.mark.parametrize(
+    ("model", "layers", "blocks"),
+    [
+        ("gpt-oss-120b", [1], ["Attention", "Moe"]),
+        ("Gemma-4-26B-A4B", [0, 5], ["Attention", "_Branches"] * 2),
+        (
+            "Qwen3.8-Flash-Next",
+            [1, 3],
+            ["NgramEmbedding", "DeltaNet", "Moe", "SparseAttention", "Moe"],
+        ),
+        ("DeepSeek-V4-Flash", [2, 3], ["PooledAttention", "Moe"] * 2),
+        ("Kimi-Linear-48B-A3B", [0, 3], ["Kda", "Mlp", "LatentAttention", "Moe"]),
+        ("GLM-5.3-Flash", [2, 3], ["Kda", "Mlp", "LatentAttention", "Moe"]),
+        ("MiniMax-M3", [2, 3], ["Attention", "Mlp", "SparseAttention", "Moe"]),
+    ],
+)
+def test_a_slice_has_the_chosen_layers(tmp_path, model, layers, blocks):
+    source = open_source(str(synthetic.write(model, tmp_path / "model", layers, 12, filled=False)))
+    assert [type(each.block).__name__ for each in source.model.sublayers] == blocks
+
+
 def test_a_source_tensor_longer_than_4_gib(tmp_path):
     folder = synthetic.write("Qwen3.5-35B-A3B", tmp_path / "model", [0], 1100, filled=False)
     name = "model.language_model.layers.0.mlp.experts.gate_up_proj"

@@ -11,10 +11,11 @@ from transformers.initialization import no_init_weights
 
 import ktconvert
 import ktrt
+import released_spelling
 import tiny_models
 from ktconvert.export.spelling import model_config
 from ktconvert.sources import open_source
-from ktconvert.sources.metadata import read_model
+from ktconvert.sources.metadata import read_config, read_model
 from ktformats.errors import InputError
 from ktrt.backends.reference import ReferenceOps
 from ktrt.models import build_model
@@ -147,14 +148,20 @@ def test_a_note_tells_what_rope_scaling_displaces(tiny, tmp_path):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_an_absent_key_takes_the_default_of_transformers(kind):
     expected = transformers.AutoConfig.for_model(KINDS[kind][0]).get_text_config()
+    expected.allow_global_per_layer_attribute_access = True  # Gemma's window layers have these.
     needed = {"glm_ocr": {"rope_parameters": {"mrope_section": [8, 12, 12]}}}
     needed["glm4_moe"] = {"head_dim": 128}
-    used = build_model(kind, needed.get(kind, {}), "config.json").config.used
-    for key, value in used.pop("rope_parameters").items():
-        assert expected.rope_parameters.get(key, value) == value, key
+    needed["gemma4"] = {"hidden_size_per_layer_input": 0}
+    needed["qwen4_exp"] = {k: v for k, v in tiny_models.QWEN4.items() if "indexer" in k}
+    needed["qwen4_exp"]["indexer_head_dim"] = 256
+    family, given = KINDS[kind][0].removesuffix("_text"), needed.get(kind, {})
+    used = build_model(family, given, "config.json").config.used
+    rope = getattr(expected, "rope_parameters", {})
+    for key, value in used.pop("rope_parameters", {}).items():
+        assert rope.get("full_attention", rope).get(key, value) == value, key
     for key, value in used.items():
         name = "num_experts" if key == "num_local_experts" and "qwen" in kind else key
-        assert getattr(expected, name, None) in (value, None), key
+        assert key in given or getattr(expected, name, None) in (value, None), key
 
 
 QWEN_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -216,11 +223,36 @@ def test_a_window_that_hides_nothing(tiny, tmp_path, kind, changes):
         ("llama", {"rope_scaling": YARN | {"rope_dim": 8}}, "rope_dim"),
         ("deepseek_v3", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
         ("qwen3_5_moe", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("gemma4", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
+        ("glm5_next", {"mhc": False}, "mhc"),
+        ("minimax_m3", {"sparse_attention_config": {"sparse_init_block": 1}}, "sparse_init_block"),
     ],
 )
 def test_what_vllm_would_act_on_is_refused(tiny, tmp_path, kind, changes, name):
     with pytest.raises(InputError, match=name):
         read_model(Trial(*tiny(kind), tmp_path).write(changes))
+
+
+def damaged(config):
+    for key, value in config.items():
+        for bad in (-1, 0, 10**12, 1e-40, "x", [None], {"a": 1}):
+            yield config | {key: bad}
+        if isinstance(value, dict):
+            yield from (config | {key: inner} for inner in damaged(value))
+
+
+@pytest.mark.parametrize(
+    "kind", ["gemma4", "qwen4_exp", "deepseek_v4", "kimi_linear", "minimax_m3"]
+)
+def test_a_bad_value_in_either_spelling_is_idle_or_gives_a_clear_error(tiny, tmp_path, kind):
+    config, errors = read_config(released_spelling.copy(tiny(kind)[1], tmp_path / "model")), 0
+    for values in damaged(config):
+        try:
+            build_model(config["model_type"], values, "config.json")
+        except InputError:
+            errors += 1
+    assert errors > 100
 
 
 def test_indexers_of_layers_that_share_another_are_left_out(tmp_path):

@@ -1,21 +1,39 @@
 """Models from a GGUF's metadata, alone and with --config."""
 
 import dataclasses
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 import llama_cpp
+import released_spelling
 import tiny_models
 from gguf_files import all_weights, refusal, tensors, write
 from ktconvert.sources import open_source
 from ktconvert.sources.agreement import differences
+from ktconvert.sources.gguf.header import read_header
 from ktrt.backends.reference import ReferenceOps
 from ktrt.models import FAMILIES
 from tiny_models import KINDS, edit_json, random_tokens, row_errors
 
 TOKENS = random_tokens(100)
+KDA_KEYS = ["linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"]
+INDEX_KEYS = [f"index_{k}" for k in ("n_heads", "head_dim", "block_size", "topk_blocks")]
+# transformers saves these, and the vendors' configs say the same in other keys.
+NOT_RELEASED = {
+    "deepseek_v4": [
+        "layer_types",
+        "mlp_layer_types",
+        "compress_rates",
+        "rope_parameters",
+        "partial_rotary_factor",
+    ],
+    "kimi_linear": ["layer_types", "mlp_layer_types", *KDA_KEYS],
+    "glm5_next": ["linear_lower_bound", *KDA_KEYS],
+    "minimax_m3": ["layer_types", "mlp_layer_types", *INDEX_KEYS],
+}
 
 
 def assert_same_logits(source, model):
@@ -41,6 +59,41 @@ def test_a_gguf_agrees_with_its_own_config(tiny, kind):
     assert source.text.tokenizer_json == original.text.tokenizer_json
     assert folder / "config.json" in source.files
     assert_same_logits(source, model)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "kimi_linear", "glm5_next", "minimax_m3"])
+def test_the_released_spelling_is_the_same_model(tiny, tmp_path, kind):
+    model, saved = tiny(kind)
+    folder = released_spelling.copy(saved, tmp_path / "released")
+    config = json.loads((folder / "config.json").read_text())
+    for key in NOT_RELEASED[kind]:
+        del config.get("text_config", config)[key]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same_logits(open_source(str(folder)), model)
+    assert_same_logits(open_source(str(llama_cpp.convert(saved)), folder), model)
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "kimi_linear"])
+def test_queries_keys_and_values_fused_in_only_some_layers(tiny, kind):
+    model, folder = tiny(kind)
+    path = llama_cpp.convert(folder, "--fuse-qkv")
+    assert [f"blk.{i}.attn_qkv.weight" in read_header(path).tensors for i in (0, 1)] == [
+        True,
+        False,
+    ]
+    assert_same_logits(open_source(str(path)), model)
+
+
+def test_qwens_matrices_of_one_input_merged_and_apart(tiny, tmp_path):
+    """The converter merges them, unless the checkpoint is quantized."""
+    model, folder = tiny("qwen4_exp")
+    quantized = shutil.copytree(folder, tmp_path / "model")
+    edit_json(quantized / "config.json", lambda config: config.update(quantization_config={"a": 1}))
+    names = "hc_attn_down_inject", "hc_ffn_down_inject", "attn_qkv_gate", "ssm_beta_alpha"
+    for source, merged in (folder, True), (quantized, False):
+        path = llama_cpp.convert(source)
+        assert {f"blk.0.{name}.weight" in read_header(path).tensors for name in names} == {merged}
+        assert_same_logits(open_source(str(path)), model)
 
 
 def test_llama_cpps_splits_give_the_sources_weights(tiny):

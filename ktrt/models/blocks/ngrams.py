@@ -29,14 +29,8 @@ class NgramEmbedding(Block):
         if inputs % heads:
             raise config.error(f"the {heads} heads of the n-grams must divide ple_embed_dim")
         multipliers, sizes = _hashing(config, length, heads, index, count)
-        unit = config.aside().size("make_ngram_vocab_size_divisible_by", limit=_MAX_ROWS)
-        rows = (
-            config.size("ngram_table_rows", 0, _MAX_ROWS, 0)
-            if config.has("ngram_table_rows")
-            else 0
-        )
-        rows = rows or -(-sum(sizes) // unit) * unit
-        config.used["make_ngram_vocab_size_divisible_by"] = unit
+        unit = config.size("make_ngram_vocab_size_divisible_by", limit=_MAX_ROWS)
+        rows = config.size("ngram_table_rows", 0, _MAX_ROWS, 0) or -(-sum(sizes) // unit) * unit
         if not sum(sizes) <= rows <= _MAX_ROWS:
             raise config.error(f"the n-grams need {sum(sizes):,} rows, and the table has {rows:,}")
         table = Names(names.pack, names.checkpoint, "").plain(
@@ -92,9 +86,8 @@ def _hashing(
         for layer in range(count)
         for age in range(length)
     ]
-    primes = filter(
-        _is_prime, itertools.count(aside.size("ngram_vocab_size_base", limit=_MAX_ROWS))
-    )
+    least = aside.size("ngram_vocab_size_base", limit=_MAX_ROWS)
+    primes = filter(_is_prime, itertools.count(least))
     sizes = aside.indices(SIZES) or list(itertools.islice(primes, count * heads))
     if len(multipliers) != count * length or max(multipliers) > bound:
         raise config.error(f"{MULTIPLIERS} must be {count * length} numbers up to {bound:,}")
