@@ -32,6 +32,7 @@ def with_mtp(kind):
 
 # The kind, the changes to its config, the form of its source, and the target.
 CASES = {with_mtp(kind): (with_mtp(kind), {}, None, "amxint8") for kind in tiny_models.KINDS}
+CASES["qwen4_moe"] = "qwen4_moe", {"ple_layer_ids": [], "num_experts": 3}, None, "amxint8"
 CASES["kimi_k2"] = "deepseek_v3", {}, "kimi_k2", "amxint8"
 CASES |= {target: ("granitemoe", ONE_LAYER, None, target) for target in TARGETS}
 CASES |= {f"from-{form}": ("granitemoe", ONE_LAYER, form, "amxint4") for form in ROUNDED}
