@@ -69,7 +69,7 @@ def estimate(
     if calibration_tokens or parity_tokens:
         shared += _TORCH_BYTES
         outputs = max(
-            sum(w.shape[-2] for w in sublayer.weights if len(w.shape) > 1 and w.role != "table")
+            sum(w.shape[-2] for w in sublayer.weights if w.multiplied)
             for layer in layers
             for sublayer in layer.sublayers
         )

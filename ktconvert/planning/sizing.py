@@ -118,7 +118,7 @@ def _sensitivity(model: Decoder, measured: Mapping[str, float]) -> Callable[[Wei
 
     def of(weight: Weight) -> float | None:
         # A short text would not show what the pooled rows matter in a long one.
-        if re.search(r"\.(indexer|compressor)\.|projection$", weight.name):
+        if re.search(r"\.(indexer|compressor|ngrams)\.|projection$", weight.name):
             return None
         if not measured:
             used = math.prod(weight.shape) * model.share_used(weight)

@@ -1,5 +1,5 @@
 add_library(harness STATIC harness.cpp test_attention.cpp test_matmul.cpp test_ops.cpp
-            test_rows.cpp)
+            test_rows.cpp test_sparse.cpp)
 target_link_libraries(harness PUBLIC core)
 
 # Apart, since it needs only the scalar kernels.

@@ -55,10 +55,17 @@ struct TestWeights {
   void write_paths(bool extreme);
 };
 
+inline std::vector<Affinity> workers(int nodes, int threads) {
+  std::vector<Affinity> all;
+  for (int i = 0; i < threads; ++i) all.push_back({i * nodes / threads, -1});
+  return all;
+}
+
 void test_matmul(const Kernels& kernels);
 void test_attention(const Kernels& kernels);
 void test_rows(const Kernels& kernels);
 void test_ops(const Kernels& kernels, bool all_topologies);
+void test_sparse(const Kernels& kernels, bool all_topologies);
 void test_pool();
 
 }  // namespace kt

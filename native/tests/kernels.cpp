@@ -54,6 +54,7 @@ void test_table(const Kernels& kernels, const char* how) {
   test_attention(kernels);
   test_rows(kernels);
   test_ops(kernels, false);
+  test_sparse(kernels, false);
   test_round_int4(kernels);
   test_round_trellis(kernels);
   std::printf("%s %s\n", kernels.name, how);

@@ -10,12 +10,6 @@ namespace {
 
 constexpr int kWidth = 72, kHeadDim = 24, kExperts = 5, kExpertWidth = 100, kTokens = 300;
 
-std::vector<Affinity> workers(int nodes, int threads) {
-  std::vector<Affinity> all;
-  for (int i = 0; i < threads; ++i) all.push_back({i * nodes / threads, -1});
-  return all;
-}
-
 struct Layer {
   TestWeights table{kInt4, 2, 128}, q{kExact, 5, 128}, k{kBf16, 2, kWidth}, v{kInt4, 2, 128};
   TestWeights router{kF32, 1, kWidth}, down{kInt4, kExperts * 5, 128};

@@ -25,6 +25,16 @@ void check_elementwise(const Kernels& kernels, int n) {
   kernels.swiglu(x.data(), y.data(), n, out.data());
   for (int i = 0; i < n; ++i) CHECK(near(out[i], x[i] / (1 + std::exp(-double(x[i]))) * y[i], 8));
 
+  // The exponent is up to 20, and its rounding grows with it.
+  kernels.glu(x.data(), c.data(), {0.7f, 2e-4f, 0.5f, 1}, n, out.data());
+  for (int i = 0; i < n; ++i) {
+    const double g = std::min(x[i], 0.5f), u = std::clamp(c[i], -0.5f, 0.5f);
+    CHECK(near(out[i], g / (1 + std::exp(-g * (0.7f + 2e-4f * g * g))) * (u + 1), 100));
+  }
+
+  kernels.softplus(x.data(), n, out.data());
+  for (int i = 0; i < n; ++i) CHECK(near(out[i], std::log1p(std::exp(double(x[i]))), 8));
+
   kernels.sigmoid(x.data(), n, out.data());
   for (int i = 0; i < n; ++i) CHECK(near(out[i], 1 / (1 + std::exp(-double(x[i]))), 8));
 
@@ -120,6 +130,10 @@ void check_special_values(const Kernels& kernels) {
   float out[3];
   kernels.swiglu(gates, ones, 3, out);
   CHECK(std::abs(out[0]) < 1e-7 && out[1] == 1e30f && std::isnan(out[2]));
+  kernels.glu(gates, ones, {1, 0, 7, 0}, 3, out);
+  CHECK(std::abs(out[0]) < 1e-7 && std::abs(out[1] - 7) < 0.01 && std::isnan(out[2]));
+  kernels.softplus(gates, 3, out);
+  CHECK(out[0] == 0 && out[1] == 1e30f && std::isnan(out[2]));
   CHECK(kernels.exp_sum(gates, 0, 1, 1, out) == 0);
   CHECK(std::isnan(kernels.exp_sum(gates + 2, 0, 1, 1, out)));
 }

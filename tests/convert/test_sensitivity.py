@@ -66,6 +66,7 @@ def test_it_predicts_the_divergence_that_noise_causes(tiny, tmp_path, monkeypatc
     assert np.median(list(ratios.values())) == pytest.approx(1, abs=0.15)
     # Both sides are one random draw. Before the first DeltaNet, a few tokens decide them.
     erratic = {"embedding", "layers.0.attention.qkv"} if kind == "qwen3_next" else set()
+    erratic |= {"embedding"} if kind == "deepseek_v4" else set()  # Its noise flips selections.
     factors = {name: max(ratio, 1 / ratio) for name, ratio in ratios.items()}
     assert {n: f for n, f in factors.items() if f > (5 if n in erratic else 1.7)} == {}
 
