@@ -39,9 +39,16 @@ def total_bytes(sizes: Mapping[CacheKind, int], capacity: Capacity) -> int:
 
 
 def fitted(sizes: Mapping[CacheKind, int], most: Capacity, budget: int) -> Capacity:
-    """Lowers the slots until they take half of the budget, and then the pages until all fits."""
-    slots = max(1, min(most.slots, budget // 2 // sizes.get(RECURRENT, 1)))
-    capacity = most._replace(slots=slots)
+    """Lowers the slots until they take half of the budget, and then the pages until all fits.
+
+    Beside full attention, each slot's windows count too, or they would leave it no pages.
+    """
+    own = {kind: size for kind, size in sizes.items() if kind != FULL}
+    own = own if FULL in sizes else {kind: own[kind] for kind in own.keys() & {RECURRENT}}
+    slots = bisect.bisect(
+        range(1, most.slots + 1), budget // 2, key=lambda n: total_bytes(own, most._replace(slots=n))
+    )
+    capacity = most._replace(slots=max(1, slots))
     pages = bisect.bisect(
         range(1, most.pages + 1),
         budget,

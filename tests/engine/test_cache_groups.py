@@ -161,6 +161,8 @@ def test_a_budget_goes_to_slots_up_to_a_half_and_then_to_pages():
     assert fitted(sizes, most, 10**6) == most
     assert fitted(sizes, most, 0)[:2] == (1, 1)
     assert prefix_cache_blocks(sizes, 2000) == {RECURRENT: 3, FULL: 110}
+    # A slot's window has 4 pages, and a step 16.
+    assert fitted({FULL: 1, WINDOW: 40}, most, 2000)[:2] == (1000, 2)
 
 
 def test_a_window_frees_old_pages_and_keeps_those_of_a_system_prompt():
