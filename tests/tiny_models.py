@@ -247,7 +247,8 @@ WINDOW_KINDS = {
 MTP_KINDS = [
     f"{kind}+mtp" for kind in ("deepseek_v3", "deepseek_v32", "glm4_moe", "qwen3_next", "glm_ocr")
 ]
-MTP_KINDS += [f"{kind}+mtp" for kind in ("qwen4_exp", "deepseek_v4", "glm5_next")]
+MTP_KINDS_WITH_STREAMS = [f"{kind}+mtp" for kind in ("qwen4_exp", "deepseek_v4", "glm5_next")]
+MTP_KINDS += MTP_KINDS_WITH_STREAMS
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"

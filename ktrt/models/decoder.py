@@ -76,24 +76,15 @@ class Decoder:
         trained = config.size("max_position_embeddings", limit=MAX_CONTEXT)
         self.context = config.size(CONTEXT, trained, MAX_CONTEXT)
         self.notes: list[str] = []  # What the user should know of how its settings were read.
-        self.layers = [
-            make_layer(
-                Names(
-                    f"layers.{i}.",
-                    tuple(f"{root}layers.{i}." for root in roots),
-                    f"blk.{i}.",
-                    norms_less_one,
-                ),
-                i,
-            )
-            for i in range(config.layer_count())
-        ]
+
+        def names(index: int) -> Names:
+            stored = tuple(f"{root}layers.{index}." for root in roots)
+            return Names(f"layers.{index}.", stored, f"blk.{index}.", norms_less_one)
+
+        self.layers = [make_layer(names(index), index) for index in range(config.layer_count())]
         top, shape = Names("", ("",), "", norms_less_one), (self.vocab_size, self.hidden_size)
         self.norm = (collapse or plain_norm)(config, replace(top, checkpoint=roots))
-        embedding = [
-            *["embed.weight"] * unprefixed,
-            "model.embed_tokens.weight",
-        ]
+        embedding = [*["embed.weight"] * unprefixed, "model.embed_tokens.weight"]
         head = [*["head.weight"] * unprefixed, "lm_head.weight"]
         gguf = ["token_embd.weight", "output.weight"]
         if config.flag("tie_word_embeddings", False):

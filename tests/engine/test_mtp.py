@@ -14,7 +14,7 @@ from ktrt.backends.native.runner import NativeRunner
 from ktrt.engine.speculation.budget import Budget
 from ktrt.engine.speculation.mtp import MtpDrafter
 from ktrt.inference.options import Conversation, Format, Options
-from tiny_models import MTP_KINDS, random_tokens, row_errors
+from tiny_models import MTP_KINDS, MTP_KINDS_WITH_STREAMS, random_tokens, row_errors
 
 # With bf16 weights only the KV cache rounds. Sharp attention doubles the error of a key, so each of
 # the three layers adds 2² + 1 roundings in squares. The worst guess is off by twice the usual.
@@ -66,7 +66,7 @@ def always_drafting(monkeypatch):
     monkeypatch.setattr("ktrt.engine.speculation.auto.AutoPlanner._mtp_pays", lambda *_: True)
 
 
-@pytest.mark.parametrize("kind", ["glm4_moe+mtp", "qwen3_next+mtp", *MTP_KINDS[-3:]])
+@pytest.mark.parametrize("kind", ["glm4_moe+mtp", "qwen3_next+mtp", *MTP_KINDS_WITH_STREAMS])
 def test_auto_has_the_same_logits_also_after_a_restart(
     load, tiny, tiny_pack, guesses, always_drafting, tmp_path, kind
 ):
@@ -84,19 +84,25 @@ def test_auto_has_the_same_logits_also_after_a_restart(
         assert_guesses(guesses, expected, 3)
 
 
+@pytest.mark.parametrize("kind", ["glm4_moe+mtp", "qwen4_exp+mtp", "deepseek_v4+mtp"])
 def test_a_layer_that_sat_out_steps_sees_only_what_it_read(
-    load, tiny, tiny_pack, guesses, always_drafting, monkeypatch
+    load, tiny, tiny_pack, guesses, always_drafting, monkeypatch, kind
 ):
     """It sits out steps in the second page, and in the fourth."""
-    model, prompt, draft = tiny("glm4_moe+mtp")[0], random_tokens(230), MtpDrafter.draft
+    model, prompt, draft = tiny(kind)[0], random_tokens(230), MtpDrafter.draft
+    missed = []  # A model with recurrent layers has its prompt cut at other places.
 
     def sometimes(drafter, batch, counts, only):
-        return {} if batch[0][1].start in (80, 200) else draft(drafter, batch, counts, only)
+        step = range(batch[0][1].start, batch[0][1].start + batch[0][1].length)
+        if 85 not in step and 205 not in step:
+            return draft(drafter, batch, counts, only)
+        missed.extend(step)
+        return {}
 
     monkeypatch.setattr(MtpDrafter, "draft", sometimes)
-    engine = load(tiny_pack("glm4_moe+mtp", "bf16"), speculative="auto", chunked_prefill_size=20)
+    engine = load(tiny_pack(kind, "bf16"), speculative="auto", chunked_prefill_size=20)
     first = submit(engine, prompt, 12)[1]()[0].id
-    read = [*range(64), *range(128, 200), *range(220, 230)]
+    read = [at for at in (*range(64), *range(128, 230)) if at not in missed]
     with torch.no_grad():
         features, embeddings, _ = mtp_layers.inputs_of(model, torch.tensor([[*prompt, first]]))
         normed, _ = model.mtp(features[:, read], embeddings[:, read])
@@ -105,7 +111,7 @@ def test_a_layer_that_sat_out_steps_sees_only_what_it_read(
     assert row_errors(guesses[0][2][None], expected) < 2 * HALF
 
 
-@pytest.mark.parametrize("kind", ["glm4_moe+mtp", *MTP_KINDS[-3:]])
+@pytest.mark.parametrize("kind", ["glm4_moe+mtp", *MTP_KINDS_WITH_STREAMS])
 def test_further_drafts_are_made_from_the_layers_own_features(load, tiny, tiny_pack, guesses, kind):
     """The drafts complete an indexer's group, beyond what it keeps and what a window holds."""
     model, prompt = tiny(kind)[0], random_tokens(78)

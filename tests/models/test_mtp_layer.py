@@ -14,7 +14,7 @@ import tiny_models
 from ktconvert.sources import open_source
 from ktrt.backends.reference import ReferenceOps
 from ktrt.ops import FINAL_NORM, MTP_INPUT
-from tiny_models import INT8_PRODUCT, MTP_KINDS, random_tokens, row_errors
+from tiny_models import INT8_PRODUCT, MTP_KINDS, MTP_KINDS_WITH_STREAMS, random_tokens, row_errors
 
 TOKENS = random_tokens(100)  # More than an indexer keeps.
 
@@ -37,7 +37,7 @@ def test_the_float_backend_matches_from_safetensors_and_gguf(tiny, kind):
         assert row_errors(float_logits(llama_cpp.convert(folder), TOKENS), expected).max() < 1e-4
 
 
-@pytest.mark.parametrize("kind", MTP_KINDS[-3:])
+@pytest.mark.parametrize("kind", MTP_KINDS_WITH_STREAMS)
 def test_calibration_and_parity_of_models_with_streams(command, tiny, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("ktconvert.parity.report.PARITY_TOKENS", 200)
     flags = "--allow-high-perplexity", "--calibration-tokens", 200, "-o", "pack"

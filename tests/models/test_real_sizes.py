@@ -21,8 +21,8 @@ from ktrt.backends.native.device import Device
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.models import model_of
-from ktrt.ops import FULL, RECURRENT, Gated, Routing, Span, Weight
-from tiny_models import random_tokens
+from ktrt.ops import FULL, RECURRENT, ConvolutionState, Gated, Ngrams, Routing, Span, Weight
+from tiny_models import INT8_ROUNDING, random_tokens, row_errors
 
 COMPANIONS = re.compile(r"(weight_scale(_inv)?|weight_shape|_proj_scales|(?<!router)\.scale)$")
 HASHING = "layer_multipliers|ngram_heads_"
@@ -133,6 +133,28 @@ def test_experts_past_2_and_4_gib_of_their_tensor(tmp_path, monkeypatch, encodin
     expected = (gate / (1 + np.exp(-gate)) * up) @ matrices[2].T
     assert np.linalg.norm(out.array()[0] - expected) < 0.2 * np.linalg.norm(expected)
     assert (out.array() == out.array()[0]).all()
+
+
+def test_rows_across_a_table_of_qwens_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "posix_fallocate", lambda file, _, size: os.ftruncate(file, size))
+    table, sizes = Weight("table", (320_001_536, 160), "table"), (20_000_003,) * 16
+    multipliers, tokens = (23703573157769, 20109073645365), [248_000, 247_999]
+    storage = Storage.usual(table.shape, "int8")
+    writer = PackWriter(tmp_path, {"layer": {table.name: storage}})
+    writer.allocate()
+    place = (tokens[1] * multipliers[0] ^ tokens[0] * multipliers[1]) % sizes[0]
+    panels, expected = np.random.default_rng(0).standard_normal((16, 64, 160), np.float32), []
+    for head, panel in enumerate(panels):
+        row = head * sizes[0] + place
+        writer.write(table.name, encode(panel, storage), 0, row - row % 64)
+        expected.append(panel[row % 64])
+    description = Description("none", "int8", {}, {}, {}, {})
+    pack = Pack(tmp_path, writer.manifest(description, {table.name: ""}))
+
+    ops = NativeOps(Device(2), pack, 2, 1)
+    out = ops.embed_ngrams(Ngrams(table, multipliers, sizes, 0, ConvolutionState("tokens", 1, 2)))
+    ops.run(tokens, [Span(0, 2, 0, [0])])
+    assert row_errors(out.array()[1].reshape(16, -1), np.array(expected)).max() < 2 * INT8_ROUNDING
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32", "qwen3_next"])

@@ -29,10 +29,8 @@ class MeanIndexer(BlockIndexer):
     """Qwen's: a block's key is the mean of its tokens', and all heads make one choice."""
 
     def __init__(self, config: Config, names: Names) -> None:
-        hidden, stride = (
-            config.size("hidden_size"),
-            aligned_stride(config, "indexer_compress_ratio"),
-        )
+        hidden = config.size("hidden_size")
+        stride = aligned_stride(config, "indexer_compress_ratio")
         heads, dim = (config.size(f"indexer_{key}", limit=4096) for key in ("n_heads", "head_dim"))
         config.require("indexer_kv_heads", 1)
         self.top_k, spare = divmod(config.size("indexer_budget", limit=1 << 16), stride)
@@ -75,28 +73,11 @@ class MaxIndexer(BlockIndexer):
         kept = config.size("index_topk_blocks", limit=4096, least=2)
         local = config.size("index_local_blocks", limit=kept - 1)
         self.top_k, self.blocks = kept - local, Blocks(size, 1 + (local - 1) * size, heads)
-        self.in_proj = [
-            names.plain(
-                n,
-                (rows, hidden),
-                "dense",
-                f"indexer.{n}_proj",
-                f"index_{n}_proj",
-                f"indexer.{n}_proj",
-            )
-            for n, rows in (("q", heads * dim), ("k", dim))
-        ]
-        self.norms = [
-            Norm(
-                config,
-                names,
-                f"{n}_norm",
-                (f"index_{n}_norm", f"indexer.{n}_norm"),
-                [f"indexer.{n}_norm"],
-                dim,
-            )
-            for n in "qk"
-        ]
+        self.in_proj, self.norms = [], []
+        for n, rows in (("q", heads * dim), ("k", dim)):
+            projs, norms = ((f"index_{n}_{of}", f"indexer.{n}_{of}") for of in ("proj", "norm"))
+            self.in_proj.append(names.plain(n, (rows, hidden), "dense", projs[1], *projs))
+            self.norms.append(Norm(config, names, f"{n}_norm", norms, norms[1:], dim))
         self.keys = RowState(names.pack + "keys", dim)
         self.states = [self.keys]
 

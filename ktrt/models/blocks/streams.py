@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-
-import numpy as np
+from dataclasses import replace
 
 from ktrt.models.blocks.parts import Block, Norm
 from ktrt.models.config import Config
 from ktrt.models.names import Names, run_of
-from ktrt.ops import Ops, Role, Stored, Value
+from ktrt.ops import Ops, Role, Stored, Value, Weight
 
 MAX_STREAMS = 16
 
@@ -35,24 +34,18 @@ class HyperConnection(Connection):
         self._eps, self._norm_eps = config.number("hc_eps"), config.number("rms_norm_eps", 1e-6)
         counts = [streams, streams, streams**2] if writes else [streams]
         module, gguf = (f"{place}_hc.", f"hc_{place}") if writes else ("hc_head.hc_", "output_hc")
-        self.weights = []
-        for name, shape, role, stored, rows in (
-            ("fn", (sum(counts), streams * self._width), "float", None, None),
-            (
-                "scale",
-                (sum(counts),),
-                "vector",
-                (len(counts),),
-                lambda each: np.repeat(each, counts),
-            ),
-            ("base", (sum(counts),), "vector", None, None),
-        ):
+
+        def weight(name: str, shape: tuple[int, ...], role: Role, way: Stored) -> Weight:
             spellings = f"hc_{place}_{name}", module + name, f"{gguf}_{name}.weight"
-            *ways, in_gguf = (Stored(each, stored, rows) for each in spellings)
-            own: Role = "float" if role == "float" else "vector"
-            self.weights.append(
-                names.weight(f"hc_{place}.{name}", shape, own, *ways, gguf=[in_gguf])
-            )
+            *ways, in_gguf = (replace(way, name=each) for each in spellings)
+            return names.weight(f"hc_{place}.{name}", shape, role, *ways, gguf=[in_gguf])
+
+        plain, repeated = Stored(""), Stored("", (len(counts),), lambda each: each.repeat(counts))
+        self.weights = [
+            weight("fn", (sum(counts), streams * self._width), "float", plain),
+            weight("scale", (sum(counts),), "vector", repeated),
+            weight("base", (sum(counts),), "vector", plain),
+        ]
 
     def connect(self, ops: Ops[Value], hidden: Value) -> tuple[Value, Callable[[Value], Value]]:
         matrix, scale, base = self.weights
@@ -80,25 +73,19 @@ class GatedResidual(Connection):
     def __init__(self, config: Config, names: Names, gguf: str, writes: bool = True) -> None:
         self._width, rank = config.size("hidden_size"), config.size("hc_lowrank")
         self._streams = streams = config.size("hc_count", limit=MAX_STREAMS, least=2)
-        wide, role = streams * self._width, _role(writes)
+        wide = streams * self._width
+        role: Role = "dense" if writes else "float"
         self._norm = Norm(config, names, "norm", "hc_norm", [f"{gguf}_norm"], runs=streams)
-        parts = [("down", "input_mix_weight_down", role, 0, rank)]
-        parts += [("inject", "block_inject_weight", _role(False), rank, streams)] * writes
-        self._in_proj = [
-            names.weight(
-                name,
-                (count, wide),
-                own,
-                f"{stored}.weight",
-                gguf=[
-                    f"{gguf}_{name}.weight",
-                    Stored(
-                        f"{gguf}_down_inject.weight", (rank + streams, wide), run_of(first, count)
-                    ),
-                ],
-            )
-            for name, stored, own, first, count in parts
-        ]
+
+        def in_proj(name: str, stored: str, role: Role, first: int, count: int) -> Weight:
+            whole, own = (rank + streams, wide), run_of(first, count)
+            merged = Stored(f"{gguf}_down_inject.weight", whole, own)
+            in_gguf: list[str | Stored] = [f"{gguf}_{name}.weight", merged]
+            return names.weight(name, (count, wide), role, f"{stored}.weight", gguf=in_gguf)
+
+        self._in_proj = [in_proj("down", "input_mix_weight_down", role, 0, rank)]
+        if writes:
+            self._in_proj.append(in_proj("inject", "block_inject_weight", "float", rank, streams))
         self._up = names.plain("up", (wide, rank), role, f"{gguf}_up", "input_mix_weight_up")
         self.weights = [*self._norm.weights, *self._in_proj, self._up]
 
@@ -111,7 +98,3 @@ class GatedResidual(Connection):
             ops.mean_of_streams(ops.times(gates, normed), self._width),
             lambda update: ops.add(hidden, ops.mix_streams([update], shares[0], self._width), 1.0),
         )
-
-
-def _role(rounded: bool) -> Role:
-    return "dense" if rounded else "float"
