@@ -21,7 +21,7 @@ from ktrt.backends.native.device import Device
 from ktrt.backends.native.recorder import NativeOps
 from ktrt.backends.native.runner import NativeRunner
 from ktrt.models import model_of
-from ktrt.ops import FULL, RECURRENT, ConvolutionState, Gated, Ngrams, Routing, Span, Weight
+from ktrt.ops import FULL, RECURRENT, SILU, ConvolutionState, Gated, Ngrams, Routing, Span, Weight
 from tiny_models import INT8_ROUNDING, random_tokens, row_errors
 
 COMPANIONS = re.compile(r"(weight_scale(_inv)?|weight_shape|_proj_scales|(?<!router)\.scale)$")
@@ -110,9 +110,7 @@ def test_experts_past_2_and_4_gib_of_their_tensor(tmp_path, monkeypatch, encodin
     monkeypatch.setattr(os, "posix_fallocate", lambda file, _, size: os.ftruncate(file, size))
     each = Storage.usual((1024, 1024), encoding).nbytes
     experts = [0, (9 << 28) // each, (9 << 29) // each + 200]
-    gated = Gated(
-        *(Weight(name, (experts[-1] + 1, 1024, 1024), "expert") for name in "gud"), "silu"
-    )
+    gated = Gated(*(Weight(name, (experts[-1] + 1, 1024, 1024), "expert") for name in "gud"), SILU)
     storages = {weight.name: Storage.usual(weight.shape, encoding) for weight in gated.matrices}
     writer = PackWriter(tmp_path, {"layer": storages})
     writer.allocate()
