@@ -46,7 +46,9 @@ def fitted(sizes: Mapping[CacheKind, int], most: Capacity, budget: int) -> Capac
     own = {kind: size for kind, size in sizes.items() if kind != FULL}
     own = own if FULL in sizes else {kind: own[kind] for kind in own.keys() & {RECURRENT}}
     slots = bisect.bisect(
-        range(1, most.slots + 1), budget // 2, key=lambda n: total_bytes(own, most._replace(slots=n))
+        range(1, most.slots + 1),
+        budget // 2,
+        key=lambda n: total_bytes(own, most._replace(slots=n)),
     )
     capacity = most._replace(slots=max(1, slots))
     pages = bisect.bisect(

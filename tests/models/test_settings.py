@@ -90,10 +90,13 @@ class Trial:
     def theirs(self):
         """None if transformers cannot run it."""
         try:
-            with no_init_weights():
-                model = type(self.model)(transformers.AutoConfig.from_pretrained(self.folder))
-            model.load_state_dict(self.model.state_dict())
-            return tiny_models.logits(model.eval(), TOKENS)
+            config = transformers.AutoConfig.from_pretrained(self.folder)
+            if (key := config.to_json_string(use_diff=False)) not in self._logits:
+                with no_init_weights():
+                    model = type(self.model)(config)
+                model.load_state_dict(self.model.state_dict())
+                self._logits[key] = tiny_models.logits(model.eval(), TOKENS)
+            return self._logits[key]
         except Exception:
             return None
 
