@@ -120,6 +120,9 @@ class Activation:
     @staticmethod
     def glu(alpha: float, cubic: float, limit: float, offset: float, /) -> Activation: ...
 
+class Convolution:
+    def __init__(self, x: Tensor, weight: np.ndarray, states: SlotStates) -> None: ...
+
 class Gated:
     def __init__(
         self,

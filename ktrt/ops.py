@@ -370,6 +370,10 @@ class Ops(Protocol[Value]):
     def times(self, x: Value, y: Value) -> Value:
         """y is as wide as x, or one column."""
 
+    def normed_linear(self, x: Value, weight: Weight, eps: float) -> Value:
+        """Multiplies x after an RMS norm of the whole row, with no gains."""
+        return self.linear(self.rms_norm(x, None, eps, weight.shape[1]), weight)[0]
+
     def linear(self, x: Value, *weights: Weight) -> list[Value]:
         """Multiplies x by each matrix, transposed."""
 
@@ -442,6 +446,11 @@ class Ops(Protocol[Value]):
 
     def conv_silu(self, x: Value, weight: Weight, state: ConvolutionState) -> Value:
         """`weight` is [kernel_size × channels], oldest first. The convolution is causal."""
+
+    def conv_silu_joined(
+        self, parts: Sequence[Value], weights: Sequence[Weight], states: Sequence[ConvolutionState]
+    ) -> Value:
+        return self.concat(*map(self.conv_silu, parts, weights, states))
 
     def delta_rule(
         self,

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(ktrt_native LANGUAGES NONE)
 
-option(KT_TESTS "Build the native tests instead of the Python module" OFF)
+option(KT_MODULE "Build the Python module. The native tests are built only by name." ON)
 set(KT_SANITIZE "" CACHE STRING "Sanitizers for the native tests, as -fsanitize takes them")
 
 set(KT_GET_COMPILER "Install it (Debian, Ubuntu: apt install g++-12), and name it: CXX=g++-12")
@@ -60,9 +60,8 @@ target_link_libraries(core PUBLIC Threads::Threads)
 target_precompile_headers(core PRIVATE <algorithm> <any> <cmath> <condition_variable> <functional>
                           <map> <memory> <mutex> <numeric> <random> <span> <thread> <vector>)
 
-if(KT_TESTS)
-  add_subdirectory(tests)
-else()
+add_subdirectory(tests EXCLUDE_FROM_ALL)
+if(KT_MODULE)
   set(PYBIND11_FINDPYTHON ON)
   find_package(Python COMPONENTS Interpreter Development.Module)
   if(NOT Python_Development.Module_FOUND)

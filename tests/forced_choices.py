@@ -301,8 +301,12 @@ class Recorder:
         def conv_silu(out, x, weight, state):
             return {state.name: x}
 
+        def conv_silu_joined(out, parts, weights, states):
+            return {state.name: x for state, x in zip(states, parts, strict=True)}
+
         selecting = choose, select_tokens, select_blocks
-        for named in (*selecting, pool, attention, pooled_attention, latent_attention, conv_silu):
+        attending = attention, pooled_attention, latent_attention
+        for named in (*selecting, pool, *attending, conv_silu, conv_silu_joined):
             wrap(named.__name__, named)
         wrap("sparse_attention", attention)
 

@@ -95,6 +95,11 @@ void bind_program(py::module_& module) {
            }),
            py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
            py::keep_alive<1, 10>());
+  py::class_<Convolution>(module, "Convolution")
+      .def(py::init([](TensorPtr x, const py::array& weight, std::shared_ptr<SlotStates> states) {
+             return Convolution{x, view<float>(weight), states};
+           }),
+           py::keep_alive<1, 3>());
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Machine>, int>())
       .def(
@@ -126,6 +131,7 @@ void bind_program(py::module_& module) {
       .def("gain", recording(gain), py::keep_alive<1, 3>())
       .def("mix_streams", recording(mix_streams))
       .def("dot_streams", recording(dot_streams))
+      .def("inverse_rms", recording(inverse_rms))
       .def("hyper_shares", recording(hyper_shares))
       .def("pool", recording(pool), py::keep_alive<1, 4>())
       .def("select_blocks", recording(select_blocks))
@@ -137,7 +143,7 @@ void bind_program(py::module_& module) {
       .def("latent_attention", recording(latent_attention), py::keep_alive<1, 7>(),
            py::keep_alive<1, 8>())
       .def("select_tokens", recording(select_tokens))
-      .def("conv_silu", recording(conv_silu), py::keep_alive<1, 3>())
+      .def("conv_silu", recording(conv_silu), py::keep_alive<1, 2>())
       .def("delta_rule", recording(delta_rule), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
       .def("linear", recording(linear), py::keep_alive<1, 4>())
       .def("experts", recording(experts), py::keep_alive<1, 2>())

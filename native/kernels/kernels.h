@@ -234,6 +234,7 @@ struct Kernels {
   void (*glu)(const float* gate, const float* up, const Glu& how, int n, float* out);
   void (*sigmoid)(const float* x, int n, float* out);
   void (*softplus)(const float* x, int n, float* out);
+  float (*dot)(const float* x, const float* y, int n);
   float (*relu_dot)(const float* x, const float* weights, int n);  // The sum of max(x, 0) * weight.
   void (*combine)(const float* x, float a, const float* y, float b, int n, float* out);  // ax + by
   void (*multiply)(const float* x, const float* y, int n, float* out);

@@ -29,6 +29,7 @@ consteval Kernels make_kernels(const char* name) {
           glu,
           sigmoid,
           softplus,
+          dot,
           relu_dot,
           combine,
           multiply,

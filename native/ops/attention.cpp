@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kTaskRows = 192;  // Keys are then read too seldom for memory to be the bound.
 constexpr int kFetchRows = 8;
+constexpr size_t kSerialStores = 4;  // They take about as long as a barrier.
 
 struct AttentionInputs {
   TensorPtr q, k, v;
@@ -67,7 +68,8 @@ class Attention : Attender {
       const auto [index, first] = stores_[i];
       store(groups_[index], {first, first + kPageTokens}, machine_.scratch(Machine::kOwn, worker));
     };
-    if (batch_->tokens.size() > 1) return machine_.pool.run(int(stores_.size()), store_page);
+    if (batch_->tokens.size() > 1 || stores_.size() > kSerialStores)
+      return machine_.pool.run(int(stores_.size()), store_page);
     for (int i = 0; i < int(stores_.size()); ++i) store_page(i, 0);
   }
 

@@ -1,5 +1,6 @@
 #include "ops/attention_plan.h"
 
+#include <array>
 #include <cmath>
 
 namespace kt {
@@ -131,9 +132,22 @@ void AttentionPlan::deal(const Pool& pool) {
 
 void AttentionPlan::update(const Pool& pool, const std::vector<QueryGroup>& wanted) {
   if (wanted == groups) return;
+  const bool same_nodes =
+      std::ranges::equal(wanted, groups, {}, &QueryGroup::node, &QueryGroup::node);
+  const int last_subtree = subtree;
   groups = wanted;
+  tiles.swap(last_tiles_);
   choose(pool.workers());
   cut(height);
+  // While decoding, the tasks too change only with each new segment.
+  const auto outline = [](const Tile& tile) {
+    return std::array{tile.group, tile.first_row, tile.rows, tile.segments.begin,
+                      tile.segments.end};
+  };
+  if (same_nodes && subtree == last_subtree &&
+      std::ranges::equal(tiles, last_tiles_, {}, outline, outline)) {
+    return tiles.swap(last_tiles_);
+  }
   tasks.clear(), costs_.clear(), merges.clear(), parked_rows = 0;
   for_tasks(subtree, [&](const Task& task, double cost, bool parks) {
     tasks.push_back(task), costs_.push_back(cost);

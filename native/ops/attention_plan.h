@@ -20,6 +20,7 @@ struct AttentionShape {
   int max_rows;    // Of queries in a task.
   int fetch_rows;  // Getting a key and its value costs as much as attending to it from so many.
   int key_dim, value_dim;
+  int stride = 0;  // Of pooled keys. Layers that differ in it would keep undoing a shared plan.
 
   bool operator==(const AttentionShape&) const = default;
 };
@@ -73,6 +74,7 @@ class AttentionPlan {
 
   std::vector<std::pair<int, int>> chosen_for_;  // The rows and segments of each group.
   std::vector<double> costs_;
+  std::vector<Tile> last_tiles_;
 };
 
 }  // namespace kt

@@ -75,8 +75,10 @@ class BlockIndexer {
     size_t segments = 0;
     for (int row = first_row_; row < end; ++row)
       segments += scored(batch.positions[row]) / kSegmentTokens;
-    const int reach = kSegmentTokens * int(std::clamp<size_t>(
-                                           segments / task_tokens_ / (16 * pool.workers()), 1, 16));
+    int reach = kSegmentTokens *
+                int(std::clamp<size_t>(segments / task_tokens_ / (16 * pool.workers()), 1, 16));
+    if (segments < size_t(pool.workers()) && !first_scores_)
+      reach = std::max(selection_.block, kPageTokens);
     tasks_.clear();
     for (int row = first_row_, tokens; row < end; row += tokens) {
       const Span& span = batch.span_of(row);

@@ -6,18 +6,19 @@
 namespace kt {
 namespace {
 
-// An indexer's 2,048 tokens must give many workers a segment each.
-constexpr int kGatheredPages = 2;
 constexpr int kTaskRows = 192, kFetchRows = 8;
+
+// An indexer's few tokens must give many workers a segment each, and wide rows are slow to pack.
+int segment_pages(const PageFormat& format) { return format.value.dim > 256 ? 1 : 2; }
 
 class GatheredAttention : protected Attender {
  protected:
   GatheredAttention(Machine& machine, const PageFormat& format, int kv_heads, TensorPtr q,
-                    float scale, Floats sinks, TensorPtr out)
+                    float scale, Floats sinks, TensorPtr out, int stride = 0)
       : Attender(machine, format,
-                 {q->width / format.value.dim / kv_heads, kGatheredPages * kPageTokens, 0, true,
-                  kTaskRows, kFetchRows, format.value.padded, format.value.padded},
-                 scale, kGatheredPages * format.bytes(), sinks),
+                 {q->width / format.value.dim / kv_heads, segment_pages(format) * kPageTokens, 0,
+                  true, kTaskRows, kFetchRows, format.value.padded, format.value.padded, stride},
+                 scale, segment_pages(format) * format.bytes(), sinks),
         q_(q),
         out_(out),
         group_(q->width / format.value.dim / kv_heads) {}
@@ -97,7 +98,8 @@ class PooledAttention : GatheredAttention {
   PooledAttention(Machine& machine, TensorPtr q, std::shared_ptr<RowCache> recent, int window,
                   std::shared_ptr<RowCache> older, TensorPtr selected, float scale, Floats sinks,
                   TensorPtr out)
-      : GatheredAttention(machine, page_format(*recent), 1, q, scale, sinks, out),
+      : GatheredAttention(machine, page_format(*recent), 1, q, scale, sinks, out,
+                          older ? older->shape.stride : 0),
         recent_(recent),
         older_(older),
         window_(window),

@@ -17,14 +17,23 @@ int part_inputs(const Matrix& matrix) {
   return !matrix.tiled() && matrix.panels <= kNarrowPanels ? 256 : 0;
 }
 
+// Only these need their inputs prepared. A float matrix reads them where they are.
+std::vector<Matrix> tiled_ones(std::vector<Matrix> matrices) {
+  std::erase_if(matrices, [](const Matrix& matrix) { return !matrix.tiled(); });
+  return matrices;
+}
+
 class Linear {
  public:
-  Linear(Program& program, std::vector<Matrix> matrices, bool grouped, std::vector<TensorPtr> outs)
+  Linear(Program& program, TensorPtr x, std::vector<Matrix> matrices, bool grouped,
+         std::vector<TensorPtr> outs)
       : machine_(program.machine()),
+        x_(x),
         matrices_(std::move(matrices)),
         outs_(std::move(outs)),
         group_slots_(grouped ? program.capacity() : 0),
-        prepared_(machine_, matrices_, program.capacity() * (grouped ? int(matrices_.size()) : 1)),
+        prepared_(machine_, tiled_ones(matrices_),
+                  program.capacity() * (grouped ? int(matrices_.size()) : 1)),
         split_(machine_.shared(kPartialsRegion)) {
     int panels = 0;
     for (const Matrix& matrix : matrices_) {
@@ -38,9 +47,9 @@ class Linear {
     splits_ = parts_.size() == matrices_.size() && SplitSums::pays(machine_.pool, panels);
   }
 
-  void prepare(const float* x, int group, int row, int worker) const {
+  void prepare(int group, int row, int worker) const {
     const int own = slot(group, row);
-    prepared_.put(x + group * matrices_[0].inputs, {&own, 1}, {}, nullptr, worker);
+    prepared_.put(x_->row(row) + group * matrices_[0].inputs, {&own, 1}, {}, nullptr, worker);
   }
 
   void run(int rows) {
@@ -69,9 +78,15 @@ class Linear {
   }
 
  private:
+  int form(int matrix) const {
+    return int(std::ranges::count_if(std::span(matrices_).first(matrix), &Matrix::tiled));
+  }
   int slot(int matrix, int row) const { return matrix * group_slots_ + row; }
   Input inputs(int matrix, int row, int rows) const {
-    return prepared_.get(matrix, slot(matrix, row), rows);
+    if (matrices_[matrix].tiled()) return prepared_.get(form(matrix), slot(matrix, row), rows);
+    const float* own = x_->row(row) + (group_slots_ ? matrix * matrices_[0].inputs : 0);
+    return {reinterpret_cast<const uint8_t*>(own), x_->stride * sizeof(float), rows, nullptr,
+            nullptr};
   }
 
   // Leaves out the scales.
@@ -110,7 +125,7 @@ class Linear {
           for (int n = 0; !scales && n < kPanelOutputs; ++n)
             out[n] = i ? out[n] + part[n] : part[n];
         }
-        const float input_scale = *inputs(index, row, 1).scales;
+        const float input_scale = scales ? *inputs(index, row, 1).scales : 0;
         for (int n = 0; scales && n < kPanelOutputs; ++n)
           out[n] = sums[n] * (scales[n] * input_scale);
       }
@@ -119,6 +134,7 @@ class Linear {
   }
 
   Machine& machine_;
+  const TensorPtr x_;
   const std::vector<Matrix> matrices_;
   const std::vector<TensorPtr> outs_;
   const int group_slots_;
@@ -138,18 +154,18 @@ void linear(Program& program, const std::string& name, TensorPtr x, std::vector<
   for (size_t i = 0; i < matrices.size(); ++i) {
     program.expect(x, groups * matrices[i].inputs, x->extent);
     program.expect(outs[i], matrices[i].outputs, x->extent);
+    require(outs[i] != x, "an operand is used twice");
   }
-  const auto op = std::make_shared<Linear>(program, matrices, grouped, outs);
-  if (grouped) {  // One row is too wide for one worker.
+  const auto op = std::make_shared<Linear>(program, x, matrices, grouped, outs);
+  const bool prepares = std::ranges::any_of(matrices, &Matrix::tiled);
+  if (prepares && grouped) {  // One row is too wide for one worker.
     program.add("prepare", [=, &pool = program.machine().pool](const Batch& batch) {
-      for_rows(pool, groups * row_count(batch, x->extent), [&](int i, int worker) {
-        op->prepare(x->row(i / groups), i % groups, i / groups, worker);
-      });
+      for_rows(pool, groups * row_count(batch, x->extent),
+               [&](int i, int worker) { op->prepare(i % groups, i / groups, worker); });
     });
-  } else {
-    program.add_rows("prepare", x->extent, [=](const Batch&, int row, int worker) {
-      op->prepare(x->row(row), 0, row, worker);
-    });
+  } else if (prepares) {
+    program.add_rows("prepare", x->extent,
+                     [=](const Batch&, int row, int worker) { op->prepare(0, row, worker); });
   }
   program.add(name, [=](const Batch& batch) { op->run(row_count(batch, x->extent)); });
 }

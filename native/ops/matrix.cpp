@@ -95,7 +95,9 @@ void Matrix::read_row(int output, float* out) const {
 
 PreparedRows::PreparedRows(Machine& machine, std::span<const Matrix> matrices, int capacity,
                            int bank)
-    : machine_(machine), inputs_(matrices.front().inputs), capacity_(round_up(capacity, 16)) {
+    : machine_(machine),
+      inputs_(matrices.empty() ? 0 : matrices.front().inputs),
+      capacity_(round_up(capacity, 16)) {
   for (const Matrix& matrix : matrices) {
     require(matrix.inputs == inputs_, "matrices that share an input differ in width");
     const Format::Inputs kind = matrix.format().inputs;

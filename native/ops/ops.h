@@ -44,6 +44,8 @@ void mix_streams(Program& program, std::vector<TensorPtr> parts, TensorPtr share
                  TensorPtr out);
 // Each column of `out` is the dot product of one stream of x and of y.
 void dot_streams(Program& program, TensorPtr x, TensorPtr y, TensorPtr out);
+// Gives the factor that an RMS norm would multiply each row by.
+void inverse_rms(Program& program, TensorPtr x, float eps, TensorPtr out);
 // mHC's shares, from their logits: `read` has one for each stream, and `write` those for
 // mix_streams of the streams and an update. With no `write`, there are only the logits of `read`.
 void hyper_shares(Program& program, TensorPtr logits, int rounds, float eps, TensorPtr read,
@@ -132,9 +134,13 @@ class SlotStates : public Cache {
     return (slot + 1) * round_up(floats, 16) * sizeof(float);
   }
 };
-// Gives the SiLU of each channel's causal convolution with weight[kernel size][channels].
-void conv_silu(Program& program, TensorPtr x, Floats weight, std::shared_ptr<SlotStates> states,
-               TensorPtr out);
+struct Convolution {
+  TensorPtr x;
+  Floats weight;  // [kernel size][channels]
+  std::shared_ptr<SlotStates> states;
+};
+// Gives the SiLU of each channel's causal convolution, with the parts end to end.
+void conv_silu(Program& program, const std::vector<Convolution>& parts, TensorPtr out);
 size_t delta_state_floats(int heads, int key_dim, int value_dim);
 // With t = dt + dt_bias, a decay's logarithm is negative_a * softplus(t), or with a `lower_bound`,
 // that times sigmoid(-negative_a * t). There is a t for each head, or for each channel of its key.

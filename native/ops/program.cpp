@@ -6,7 +6,7 @@
 namespace kt {
 namespace {
 
-constexpr int kTaskColumns = 512;
+constexpr int kTaskColumns = 512, kStreamTaskColumns = 128;
 constexpr int kBarrierColumns = 8192;  // One core passes so many in about the time of a barrier.
 
 }  // namespace
@@ -68,38 +68,69 @@ void Program::add_rows(const std::string& name, Extent extent, RowStep step) {
 void Program::add_columns(const std::string& name, const Tensor& out, int unit, ColumnStep step) {
   add_rows(name, out.extent,
            [step, width = out.width](const Batch&, int row, int) { step(row, 0, width); });
-  Stage& stage = stages_.back();
-  if (kTaskColumns % unit == 0 && stage.column_steps.size() + 1 == stage.row_steps.size() &&
-      (!stage.stream_width || stage.stream_width == out.width)) {
-    stage.column_steps.emplace_back(std::move(step), out.width);
-    stage.columns += out.width;
-  }
+  if (kTaskColumns % unit == 0) add_shared({std::move(step), out.width, unit}, out.width, 0);
 }
 
 void Program::add_streams(const std::string& name, Extent extent, int width, int streams,
                           ColumnStep step) {
   add_rows(name, extent, [=](const Batch&, int row, int) { step(row, 0, width); });
-  Stage& stage = stages_.back();
-  if (stage.column_steps.size() + 1 == stage.row_steps.size() &&
-      std::ranges::all_of(stage.column_steps, [=](auto& each) { return each.second == width; })) {
-    stage.column_steps.emplace_back(std::move(step), width);
-    stage.columns += width * streams, stage.stream_width = width;
-  }
+  // Every task reads all of the shares. They are narrower than this, so no step beside it has them.
+  if (width >= kTaskColumns) add_shared({std::move(step), width, 1}, width * streams, width);
 }
 
-// Runs the column steps of a few wide rows on many workers, if that pays. Returns how many it ran.
-size_t Program::share_columns(const Stage& stage, int rows) const {
-  if (4 * rows > machine_->pool.workers()) return 0;
-  if (stage.columns < kBarrierColumns) return 0;
-  int widest = 0;
-  for (const auto& [step, width] : stage.column_steps) widest = std::max(widest, width);
-  machine_->pool.run(rows * divide_up(widest, kTaskColumns), [&](int task, int) {
-    const int first = task / rows * kTaskColumns;
-    for (const auto& [step, width] : stage.column_steps) {
-      if (first < width) step(task % rows, first, std::min(kTaskColumns, width - first));
+// Notes that the last row step also goes by columns.
+void Program::add_shared(Columns::Step step, int columns, int stream_width) {
+  std::vector<Columns>& shared = stages_.back().shared;
+  const size_t index = stages_.back().row_steps.size() - 1;
+  const auto joins = [&](const Columns& last) {
+    const int width = stream_width ? stream_width : last.stream_width;
+    const auto fits = [=](const Columns::Step& each) {
+      return !width || (each.width % width == 0 && width % each.unit == 0);
+    };
+    return last.first + last.steps.size() == index && fits(step) &&
+           std::ranges::all_of(last.steps, fits) &&
+           (!last.stream_width || last.stream_width == width);
+  };
+  if (shared.empty() || !joins(shared.back())) shared.push_back({index});
+  shared.back().steps.push_back(std::move(step));
+  shared.back().columns += columns;
+  if (stream_width) shared.back().stream_width = stream_width;
+}
+
+// A task takes the same columns of each stream, so it reads only what it wrote itself.
+void Program::run_columns(const Columns& shared, int rows) const {
+  const int period = shared.stream_width
+                         ? shared.stream_width
+                         : std::ranges::max_element(shared.steps, {}, &Columns::Step::width)->width;
+  int columns = shared.stream_width ? kStreamTaskColumns : kTaskColumns;
+  for (const Columns::Step& each : shared.steps) columns = std::max(columns, each.unit);
+  machine_->pool.run(rows * divide_up(period, columns), [&](int task, int) {
+    const int first = task / rows * columns, count = std::min(columns, period - first);
+    for (const auto& [step, width, unit] : shared.steps) {
+      for (int at = first; at < width; at += period)
+        step(task % rows, at, std::min(count, width - at));
     }
   });
-  return stage.column_steps.size();
+}
+
+// Many workers share the columns of a few wide rows, where that pays.
+void Program::run_rows(const Stage& stage, const Batch& batch) const {
+  const int rows = row_count(batch, stage.extent);
+  size_t done = 0;
+  const auto run_until = [&](size_t end) {
+    for_rows(machine_->pool, done < end ? rows : 0, [&](int row, int worker) {
+      for (size_t i = done; i < end; ++i) stage.row_steps[i](batch, row, worker);
+    });
+  };
+  for (const Columns& shared : stage.shared) {
+    const int barriers = rows > 2 && shared.first > done ? 2 : 1;
+    if (4 * rows > machine_->pool.workers() || shared.columns < barriers * kBarrierColumns)
+      continue;
+    run_until(shared.first);
+    run_columns(shared, rows);
+    done = shared.first + shared.steps.size();
+  }
+  run_until(stage.row_steps.size());
 }
 
 void Program::add(const std::string& name, Step step) {
@@ -150,11 +181,7 @@ void Program::run(const Batch& batch) {
         throw std::runtime_error("in " + stage.place + ", " + error.what());
       }
     } else {
-      const int rows = row_count(batch, stage.extent);
-      const auto steps = std::span(stage.row_steps).subspan(share_columns(stage, rows));
-      for_rows(machine_->pool, steps.empty() ? 0 : rows, [&](int row, int worker) {
-        for (const RowStep& step : steps) step(batch, row, worker);
-      });
+      run_rows(stage, batch);
     }
     if (timing_) stage.seconds += std::chrono::duration<double>(Clock::now() - start).count();
   }

@@ -101,6 +101,19 @@ class Program {
   void expect(const TensorPtr& tensor, int width, Extent extent) const;
 
  private:
+  // Neighbouring row steps that also go by columns.
+  struct Columns {
+    struct Step {
+      ColumnStep step;
+      int width, unit;
+    };
+
+    size_t first;  // Among the stage's row steps.
+    std::vector<Step> steps = {};
+    int columns = 0;       // All that they pass.
+    int stream_width = 0;  // If one of them takes streams, every width is a multiple of this.
+  };
+
   struct Stage {
     std::string name;
     Step step;
@@ -108,13 +121,12 @@ class Program {
     std::vector<RowStep> row_steps;
     double seconds = 0;
     std::string place = {};
-    // The first row steps again, as far as they go by columns, with their widths.
-    std::vector<std::pair<ColumnStep, int>> column_steps = {};
-    int columns = 0;       // All that those pass.
-    int stream_width = 0;  // If one of them takes streams, all have this width.
+    std::vector<Columns> shared = {};
   };
 
-  size_t share_columns(const Stage& stage, int rows) const;
+  void add_shared(Columns::Step step, int columns, int stream_width);
+  void run_columns(const Columns& shared, int rows) const;
+  void run_rows(const Stage& stage, const Batch& batch) const;
 
   std::shared_ptr<Machine> machine_;
   int capacity_;

@@ -16,6 +16,7 @@ namespace kt {
 namespace {
 
 constexpr int kChannelBlock = 512;  // At most.
+constexpr int kLeadRows = 4;
 constexpr int kChunk = 16;
 constexpr int kChunkFrom = 8;  // Tokens.
 
@@ -31,6 +32,37 @@ void for_sequences(Pool& pool, const Batch& batch, int parts, const auto& body) 
   pool.run(spans * parts, [&](int i, int worker) {
     body(Sequence{batch.spans[i % spans], batch.first_rows[i % spans]}, i / spans, worker);
   });
+}
+
+// Takes n channels from `first` on, and writes them from `column` on.
+void convolve(const Kernels& kernels, const Convolution& in, const Sequence& sequence, int first,
+              int n, const Tensor& out, int column, float* term) {
+  const int width = in.x->width, past = int(in.weight.size() / width) - 1;
+  float* state = in.states->of(sequence.span.slot) + first;
+  const auto input = [&](int t) {
+    return t < 0 ? state + size_t(past + t) * width : in.x->row(sequence.first_row + t) + first;
+  };
+  for (int t = -past; sequence.span.start == 0 && t < 0; ++t) std::fill_n(input(t), n, 0.0f);
+  for (int t = 0; t < sequence.span.count; ++t) {
+    float* sum = out.row(sequence.first_row + t) + column;
+    // A block's rows lie too far apart for the hardware to fetch them ahead.
+    const int later = std::min(t + kLeadRows, sequence.span.count - 1);
+    prefetch_floats(input(later), n);
+    prefetch_floats(out.row(sequence.first_row + later) + column, n);
+    for (int i = 0; i <= past; ++i) {
+      kernels.multiply(input(t - past + i), &in.weight[size_t(i) * width + first], n,
+                       i ? term : sum);
+      if (i) kernels.combine(sum, 1, term, 1, n, sum);
+    }
+    kernels.sigmoid(sum, n, term);
+    kernels.multiply(sum, term, n, sum);
+  }
+  // The sequence's own slot last, since the others read it.
+  const std::vector<int32_t>& drafts = sequence.span.draft_slots;
+  for (int i = int(drafts.size()), end = sequence.span.count; i >= 0; --i, --end) {
+    float* to = i ? in.states->of(drafts[i - 1]) + first : state;
+    for (int t = -past; t < 0; ++t, to += width) std::copy_n(input(end + t), n, to);
+  }
 }
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
@@ -249,50 +281,36 @@ size_t delta_state_floats(int heads, int key_dim, int value_dim) {
   return size_t(heads) * key_dim * round_up(value_dim, kStateColumns);
 }
 
-void conv_silu(Program& program, TensorPtr x, std::span<const float> weight,
-               std::shared_ptr<SlotStates> states, TensorPtr out) {
-  require(x && states && x != out, "an operand is missing, or used twice");
-  const int width = x->width, past = int(weight.size() / width) - 1;
-  for (const auto& tensor : {x, out}) program.expect(tensor, width, Extent::kTokens);
-  require(weight.size() % width == 0 && past > 0 && states->floats == size_t(past) * width,
-          "the kernel does not fit");
+void conv_silu(Program& program, const std::vector<Convolution>& parts, TensorPtr out) {
+  struct Block {
+    int part, first, count, column;
+  };
+  require(out != nullptr, "an operand is missing");
   Machine& machine = program.machine();
+  const int share = divide_up(out->width, machine.pool.workers());
+  const int most = std::min(kChannelBlock, int(round_up(share, 16)));
+  std::vector<Block> blocks;
+  int width = 0;
+  for (int part = 0; const auto& [x, weight, states] : parts) {
+    require(x && states && x != out, "an operand is missing, or used twice");
+    program.expect(x, x->width, Extent::kTokens);
+    require(weight.size() % x->width == 0 && states->floats > 0 &&
+                states->floats + x->width == weight.size(),
+            "the kernel does not fit");
+    program.use_slots(states);
+    for (int first = 0; first < x->width; first += most) {
+      blocks.push_back({part, first, std::min(most, x->width - first), width + first});
+    }
+    width += x->width, ++part;
+  }
+  program.expect(out, width, Extent::kTokens);
   machine.reserve_scratch(Machine::kOwn, kChannelBlock * sizeof(float));
-
-  program.use_slots(states);
-  program.add("convolution", [=, &machine,
-                              ones = std::vector<float>(kChannelBlock, 1)](const Batch& batch) {
-    const Kernels& kernels = machine.kernels;
-    const int block =
-        std::min(kChannelBlock, int(round_up(divide_up(width, machine.pool.workers()), 16)));
-    for_sequences(machine.pool, batch, divide_up(width, block),
-                  [&](const Sequence& sequence, int part, int worker) {
-                    const int first = part * block, n = std::min(block, width - first);
-                    float* state = states->of(sequence.span.slot) + first;
-                    float* term = machine.scratch<float>(Machine::kOwn, worker);
-                    const auto input = [&](int t) {
-                      return t < 0 ? state + size_t(past + t) * width
-                                   : x->row(sequence.first_row + t) + first;
-                    };
-                    for (int t = -past; sequence.span.start == 0 && t < 0; ++t)
-                      std::fill_n(input(t), n, 0.0f);
-                    for (int t = 0; t < sequence.span.count; ++t) {
-                      float* sum = out->row(sequence.first_row + t) + first;
-                      for (int i = 0; i <= past; ++i) {
-                        kernels.multiply(input(t - past + i), &weight[size_t(i) * width + first], n,
-                                         i ? term : sum);
-                        if (i) kernels.combine(sum, 1, term, 1, n, sum);
-                      }
-                      kernels.swiglu(sum, ones.data(), n, sum);
-                    }
-                    // The sequence's own slot last, since the others read it.
-                    const std::vector<int32_t>& drafts = sequence.span.draft_slots;
-                    for (int i = int(drafts.size()), end = sequence.span.count; i >= 0;
-                         --i, --end) {
-                      float* to = i ? states->of(drafts[i - 1]) + first : state;
-                      for (int t = -past; t < 0; ++t, to += width)
-                        std::copy_n(input(end + t), n, to);
-                    }
+  program.add("convolution", [=, &machine](const Batch& batch) {
+    for_sequences(machine.pool, batch, int(blocks.size()),
+                  [&](const Sequence& sequence, int i, int worker) {
+                    const auto [part, first, count, column] = blocks[i];
+                    convolve(machine.kernels, parts[part], sequence, first, count, *out, column,
+                             machine.scratch<float>(Machine::kOwn, worker));
                   });
   });
 }

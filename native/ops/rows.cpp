@@ -1,4 +1,5 @@
 // Operations that treat each row by itself.
+#include <atomic>
 #include <cmath>
 #include <numeric>
 
@@ -197,10 +198,14 @@ void watch(Program& program, TensorPtr x, const std::string& place, int number, 
   program.expect(faults, 1, x->extent);
   const Kernels& kernels = program.machine().kernels;
   program.name_place(place);
-  program.add_rows("watch", x->extent, [=, &kernels](const Batch&, int row, int) {
+  program.add_columns("watch", *x, 1, [=, &kernels](int row, int first, int count) {
     // NaN and either infinity all spoil this sum.
-    const bool finite = std::isfinite(kernels.relu_dot(x->row(row), x->row(row), x->width));
-    if (!finite && *faults->row(row) == 0) *faults->row(row) = float(number);
+    const float* own = x->row(row) + first;
+    if (std::isfinite(kernels.relu_dot(own, own, count))) return;
+    // Other workers may be at an earlier or a later watch of this row.
+    const std::atomic_ref fault(*faults->row(row));
+    for (float seen = 0; !fault.compare_exchange_strong(seen, float(number)) && seen > number;) {
+    }
   });
 }
 

@@ -1,6 +1,5 @@
 // Operations on rows that hold several residual streams.
 #include <cmath>
-#include <numeric>
 
 #include "ops/ops.h"
 
@@ -10,12 +9,19 @@ namespace {
 constexpr int kMaxStreams = 16;
 
 // Brings the sums of a matrix's rows, or of its columns, to about 1.
-void normalize(float* matrix, int n, int line_stride, int item_stride, float eps) {
+void normalize(float* matrix, auto n, int line_stride, int item_stride, float eps) {
   for (int line = 0; line < n; ++line, matrix += line_stride) {
     float sum = eps;
     for (int i = 0; i < n; ++i) sum += matrix[i * item_stride];
     const float inverse = 1 / sum;
     for (int i = 0; i < n; ++i) matrix[i * item_stride] *= inverse;
+  }
+}
+
+void sinkhorn(float* matrix, auto n, int rounds, float eps) {
+  for (int round = 0; round < rounds; ++round) {
+    if (round) normalize(matrix, n, n, 1, eps);
+    normalize(matrix, n, 1, n, eps);
   }
 }
 
@@ -51,17 +57,21 @@ void mix_streams(Program& program, std::vector<TensorPtr> parts, TensorPtr share
 void dot_streams(Program& program, TensorPtr x, TensorPtr y, TensorPtr out) {
   const int width = x->width / out->width;
   for (const auto& tensor : {x, y}) program.expect(tensor, width * out->width, out->extent);
-  program.add_rows("dot", x->extent, [=](const Batch&, int row, int) {
+  const Kernels& kernels = program.machine().kernels;
+  program.add_rows("dot", x->extent, [=, &kernels](const Batch&, int row, int) {
     for (int s = 0; s < out->width; ++s) {
-      const float *a = x->row(row) + s * width, *b = y->row(row) + s * width;
-      float sums[16] = {};
-      int at = 0;
-      for (; at + 16 <= width; at += 16) {
-        for (int i = 0; i < 16; ++i) sums[i] += a[at + i] * b[at + i];
-      }
-      for (; at < width; ++at) sums[0] += a[at] * b[at];
-      out->row(row)[s] = std::accumulate(sums, sums + 16, 0.0f);
+      out->row(row)[s] = kernels.dot(x->row(row) + s * width, y->row(row) + s * width, width);
     }
+  });
+}
+
+void inverse_rms(Program& program, TensorPtr x, float eps, TensorPtr out) {
+  program.expect(x, x->width, x->extent);
+  program.expect(out, 1, x->extent);
+  const Kernels& kernels = program.machine().kernels;
+  program.add_rows("rms", x->extent, [=, &kernels](const Batch&, int row, int) {
+    const float squares = kernels.dot(x->row(row), x->row(row), x->width);
+    *out->row(row) = 1 / std::sqrt(squares / x->width + eps);
   });
 }
 
@@ -83,10 +93,9 @@ void hyper_shares(Program& program, TensorPtr logits, int rounds, float eps, Ten
       const float sum = kernels.exp_sum(own, kernels.maximum(own, n), 1, n, matrix + s * n);
       for (int o = 0; o < n; ++o) matrix[s * n + o] = matrix[s * n + o] / sum + eps;
     }
-    for (int round = 0; round < rounds; ++round) {  // Sinkhorn's.
-      if (round) normalize(matrix, n, n, 1, eps);
-      normalize(matrix, n, 1, n, eps);
-    }
+    // Every release has four streams, and their matrix fits in registers.
+    n == 4 ? sinkhorn(matrix, std::integral_constant<int, 4>(), rounds, eps)
+           : sinkhorn(matrix, n, rounds, eps);
     float* to = write->row(row);
     for (int o = 0; o < n; ++o) {
       for (int s = 0; s < n; ++s) *to++ = matrix[s * n + o];

@@ -22,15 +22,18 @@ int64_t panel_cost(const Product& product) {
 }  // namespace
 
 void TaskList::deal(const Pool& pool) {
-  int64_t calls = 0;
+  int64_t calls = 0, panel_rows = 0;
   for (const auto& [whole, inputs, bits, sparsity] : products_) {
     calls += divide_up(whole.panels, kMaxPanels) * divide_up(whole.rows, kMinRows * sparsity);
+    panel_rows += int64_t(whole.panels) * whole.rows;
   }
   // Tall tasks run fastest, but each worker needs a few.
   const int64_t spare = calls / (kTasksPerWorker * pool.workers());
   int height = int(std::clamp<int64_t>(kMinRows * spare, kMinRows, kMaxRows));
   // A product as narrow as a router's would otherwise leave most workers idle.
-  if (calls * kMaxPanels < pool.workers()) height = kFetchRows;
+  if (calls * kMaxPanels < pool.workers()) {
+    height = std::clamp(divide_up(int(panel_rows), pool.workers()), 2, kFetchRows);
+  }
 
   tasks_.clear();
   starts_.assign(1, 0);

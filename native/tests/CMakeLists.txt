@@ -4,17 +4,25 @@ target_link_libraries(harness PUBLIC core)
 
 # Apart, since it needs only the scalar kernels.
 add_executable(thread_tests threads.cpp)
+if(KT_SANITIZE)
+  # The sanitizers cannot see into a masked load, so the emulated variants replace the real ones.
+  list(FILTER KT_KERNEL_OBJECTS EXCLUDE REGEX "avxvnni|avx512|amx")
+endif()
 add_executable(kernel_tests kernels.cpp ${KT_KERNEL_OBJECTS})
 target_link_libraries(thread_tests PRIVATE harness)
 target_link_libraries(kernel_tests PRIVATE harness)
 
 target_precompile_headers(harness REUSE_FROM core)
 
-if(KT_SANITIZE)
+if(NOT KT_MODULE)
   # Small files that a run spends its time in.
   set_source_files_properties(../kernels/scalar/kernels.cpp harness.cpp test_matmul.cpp
                               TARGET_DIRECTORY core harness
                               PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
+if(CMAKE_CROSSCOMPILING)
+  target_compile_options(kernels_neon PRIVATE -O3)  # As in a release. The rest is not Arm's own.
 endif()
 
 if("amx" IN_LIST KT_VARIANTS)
@@ -25,7 +33,12 @@ if("amx" IN_LIST KT_VARIANTS)
   set_source_files_properties(emulation/tiles.cpp PROPERTIES COMPILE_OPTIONS -O2)
   set_source_files_properties(../kernels/avxvnni/kernels.cpp ../kernels/avx512/kernels.cpp
                               ../kernels/amx/kernels.cpp PROPERTIES COMPILE_OPTIONS "${KT_FLAGS_avx2}")
-  target_compile_definitions(emulated PRIVATE kAvxVnniKernels=kEmulatedAvxVnniKernels
-                             kAvx512Kernels=kEmulatedAvx512Kernels kAmxKernels=kEmulatedAmxKernels)
+  foreach(name AvxVnniKernels Avx512Kernels AmxKernels)
+    if(KT_SANITIZE)
+      target_compile_definitions(kernel_tests PRIVATE kEmulated${name}=k${name})
+    else()
+      target_compile_definitions(emulated PRIVATE k${name}=kEmulated${name})
+    endif()
+  endforeach()
   target_link_libraries(kernel_tests PRIVATE emulated)
 endif()

@@ -1,5 +1,6 @@
 // kernel_tests list | run
 #include <algorithm>
+#include <set>
 #include <string>
 
 #include "quantize/int4.h"
@@ -50,6 +51,8 @@ void test_round_trellis(const Kernels& kernels) {
 }
 
 void test_table(const Kernels& kernels, const char* how) {
+  static std::set<const Kernels*> tested;  // A sanitized build has some under two names.
+  if (!tested.insert(&kernels).second) return;
   test_matmul(kernels);
   test_attention(kernels);
   test_rows(kernels);

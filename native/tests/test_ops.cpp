@@ -105,8 +105,11 @@ struct Mixers {
     const auto out = rows(recurrent ? 8 * kValueDim : kHeads * kNope);
     if (recurrent) {
       const auto mixed = rows(kMixed);
-      conv_silu(program, given(kMixed), conv_weight,
-                std::make_shared<SlotStates>(machine, 2, 2 * kMixed, 1), mixed);
+      const auto part = [&](int width) -> Convolution {
+        return {given(width), Floats(conv_weight).first(3 * width),
+                std::make_shared<SlotStates>(machine, 2, 2 * width, 1)};
+      };
+      conv_silu(program, {part(2 * kKeyDim), part(8 * kValueDim)}, mixed);
       delta_rule(
           program, mixed, given(8), given(8), negative_a, negative_a, 0, kKeyDim,
           std::make_shared<SlotStates>(machine, 2, delta_state_floats(8, kKeyDim, kValueDim), 8),

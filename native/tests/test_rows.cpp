@@ -38,7 +38,9 @@ void check_elementwise(const Kernels& kernels, int n) {
   kernels.sigmoid(x.data(), n, out.data());
   for (int i = 0; i < n; ++i) CHECK(near(out[i], 1 / (1 + std::exp(-double(x[i]))), 8));
 
-  double positive = 0;
+  double positive = 0, products = 0;
+  for (int i = 0; i < n; ++i) products += double(x[i]) * y[i];
+  CHECK(near(kernels.dot(x.data(), y.data(), n), products, n + 1, 30 * n));
   for (int i = 0; i < n; ++i) positive += std::max(0.0, double(x[i])) * y[i];
   CHECK(near(kernels.relu_dot(x.data(), y.data(), n), positive, n + 1, 30 * n));
 

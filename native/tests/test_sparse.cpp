@@ -108,20 +108,27 @@ struct Layers {
   }
 };
 
-// Many workers share the columns of wide streams, until a step of another width.
+// Many workers share the columns of wide streams, between steps that take whole rows. With a
+// `spoiler` in the last column, the first watch must be the one that reports it.
 std::vector<float> wide_streams(const Kernels& kernels, std::vector<Affinity> affinities,
-                                const std::vector<float>& values) {
+                                const std::vector<float>& values, float spoiler = 0) {
   constexpr int kWidth = 2100;
   Bench bench(kernels, std::move(affinities), kF16, 1);
+  Program& program = bench.program;
   const auto x = bench.rows(2 * kWidth), update = bench.rows(kWidth), shares = bench.rows(6);
-  const auto mixed = bench.rows(2 * kWidth), mean = bench.rows(kWidth);
+  const auto mixed = bench.rows(2 * kWidth), mean = bench.rows(kWidth), faults = bench.rows(1);
   for (const auto& each : {x, update, shares})
     std::copy_n(values.begin(), each->width, each->row(0));
-  combine(bench.program, update, 2, update, 1, update);
-  mix_streams(bench.program, {x, update}, shares, kWidth, mixed);
-  times(bench.program, mixed, x, mixed);
-  mix_streams(bench.program, {mixed}, nullptr, kWidth, mean);
-  return bench.run({1}, {mean});
+  x->row(0)[2 * kWidth - 1] += spoiler;
+  combine(program, update, 2, update, 1, update);
+  combine(program, shares, 1, shares, 1, shares);
+  watch(program, x, "first", 1, faults);
+  mix_streams(program, {x, update}, shares, kWidth, mixed);
+  watch(program, mixed, "second", 2, faults);
+  rms_norm(program, mixed, {}, 1e-6f, kWidth, mixed);
+  times(program, mixed, x, mixed);
+  mix_streams(program, {mixed}, nullptr, kWidth, mean);
+  return bench.run({1}, {mean, faults});
 }
 
 }  // namespace
@@ -130,6 +137,7 @@ void test_sparse(const Kernels& kernels, bool all_topologies) {
   const Layers layers;
   const auto many = all_topologies ? workers(8, 50) : workers(3, 7);
   for (Encoding encoding : {kF16, kInt8}) {
+    if (all_topologies && encoding == kF16) continue;  // Its threads do as those of int8.
     test_sinks(kernels, encoding);
     const auto expected = layers.run(kernels, workers(1, 1), encoding, {kTokens});
     for (float value : expected) CHECK(std::isfinite(value));
@@ -137,6 +145,7 @@ void test_sparse(const Kernels& kernels, bool all_topologies) {
   }
   const auto values = random_floats(4200);
   CHECK(wide_streams(kernels, many, values) == wide_streams(kernels, workers(1, 1), values));
+  CHECK(wide_streams(kernels, many, values, NAN).back() == 1);
 }
 
 }  // namespace kt

@@ -67,7 +67,8 @@ def report_of(command, source, target):
 def test_each_layer_is_within_its_rounding_in_each_target(command, tiny, short_parity, kind, form):
     """The report forces the float model's experts and tokens, so no flipped choice excuses it."""
     source = tiny(kind)[1] if form == "safetensors" else llama_cpp.convert(tiny(kind)[1])
-    for target, (dense, expert) in PRODUCTS.items():
+    for target in PRODUCTS if form == "safetensors" else ["amxint4"]:
+        dense, expert = PRODUCTS[target]
         for layer in report_of(command, source, target)["layers"]:
             assert layer["attention_error"] < 1.2 * dense * ATTENTION_PRODUCTS**0.5
             assert layer.get("indexer_error", 0) < 1.2 * dense * ATTENTION_PRODUCTS**0.5

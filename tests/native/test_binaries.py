@@ -12,15 +12,17 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 X86 = platform.machine() == "x86_64"
+WHEEL_TAG = "cp{0}-cp{0}-linux_{1}".format(
+    sysconfig.get_config_var("py_version_nodot"), platform.machine()
+)
 BUILDS = {
-    "plain": ["-DCMAKE_CXX_FLAGS=-O3 -Werror"],
     "address": ["-DKT_SANITIZE=address,undefined,float-cast-overflow"],
     "thread": ["-DKT_SANITIZE=thread"],
     "arm": [
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-        "-DCMAKE_CXX_FLAGS=-O3",
+        "-DCMAKE_CXX_FLAGS=-Og",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
     ],
 }
@@ -40,8 +42,13 @@ def run(*command):
 
 
 def built(name, program="kernel_tests"):
-    folder = ROOT / "build/tests" / name
-    run("cmake", "-S", ROOT / "native", "-B", folder, "-GNinja", "-DKT_TESTS=ON", *BUILDS[name])
+    if name == "plain":  # It links the module's own objects.
+        folder = ROOT / "build" / WHEEL_TAG
+        assert folder.exists(), "Run `scripts/setup dev` first."
+    else:
+        folder = ROOT / "build/tests" / name
+        configure = "cmake", "-S", ROOT / "native", "-B", folder, "-GNinja", "-DKT_MODULE=OFF"
+        run(*configure, *BUILDS[name])
     # Below the tests that run beside it, whose threads spin while one of them waits for a core.
     run("nice", "cmake", "--build", folder, "-t", program, "-j", len(os.sched_getaffinity(0)))
     return folder / "tests" / program

@@ -45,7 +45,7 @@ def test_setup_refuses_before_it_installs_anything(old_gcc, tmp_path):
 
 
 def test_the_build_refuses_and_then_accepts_a_better_compiler(old_gcc, tmp_path):
-    configure = "cmake", "-S", ROOT / "native", "-B", tmp_path / "b", "-GNinja", "-DKT_TESTS=ON"
+    configure = "cmake", "-S", ROOT / "native", "-B", tmp_path / "b", "-GNinja", "-DKT_MODULE=OFF"
     for compiler, cause in (("absent-g++", "found no C++ compiler"), (old_gcc, "old-g++ is 11")):
         status, said = attempt(compiler, *configure)
         assert status == 1

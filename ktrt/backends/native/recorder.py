@@ -154,6 +154,10 @@ class NativeOps(Ops[Rows]):
     def linear(self, x: Rows, *weights: Weight) -> list[Rows]:
         return self._linear(x, weights, grouped=False)
 
+    def normed_linear(self, x: Rows, weight: Weight, eps: float) -> Rows:
+        """It scales the few outputs, which spares one core a pass that writes all the streams."""
+        return self.times(self.linear(x, weight)[0], self._record("inverse_rms", x, eps, width=1))
+
     def grouped_linear(self, x: Rows, *weights: Weight) -> list[Rows]:
         return self._linear(x, weights, grouped=True)
 
@@ -275,7 +279,19 @@ class NativeOps(Ops[Rows]):
         return out
 
     def conv_silu(self, x: Rows, weight: Weight, state: ConvolutionState) -> Rows:
-        return self._record("conv_silu", x, weight, self.caches.slots(state))
+        return self.conv_silu_joined([x], [weight], [state])
+
+    def conv_silu_joined(
+        self, parts: Sequence[Rows], weights: Sequence[Weight], states: Sequence[ConvolutionState]
+    ) -> Rows:
+        out = self._rows(sum(part.width for part in parts), False)
+        operands = (
+            [x.tensor for x in parts],
+            map(self._vector, weights),
+            map(self.caches.slots, states),
+        )
+        self.program.conv_silu(list(map(_native.Convolution, *operands)), out.tensor)
+        return out
 
     def delta_rule(
         self,

@@ -66,7 +66,7 @@ class Kda(Block):
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
         *qkv, forget, gate, beta = ops.linear(x, *self.in_proj)
         dt, gate = ops.grouped_linear(ops.concat(forget, gate), *self.expanders)
-        mixed = ops.concat(*map(ops.conv_silu, qkv, self.taps, self.recent))
+        mixed = ops.conv_silu_joined(qkv, self.taps, self.recent)
         read = ops.delta_rule(mixed, dt, beta, self.negative_a, self.dt_bias, self.memory)
         return ops.linear(ops.times(self.norm(ops, read), ops.apply(gate, "sigmoid")), self.output)[
             0

@@ -49,8 +49,8 @@ class HyperConnection(Connection):
 
     def connect(self, ops: Ops[Value], hidden: Value) -> tuple[Value, Callable[[Value], Value]]:
         matrix, scale, base = self.weights
-        unit = ops.rms_norm(hidden, None, self._norm_eps, matrix.shape[1])
-        logits = ops.add_bias(ops.gain(ops.linear(unit, matrix)[0], scale), base)
+        logits = ops.normed_linear(hidden, matrix, self._norm_eps)
+        logits = ops.add_bias(ops.gain(logits, scale), base)
         shares = ops.hyper_shares(logits, self._streams, self._rounds, self._eps)
         return (
             ops.mix_streams([hidden], shares[0], self._width),

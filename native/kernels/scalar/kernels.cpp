@@ -234,6 +234,12 @@ void sigmoid(const float* x, int n, float* out) {
   for (int i = 0; i < n; ++i) out[i] = 1 / (1 + std::exp(-x[i]));
 }
 
+float dot(const float* x, const float* y, int n) {
+  double sum = 0;
+  for (int i = 0; i < n; ++i) sum += double(x[i]) * y[i];
+  return float(sum);
+}
+
 float relu_dot(const float* x, const float* weights, int n) {
   float sum = 0;
   for (int i = 0; i < n; ++i) sum += (x[i] < 0 ? 0 : x[i]) * weights[i];

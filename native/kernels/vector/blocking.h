@@ -10,12 +10,13 @@ KT_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
-// An AMD core reads memory fastest as one stream. An Intel core reads a fifth more as four.
+// From Zen 4 on, an AMD core reads memory fastest as one stream. A Zen 3 or an Intel core reads a
+// fifth more as four.
 KT_INLINE bool prefers_streams() {
 #if defined(KT_COMPACT)
   return true;  // So that the tests run this way on every CPU.
 #elif defined(__x86_64__)
-  return __builtin_cpu_is("intel");
+  return __builtin_cpu_is("intel") || !__builtin_cpu_supports("avx512f");
 #else
   return false;
 #endif

@@ -167,10 +167,25 @@ inline void delta_step(float* state, int key_dim, const float* query, const floa
   }
 }
 
+// Several chains of additions keep a long row from waiting on each one.
+inline float sum_products(const float* x, const float* y, int n, auto of_x) {
+  constexpr int kChains = 4;
+  F32 sums[kChains] = {};
+  const auto add = [&](F32& sum, auto i) { sum = fma(of_x(i.get(x)), i.get(y), sum); };
+  for (; n >= kChains * kLanes; n -= kChains * kLanes) {
+    KT_UNROLL for (int i = 0; i < kChains; ++i) add(sums[i], WholeVector{i * kLanes});
+    x += kChains * kLanes, y += kChains * kLanes;
+  }
+  for_vectors(n, [&](auto i) { add(sums[0], i); });
+  return fold_lanes(sums[0] + sums[1] + sums[2] + sums[3], plus)[0];
+}
+
+inline float dot(const float* x, const float* y, int n) {
+  return sum_products(x, y, n, [](F32 v) { return v; });
+}
+
 inline void rms_norm(const float* x, const float* weight, float eps, int n, float* out) {
-  F32 squares = {};
-  for_vectors(n, [&](auto i) { squares = fma(i.get(x), i.get(x), squares); });
-  const float inverse = 1 / __builtin_sqrtf(fold_lanes(squares, plus)[0] / n + eps);
+  const float inverse = 1 / __builtin_sqrtf(dot(x, x, n) / n + eps);
   for_vectors(n, [&](auto i) { i.put(out, i.get(x) * inverse * i.get(weight)); });
 }
 
@@ -206,17 +221,7 @@ inline void sigmoid(const float* x, int n, float* out) {
 }
 
 inline float relu_dot(const float* x, const float* weights, int n) {
-  constexpr int kChains = 4;  // It sees whole rows of logits.
-  F32 sums[kChains] = {};
-  const auto add = [&](F32& sum, auto i) {
-    sum = fma(larger(i.get(x), F32{}), i.get(weights), sum);
-  };
-  for (; n >= kChains * kLanes; n -= kChains * kLanes) {
-    KT_UNROLL for (int i = 0; i < kChains; ++i) add(sums[i], WholeVector{i * kLanes});
-    x += kChains * kLanes, weights += kChains * kLanes;
-  }
-  for_vectors(n, [&](auto i) { add(sums[0], i); });
-  return fold_lanes(sums[0] + sums[1] + sums[2] + sums[3], plus)[0];
+  return sum_products(x, weights, n, [](F32 v) { return larger(v, F32{}); });
 }
 
 inline void combine(const float* x, float a, const float* y, float b, int n, float* out) {
