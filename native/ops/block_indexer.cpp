@@ -88,7 +88,8 @@ class BlockIndexer {
         tasks_.push_back({row, tokens, at, std::min(own, at + reach)});
     }
     pool.run(int(tasks_.size()), [&](int i, int worker) { score(batch, tasks_[i], worker); });
-    for_rows(pool, (end - first_row_) * selection_.heads, [&](int i, int worker) {
+    const int picks = (end - first_row_) * selection_.heads;
+    run_parts(pool, picks, size_t(picks) * stride_, [&](int i, int worker) {
       const int row = first_row_ + i / selection_.heads;
       pick(row, batch.positions[row], i % selection_.heads, worker);
     });

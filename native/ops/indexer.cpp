@@ -97,7 +97,7 @@ class Indexer {
       std::fill(std::copy_n(top(row).scores(), count, kept), kept + first_scores_->width, 0.0f);
     }
     pool.run(end - first, [&](int i, int) { tops_[i].find_floor(); });
-    pool.run(int(tasks_.size()), [&](int i, int) {
+    run_parts(pool, int(tasks_.size()), scores, [&](int i, int) {
       const Task& task = tasks_[i];
       for (int row = task.row; row < task.row + task.tokens; ++row) {
         for (int chunk = task.first_chunk; chunk < task.end_chunk; ++chunk) top(row).sift(chunk);

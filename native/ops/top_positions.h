@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "runtime/memory.h"
+#include "runtime/pool.h"
 
 namespace kt {
 
@@ -41,5 +41,11 @@ class TopPositions {
   int32_t *ranks_, *work_, *kept_;  // Ranks are integers in the order of the scores.
   uint8_t* offsets_;                // Within its chunk, of each rank that is kept.
 };
+
+// Calls body(part, worker) for each part of a pass over some scores. A few are not worth a barrier.
+void run_parts(Pool& pool, int parts, size_t scores, const auto& body) {
+  if (scores > 1536) return pool.run(parts, body);
+  for (int part = 0; part < parts; ++part) body(part, 0);
+}
 
 }  // namespace kt
