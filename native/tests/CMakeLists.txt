@@ -2,12 +2,11 @@ add_library(harness STATIC harness.cpp test_attention.cpp test_matmul.cpp test_o
             test_rows.cpp test_sparse.cpp)
 target_link_libraries(harness PUBLIC core)
 
-# Apart, since it needs only the scalar kernels.
-add_executable(thread_tests threads.cpp)
 if(KT_SANITIZE)
   # The sanitizers cannot see into a masked load, so the emulated variants replace the real ones.
   list(FILTER KT_KERNEL_OBJECTS EXCLUDE REGEX "avxvnni|avx512|amx")
 endif()
+add_executable(thread_tests threads.cpp ${KT_KERNEL_OBJECTS})
 add_executable(kernel_tests kernels.cpp ${KT_KERNEL_OBJECTS})
 target_link_libraries(thread_tests PRIVATE harness)
 target_link_libraries(kernel_tests PRIVATE harness)
@@ -26,19 +25,15 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 if("amx" IN_LIST KT_VARIANTS)
+  target_sources(kernel_tests PRIVATE emulation/tiles.cpp)
+  set_source_files_properties(emulation/tiles.cpp PROPERTIES COMPILE_OPTIONS -O2
+                              SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
+if("amx" IN_LIST KT_VARIANTS AND KT_SANITIZE)
   add_library(emulated OBJECT ../kernels/avxvnni/kernels.cpp ../kernels/avx512/kernels.cpp
-              ../kernels/amx/kernels.cpp emulation/tiles.cpp)
+              ../kernels/amx/kernels.cpp)
   target_include_directories(emulated PRIVATE emulation)
-  target_compile_options(emulated PRIVATE -Og -DKT_COMPACT -Wno-psabi)
-  set_source_files_properties(emulation/tiles.cpp PROPERTIES COMPILE_OPTIONS -O2)
-  set_source_files_properties(../kernels/avxvnni/kernels.cpp ../kernels/avx512/kernels.cpp
-                              ../kernels/amx/kernels.cpp PROPERTIES COMPILE_OPTIONS "${KT_FLAGS_avx2}")
-  foreach(name AvxVnniKernels Avx512Kernels AmxKernels)
-    if(KT_SANITIZE)
-      target_compile_definitions(kernel_tests PRIVATE kEmulated${name}=k${name})
-    else()
-      target_compile_definitions(emulated PRIVATE k${name}=kEmulated${name})
-    endif()
-  endforeach()
+  target_compile_options(emulated PRIVATE ${KT_FLAGS_avx2} -Wno-psabi)
   target_link_libraries(kernel_tests PRIVATE emulated)
 endif()

@@ -1,6 +1,5 @@
 // kernel_tests list | run
 #include <algorithm>
-#include <set>
 #include <string>
 
 #include "quantize/int4.h"
@@ -9,8 +8,6 @@
 #include "tests/harness.h"
 
 namespace kt {
-
-extern const Kernels kEmulatedAvxVnniKernels, kEmulatedAvx512Kernels, kEmulatedAmxKernels;
 
 namespace {
 
@@ -51,8 +48,6 @@ void test_round_trellis(const Kernels& kernels) {
 }
 
 void test_table(const Kernels& kernels, const char* how) {
-  static std::set<const Kernels*> tested;  // A sanitized build has some under two names.
-  if (!tested.insert(&kernels).second) return;
   test_matmul(kernels);
   test_attention(kernels);
   test_rows(kernels);
@@ -64,15 +59,21 @@ void test_table(const Kernels& kernels, const char* how) {
 }
 
 void test_kernels() {
-  for (const Kernels* kernels : usable_kernels()) test_table(*kernels, "native");
-#ifdef __x86_64__
-  if (usable_kernels().size() == 1) return;  // The emulation itself needs AVX2.
-  // The very object that is shipped, with only its tile instructions emulated.
-  if (usable_kernels().back() == &kAvx512Kernels) test_table(kAmxKernels, "tiles-emulated");
-  for (const Kernels* kernels :
-       {&kEmulatedAvxVnniKernels, &kEmulatedAvx512Kernels, &kEmulatedAmxKernels}) {
+  const auto usable = usable_kernels();
+#if defined(KT_COMPACT) && defined(__x86_64__)
+  test_table(kScalarKernels, "native");
+  if (usable.size() == 1) return;  // The emulation itself needs AVX2.
+  test_table(kAvx2Kernels, "native");
+  for (const Kernels* kernels : {&kAvxVnniKernels, &kAvx512Kernels, &kAmxKernels}) {
     test_table(*kernels, "emulated");
   }
+#else
+  // Each is compared with the scalar kernels, which need a turn only where there are no others.
+  for (size_t i = usable.size() > 1; i < usable.size(); ++i) test_table(*usable[i], "native");
+#ifdef __x86_64__
+  // The very object that is shipped, with only its tile instructions emulated.
+  if (usable.back() == &kAvx512Kernels) test_table(kAmxKernels, "tiles-emulated");
+#endif
 #endif
 }
 

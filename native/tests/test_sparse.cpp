@@ -137,7 +137,6 @@ void test_sparse(const Kernels& kernels, bool all_topologies) {
   const Layers layers;
   const auto many = all_topologies ? workers(8, 50) : workers(3, 7);
   for (Encoding encoding : {kF16, kInt8}) {
-    if (all_topologies && encoding == kF16) continue;  // Its threads do as those of int8.
     test_sinks(kernels, encoding);
     const auto expected = layers.run(kernels, workers(1, 1), encoding, {kTokens});
     for (float value : expected) CHECK(std::isfinite(value));

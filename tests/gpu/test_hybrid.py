@@ -27,8 +27,16 @@ from tiny_models import INT8_ROUNDING, KINDS, build, random_tokens, row_errors, 
 # rounds both its factors. Experts on the CPU round their inputs to int8, in three products.
 HALF = 2**-12 * np.sqrt(2) * GROWTH
 CPU_EXPERTS = INT8_ROUNDING * np.sqrt(3)
-# Other families have all the operations that these have.
-WITHIN_OTHERS = {"llama", "qwen3", "deepseek_v32", "qwen3_5_moe", "glm4_moe", "minimax_m2"}
+# Other families call all the kernels that these do.
+WITHIN_OTHERS = {
+    "llama3",
+    "llama-linear",
+    "qwen3",
+    "deepseek_v32",
+    "qwen3_5_moe",
+    "glm4_moe",
+    "minimax_m2",
+}
 WORST = 3  # Where attention is torn between keys, a position is off by this many medians.
 
 
@@ -82,7 +90,7 @@ def in_chunks(runner, tokens, *sizes, pages=(1, 0)):
     )
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"llama3", "llama-linear"}))
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - WITHIN_OTHERS))
 def test_every_family_through_the_triton_kernels(
     start, gpu, tiny_pack, assert_close, kind, monkeypatch, capsys
 ):
@@ -115,7 +123,7 @@ def test_fp4_is_resident_and_streamed(start, assert_close, cpu_rows, tmp_path, f
     assert not cpu_rows
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - WITHIN_OTHERS))
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"llama", "llama3"}))
 def test_chunks_batches_and_padded_graphs_agree(
     start, tiny_pack, assert_close, kind, monkeypatch, capsys
 ):

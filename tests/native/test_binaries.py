@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from ktrt import _native
+
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 X86 = platform.machine() == "x86_64"
@@ -54,10 +56,14 @@ def built(name, program="kernel_tests"):
     return folder / "tests" / program
 
 
-@pytest.mark.parametrize("build", ["plain", "address"])
-def test_every_variant_matches_the_scalar_kernels_and_double_arithmetic(build):
-    tested = {line.split()[0] for line in run(built(build), "run")}
-    assert tested == ({"scalar", "avx2", "avxvnni", "avx512", "amx"} if X86 else {"scalar", "neon"})
+def test_every_variant_matches_the_scalar_kernels_and_double_arithmetic():
+    tested = {line.split()[0] for line in run(built("address"), "run")}
+    assert tested == ({"scalar", "avx2", "avxvnni", "avx512", "amx"} if X86 else {"neon"})
+
+
+def test_so_do_the_modules_own_objects():
+    tested = {line.split()[0] for line in run(built("plain"), "run")}
+    assert tested >= set(_native.usable_kernels()) - {"scalar"}
 
 
 @pytest.mark.parametrize("build", ["address", "thread"])
@@ -79,8 +85,5 @@ def test_an_older_cpu_is_offered_only_what_it_can_run(cpu, usable):
 @needs("qemu-aarch64", "aarch64-linux-gnu-g++")
 def test_arm_kernels_match_the_scalar_kernels():
     binary = built("arm")
-    assert run("qemu-aarch64", "-cpu", "neoverse-n1", binary, "run") == [
-        "scalar native",
-        "neon native",
-    ]
+    assert run("qemu-aarch64", "-cpu", "neoverse-n1", binary, "run") == ["neon native"]
     assert run("qemu-aarch64", "-cpu", "cortex-a72", binary, "list") == ["scalar"]
