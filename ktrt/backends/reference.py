@@ -138,10 +138,10 @@ class ReferenceOps(TorchOps):
     ) -> Tensor:
         def attend(qkv: tuple[Tensor, ...]) -> Tensor:
             heads, window = _heads(qkv, state.head_dim), state.kind.window
-            mask = algebra.causal(len(qkv[0]), window) if window or sinks else None
-            if sinks and mask is not None:
-                own = heads[0] * scale, heads[1], heads[2]
-                return _rows(algebra.attend_with_sinks(*own, mask, self.read(sinks)))
+            if sinks:
+                own = heads[0] * scale, heads[1], heads[2], algebra.causal(len(qkv[0]), window)
+                return _rows(algebra.attend_with_sinks(*own, self.read(sinks)))
+            mask = algebra.causal(len(qkv[0]), window) if window else None
             return _attend(heads, mask, state.causal and not window, scale)
 
         return torch.cat(list(map(attend, self._by_sequence(q, self.cached(k), self.cached(v)))))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ktrt.models.blocks import Block, Norm
+from ktrt.models.blocks.ngrams import MULTIPLIERS, OFFSETS, SIZES
 from ktrt.models.config import MAX_CONTEXT, Config
 from ktrt.models.layer import Layer, Sublayer
 from ktrt.models.mtp import HAS_MTP, Mtp, Spelling
@@ -103,7 +104,7 @@ class Decoder:
     def _left_out(self) -> dict[str, str]:
         """Gives patterns of what checkpoints hold beside the weights, and what each is."""
         sorts = {"*.rotary_emb.inv_freq": "RoPE buffers"}
-        hashing = ("*.layer_multipliers", "*.ngram_heads_vocab_sizes", "*.ngram_heads_offsets")
+        hashing = (f"*.{name}" for name in (MULTIPLIERS, SIZES, OFFSETS))
         sorts |= dict.fromkeys(hashing, "the n-grams' constants, which the pack's config holds")
         sorts["blk.*.attn_kv_b.weight"] = "ik_llama.cpp's copies of attn_k_b and attn_v_b"
         for index in (index for index, layer in enumerate(self.layers) if layer.reuses_selection):
